@@ -1,0 +1,60 @@
+"""Differentially private training on TensorFlow, from raw file to released model."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from dpads.data.schema import Column, Schema
+    from dpads.errors import InputError
+    from dpads.models.ads import FactorizationMachine, TwoTowerMLP
+    from dpads.models.tower import Tower
+    from dpads.privacy.statement import Statement
+    from dpads.runs.loading import load
+    from dpads.runs.run import Run
+    from dpads.training.baseline import NonPrivate
+    from dpads.training.hybrid import DPSGD, Hybrid, LabelDP
+    from dpads.training.settings import Optimization
+
+__all__ = [
+    "DPSGD",
+    "Column",
+    "FactorizationMachine",
+    "Hybrid",
+    "InputError",
+    "LabelDP",
+    "NonPrivate",
+    "Optimization",
+    "Run",
+    "Schema",
+    "Statement",
+    "Tower",
+    "TwoTowerMLP",
+    "load",
+]
+
+# Imported on first use, because TensorFlow takes seconds to load.
+_MODULES = {
+    "data.schema": ("Column", "Schema"),
+    "errors": ("InputError",),
+    "models.ads": ("FactorizationMachine", "TwoTowerMLP"),
+    "models.tower": ("Tower",),
+    "privacy.statement": ("Statement",),
+    "runs.loading": ("load",),
+    "runs.run": ("Run",),
+    "training.baseline": ("NonPrivate",),
+    "training.hybrid": ("DPSGD", "Hybrid", "LabelDP"),
+    "training.settings": ("Optimization",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from dpads.commands import main
+
+main(prog_name="dpads")

@@ -1,0 +1,1 @@
+"""Schemas, readers, encoding and generators. Needs no TensorFlow."""

@@ -1,0 +1,37 @@
+"""A run of rows on its way from a reader to an encoder."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import pyarrow as pa
+
+from dpads.errors import InputError
+
+T = TypeVar("T")
+
+
+class CellError(Exception):
+    """A cell that cannot be read; `Block.convert` adds where it stands."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(cause)
+        self.row = row
+
+
+@dataclass(frozen=True)
+class Block:
+    """Raw columns by name, and a function that names a row's place in its source."""
+
+    columns: Mapping[str, pa.Array]
+    rows: int
+    locate: Callable[[int], str]
+
+    def select(self, names: Iterable[str]) -> "Block":
+        return Block({name: self.columns[name] for name in names}, self.rows, self.locate)
+
+    def convert(self, name: str, parse: Callable[[pa.Array], T]) -> T:
+        try:
+            return parse(self.columns[name])
+        except CellError as error:
+            raise InputError(f"{self.locate(error.row)}, column {name}: {error}") from None

@@ -1,0 +1,82 @@
+"""Splits one log into rows to train on and rows to evaluate on."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from dpads.data.schema import Schema
+from dpads.data.table import Table
+from dpads.errors import InputError, require_between, require_choice
+
+
+class Split(NamedTuple):
+    train: Table
+    held_out: Table | None
+    blank_rate: float = 0.0
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """Holds out `fraction` of the rows: at random, the latest, or those of whole users.
+
+    The split is the same in every run, and the number of training rows never depends on a label or
+    a sensitive column. Where the user column is sensitive, held-out rows therefore stay in the
+    training table as blanks.
+    """
+
+    by: str = "fraction"
+    fraction: float = 0.2
+
+    def __post_init__(self) -> None:
+        require_choice("The holdout", self.by, ("fraction", "time", "user"))
+        require_between("The holdout's fraction", self.fraction, 0.001, 0.9)
+
+    @classmethod
+    def parse(cls, text: str | float) -> "Holdout":
+        """Reads 0.1, time, time:0.1, user or user:0.1."""
+        by, _, fraction = str(text).partition(":")
+        if not by[:1].isalpha():
+            by, fraction = "fraction", str(text)
+        try:
+            share = float(fraction or cls.fraction)
+        except ValueError:
+            raise InputError(f"A holdout looks like 0.1, time:0.1 or user:0.1, not {text!r}.") from None
+        return cls(by, share)
+
+    def columns(self, schema: Schema) -> tuple[str, ...]:
+        """The columns that the split reads."""
+        if self.by == "fraction":
+            return ()
+        column = schema.find(self.by)
+        if column is None:
+            raise InputError(
+                f"The schema {schema.name} has no {self.by} column. Hold out a fraction instead."
+            )
+        if self.by == "time" and column.role != "public":
+            raise InputError(
+                f"A holdout by time needs {column.name} to be public: one row's time would decide "
+                "which other rows are trained on. Mark it public, or hold out a fraction."
+            )
+        return (column.name,)
+
+    def split(self, table: Table, schema: Schema) -> Split:
+        held = self._held(table)
+        if held.all() or not held.any():
+            side = "train on" if held.any() else "evaluate on"
+            raise InputError(f"The holdout by {self.by} leaves no rows to {side}.")
+        user = schema.find("user")
+        if self.by == "user" and user and user.role == "sensitive" and table.labels is not None:
+            blanked = replace(table, labels=np.where(held, np.nan, table.labels))
+            return Split(blanked, table.take(held), self.fraction)
+        return Split(table.take(~held), table.take(held))
+
+    def _held(self, table: Table) -> np.ndarray:
+        """Rows with no time or no user are trained on."""
+        count = int(len(table) * self.fraction)
+        if self.by == "user" and table.users is not None:
+            return (table.users != 0) & (table.users < self.fraction * 2.0**64)
+        if self.by == "time" and table.times is not None:
+            times = np.nan_to_num(table.times, nan=-np.inf)
+            return times > np.partition(times, -count - 1)[-count - 1]
+        return np.random.default_rng(0).permutation(len(table)) < count

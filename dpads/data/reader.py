@@ -1,0 +1,98 @@
+"""Reads ad logs: from DATA and a schema to encoded rows."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from os import PathLike
+
+from dpads.data import header, layout
+from dpads.data.block import Block
+from dpads.data.delimited import read_delimited
+from dpads.data.encoding import encode
+from dpads.data.schema import BUILT_IN_NAMES, Schema
+from dpads.data.sources import Data, Source, describe, find_sources, read_typed, typed_columns
+from dpads.data.table import Table
+from dpads.errors import InputError
+
+
+class UnknownFormatError(InputError):
+    """The data fits no built-in schema."""
+
+
+def read_table(data: Data, schema: Schema, wanted: header.Wanted | None = None) -> Table:
+    """All rows, encoded; by default their label and every feature."""
+    blocks = read_blocks(data, schema, wanted or columns_for(schema))
+    return Table.concatenate(encode(block, schema) for block in blocks)
+
+
+def columns_for(
+    schema: Schema, *, label: bool = True, sensitive: bool = True, also: Sequence[str] = ()
+) -> header.Wanted:
+    columns = [*[schema.label] * label, *schema.public, *(schema.sensitive if sensitive else ())]
+    return header.Wanted((*(column.name for column in columns), *also))
+
+
+def read_blocks(data: Data, schema: Schema, wanted: header.Wanted) -> Iterator[Block]:
+    sources = find_sources(data)
+    rows = 0
+    for source in sources:
+        try:
+            for block in _read_source(source, schema, wanted):
+                rows += block.rows
+                yield block
+        except header.MissingColumnsError as error:
+            raise InputError(f"{error}{_remedy(error.names, schema)}") from None
+    if not rows:
+        raise InputError(f"{describe(sources[0])} has no rows.")
+
+
+def choose_schema(data: Data, schema: Schema | str | PathLike[str] | None) -> Schema:
+    """The schema that was asked for, or else the built-in one that the data has."""
+    if schema is not None:
+        return schema if isinstance(schema, Schema) else Schema.load(schema)
+    source = find_sources(data)[0]
+    names = typed_columns(source)
+    sample = layout.take_sample(source) if names is None else None
+    for candidate in map(Schema.load, BUILT_IN_NAMES):
+        with suppress(InputError):
+            if _is_recognised(candidate, names or [], sample):
+                return candidate
+    raise UnknownFormatError(
+        f"{describe(source)} is not in a built-in format ({', '.join(BUILT_IN_NAMES)}). Pass "
+        "--schema with a TOML file; `dpads inspect DATA --draft schema.toml` writes a first one."
+    )
+
+
+def _is_recognised(schema: Schema, names: list[object], sample: layout.Sample | None) -> bool:
+    """A wrong guess would make columns public, so this asks for more than reading does."""
+    expected = [column.name for column in schema.columns]
+    if sample is None:
+        return header.overlap(_typed_names(names, schema), expected) >= len(expected) / 2
+    if row := sample.find_header(expected):
+        return header.overlap(row.cells, expected) >= len(expected) / 2
+    # Without names or a label, only the many numeric columns of Display Ads are telling enough.
+    found = layout.schema_layout(sample, schema, quiet=True).names
+    return schema.label.name in found or schema.name == "display-ads"
+
+
+def _read_source(source: Source, schema: Schema, wanted: header.Wanted) -> Iterator[Block]:
+    if (names := typed_columns(source)) is not None:
+        return read_typed(source, _typed_names(names, schema), wanted)
+    found = layout.schema_layout(layout.take_sample(source, schema.encoding), schema)
+    return read_delimited(source, found, wanted, schema.encoding)
+
+
+def _typed_names(names: list[object], schema: Schema) -> list[object]:
+    """Columns that are only numbered, as from `read_csv(header=None)`, go by their order."""
+    if not schema.needs_header and list(map(str, names)) == list(map(str, range(len(names)))):
+        for columns in (schema.columns, [c for c in schema.columns if c.kind != "label"]):
+            if len(columns) == len(names):
+                return [column.name for column in columns]
+    return names
+
+
+def _remedy(missing: Sequence[str], schema: Schema) -> str:
+    if schema.label.name in missing:
+        return " Training and evaluation need the label; only prediction does without."
+    if set(missing) <= {column.name for column in schema.sensitive}:
+        return " To score traffic that has no sensitive columns, pass --public-only."
+    return ""

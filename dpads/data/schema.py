@@ -1,0 +1,198 @@
+"""What each column of a log holds, and whether it is public."""
+
+import codecs
+import re
+from dataclasses import asdict, dataclass, fields
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from dpads.errors import InputError, require_between, require_choice, require_count, require_positive
+from dpads.files import read_toml
+
+KINDS = ("label", "numeric", "categorical", "tokens", "user", "time", "ignored")
+FEATURE_KINDS = ("numeric", "categorical", "tokens", "user")
+ROLES = ("public", "sensitive")
+MAX_COLUMNS = 4096
+FORMAT_VERSION = 1  # Of the TOML and JSON forms, and of the encoding that they imply.
+_BUILT_IN = Path(__file__).with_name("schemas")
+BUILT_IN_NAMES = ("display-ads", "sponsored-search", "attribution")
+
+
+def name_key(name: object) -> str:
+    """A column's name without the case, spaces and punctuation in which headers differ."""
+    text = str(name).strip().casefold()
+    return re.sub(r"[\W_]+", "", text) or text
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column of a log.
+
+    Attributes:
+        kind: label, numeric, categorical, tokens (a space-separated list), user, time or ignored.
+        role: public or sensitive.
+        scale: a numeric column's unit; it is encoded by log(1 + |x| / scale).
+        whole: a numeric column holds counts, so that "1,234" has a thousands separator.
+        max_tokens: how many tokens of a list are kept.
+    """
+
+    name: str
+    kind: str
+    role: str = "sensitive"
+    scale: float = 1.0
+    whole: bool = False
+    max_tokens: int = 16
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and self.name.strip()):
+            raise InputError(f"A column needs a name, not {self.name!r}.")
+        require_choice(f"The kind of column {self.name}", self.kind, KINDS)
+        require_choice(f"The role of column {self.name}", self.role, ROLES)
+        require_positive(f"The scale of column {self.name}", self.scale)
+        require_count(f"max_tokens of column {self.name}", self.max_tokens)
+        require_between(f"max_tokens of column {self.name}", self.max_tokens, 1, 256)
+        if not isinstance(self.whole, bool):
+            raise InputError(f"whole of column {self.name} must be true or false.")
+        if self.kind == "label" and self.role == "public":
+            raise InputError(f"The label {self.name} cannot be public.")
+
+    @property
+    def width(self) -> int:
+        """How many slots of a model's input this column fills."""
+        return self.max_tokens if self.kind == "tokens" else int(self.kind in FEATURE_KINDS)
+
+    def to_dict(self) -> dict[str, Any]:
+        defaults = {field.name: field.default for field in fields(self) if field.name != "role"}
+        return {k: v for k, v in asdict(self).items() if v != defaults.get(k)}
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The columns of a log, in the order of a file that has no header.
+
+    A column that is not named here is never read.
+
+    Attributes:
+        missing: cell texts that mean "no value", beside the empty cell.
+        needs_header: refuse files without a header, because the order of columns is not known.
+        decimal: "." or ",". By default, numbers that could be read both ways are refused.
+        encoding: of text files that have no byte-order mark.
+    """
+
+    columns: tuple[Column, ...]
+    name: str = "custom"
+    missing: tuple[str, ...] = ()
+    needs_header: bool = False
+    decimal: str | None = None
+    encoding: str = "utf-8"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.missing, list | tuple):
+            raise InputError('missing must be a list, such as ["-1"].')
+        object.__setattr__(self, "columns", tuple(self.columns))
+        object.__setattr__(self, "missing", tuple(map(str, self.missing)))
+        if len(self.columns) > MAX_COLUMNS:
+            raise InputError(f"A schema has at most {MAX_COLUMNS:,} columns.")
+        seen: dict[str, Column] = {}
+        for column in self.columns:
+            if (other := seen.setdefault(name_key(column.name), column)) is not column:
+                raise InputError(
+                    f"Columns {other.name!r} and {column.name!r} cannot be told apart: names are "
+                    "matched without regard to case, spaces and punctuation."
+                )
+        kinds = [column.kind for column in self.columns]
+        if kinds.count("label") != 1:
+            raise InputError(f"A schema needs exactly one label, not {kinds.count('label')}.")
+        for kind in ("user", "time"):
+            if kinds.count(kind) > 1:
+                raise InputError(f"A schema has at most one {kind} column.")
+        if not self.public and not self.sensitive:
+            raise InputError("A schema needs at least one feature column.")
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f'decimal must be "." or ",", not {self.decimal!r}.')
+        try:
+            codecs.lookup(self.encoding)
+            "a".encode(self.encoding)
+        except (LookupError, TypeError):
+            raise InputError(f"{self.encoding!r} is not a known text encoding.") from None
+
+    @classmethod
+    def display_ads(cls) -> "Schema":
+        """Criteo Display Ads and Terabyte; the even-numbered features are sensitive."""
+        return cls.load("display-ads")
+
+    @classmethod
+    def sponsored_search(cls) -> "Schema":
+        """Criteo Sponsored Search; device_type, audience_id and user_id are sensitive."""
+        return cls.load("sponsored-search")
+
+    @classmethod
+    def attribution(cls) -> "Schema":
+        """Criteo Attribution; the user, the click and the time since the last are sensitive."""
+        return cls.load("attribution")
+
+    @classmethod
+    def load(cls, source: str | PathLike[str]) -> "Schema":
+        """A built-in schema by its name, or a TOML file."""
+        name = "display-ads" if source == "terabyte" else source
+        path = _BUILT_IN / f"{name}.toml" if name in BUILT_IN_NAMES else Path(source)
+        if not path.is_file():
+            raise InputError(
+                f"The schema {source} is neither a file nor one of {', '.join(BUILT_IN_NAMES)}."
+            )
+        document = read_toml(path)
+        try:
+            return cls.from_dict({"name": path.stem, **document})
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    @classmethod
+    def from_dict(cls, document: dict[str, Any]) -> "Schema":
+        """Reads the form of a TOML schema: settings, and a table of columns by name."""
+        settings = dict(document)
+        if (version := settings.pop("version", 1)) != FORMAT_VERSION:
+            raise InputError(f"Schema version {version!r} needs a newer dpads.")
+        entries = settings.pop("columns", None)
+        if not isinstance(entries, dict):
+            raise InputError('A schema needs a [columns] table, with lines like click = "label".')
+        _require_known(settings, cls, "the schema")
+        columns = []
+        for name, entry in entries.items():
+            entry = entry if isinstance(entry, dict) else {"kind": entry}
+            _require_known(entry, Column, f"column {name}")
+            columns.append(Column(**{"kind": None, **entry, "name": name}))
+        return cls(tuple(columns), **settings)
+
+    def to_dict(self) -> dict[str, Any]:
+        entries = [column.to_dict() for column in self.columns]
+        columns = {entry.pop("name"): entry for entry in entries}
+        return {"version": FORMAT_VERSION, **asdict(self), "columns": columns}
+
+    @property
+    def label(self) -> Column:
+        return next(column for column in self.columns if column.kind == "label")
+
+    @property
+    def public(self) -> tuple[Column, ...]:
+        """The features of a model's first input, in the order of their slots."""
+        return tuple(c for c in self.columns if c.width and c.role == "public")
+
+    @property
+    def sensitive(self) -> tuple[Column, ...]:
+        """The features of a model's second input, in the order of their slots."""
+        return tuple(c for c in self.columns if c.width and c.role == "sensitive")
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """The number of slots in a model's public input and in its sensitive input."""
+        return sum(c.width for c in self.public), sum(c.width for c in self.sensitive)
+
+    def find(self, kind: str) -> Column | None:
+        return next((column for column in self.columns if column.kind == kind), None)
+
+
+def _require_known(given: dict[str, Any], cls: type, where: str) -> None:
+    known = [field.name for field in fields(cls)]
+    for key in given:
+        require_choice(f"A setting of {where}", key, known)

@@ -1,0 +1,1 @@
+"""Generators of synthetic data in the formats that dpads reads."""

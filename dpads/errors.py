@@ -1,0 +1,33 @@
+"""The one error that users are meant to see, and checks that raise it."""
+
+import math
+import numbers
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """Bad data or settings. The message names the cause and, where there is one, the remedy."""
+
+
+def require_positive(name: str, value: float) -> None:
+    if not (_is_number(value) and 0 < value < math.inf):
+        raise InputError(f"{name} must be a finite number above 0, not {value!r}.")
+
+
+def require_count(name: str, value: int, least: int = 1) -> None:
+    if not (_is_number(value) and isinstance(value, numbers.Integral) and value >= least):
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def require_between(name: str, value: float, low: float, high: float) -> None:
+    if not (_is_number(value) and low <= value <= high):
+        raise InputError(f"{name} must be between {low:g} and {high:g}, not {value!r}.")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not (isinstance(value, str) and value in choices):
+        raise InputError(f"{name} must be one of {', '.join(choices)}; not {value!r}.")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)

@@ -1,0 +1,1 @@
+"""Towers, and the Keras models made of them. Knows nothing of privacy."""

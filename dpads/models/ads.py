@@ -1,0 +1,180 @@
+"""The two ad models. Both map encoded (public, sensitive) inputs to a probability."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dpads.data.schema import Schema
+from dpads.errors import require_count
+from dpads.models.tower import DisjointEmbedding, Tower
+
+_ROWS_IF_UNKNOWN = 1_000_000
+
+
+class TwoTowerModel(tf.keras.Model):
+    """A public tower and a sensitive tower, joined by `combine`.
+
+    The sensitive tower starts with an output of zero, so a model whose other weights were trained
+    through `truncated` predicts the same when the tower is switched on.
+    """
+
+    def __init__(
+        self, schema: Schema | dict[str, Any], embedding_dim: int, buckets: int | None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        require_count("embedding_dim", embedding_dim)
+        self.schema = schema if isinstance(schema, Schema) else Schema.from_dict(schema)
+        self.embedding_dim, self.buckets = embedding_dim, buckets
+
+    def build_for(self, rows: int = _ROWS_IF_UNKNOWN) -> None:
+        """Makes the weights, with tables sized for a log of `rows` unless `buckets` was given."""
+        if not self.built:
+            if self.buckets is None:
+                self.buckets = default_buckets(rows)
+            self([np.zeros((1, width), np.float32) for width in self.schema.widths])
+
+    def build(self, input_shape: Any = None) -> None:
+        if not self.built:
+            if self.buckets is None:
+                self.buckets = default_buckets(_ROWS_IF_UNKNOWN)
+            self.public_tower = self.make_tower(self.schema.public, name="public_tower")
+            self.sensitive_tower = self.make_tower(
+                self.schema.sensitive, name="sensitive_tower", initial_scale=0.0
+            )
+            self.built = True
+
+    def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+        public, sensitive = inputs
+        logits = self.combine(self.public_tower(public), self.sensitive_tower(sensitive))
+        return tf.keras.activations.sigmoid(logits)
+
+    def truncated(self, public: tf.Tensor) -> tf.Tensor:
+        """The logits with the sensitive tower's output set to zero."""
+        return self.combine(self.public_tower(public), None)
+
+    def make_tower(self, columns: Sequence[Any], **kwargs: Any) -> Tower:
+        raise NotImplementedError
+
+    def combine(self, public: tf.Tensor, sensitive: tf.Tensor | None) -> tf.Tensor:
+        """Logits of shape [batch, 1] from the towers' outputs."""
+        raise NotImplementedError
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "schema": self.schema.to_dict(),
+            "embedding_dim": self.embedding_dim,
+            "buckets": self.buckets,
+        }
+
+    def build_from_config(self, config: Any) -> None:
+        self.build_for()
+
+
+@tf.keras.utils.register_keras_serializable("dpads")
+class TwoTowerMLP(TwoTowerModel):
+    """Two multilayer perceptrons whose outputs feed a common one.
+
+    Args:
+        buckets: the rows of each categorical column's table; by default it follows the log's size.
+        tower_units: the widths of each tower's dense layers.
+        common_units: the widths of the common dense layers.
+        bin_numbers: also embed each number by the bin of its logarithm.
+    """
+
+    def __init__(
+        self,
+        schema: Schema | dict[str, Any],
+        embedding_dim: int = 8,
+        buckets: int | None = None,
+        tower_units: Sequence[int] = (32,),
+        common_units: Sequence[int] = (32,),
+        activation: str = "elu",
+        bin_numbers: bool = True,
+        name: str = "two_tower_mlp",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(schema, embedding_dim, buckets, name=name, **kwargs)
+        require_count("The number of tower layers", len(tower_units))
+        for width in common_units:
+            require_count("A layer's width", width)
+        self.tower_units, self.activation = tuple(tower_units), activation
+        self.bin_numbers = bin_numbers
+        self.common = [
+            tf.keras.layers.Dense(width, activation, name=f"common_{i}")
+            for i, width in enumerate(common_units)
+        ]
+        self.head = tf.keras.layers.Dense(1, name="head")
+
+    def make_tower(self, columns: Sequence[Any], **kwargs: Any) -> Tower:
+        return Tower(
+            columns,
+            self.embedding_dim,
+            self.buckets,
+            self.tower_units,
+            self.activation,
+            self.bin_numbers,
+            **kwargs,
+        )
+
+    def combine(self, public: tf.Tensor, sensitive: tf.Tensor | None) -> tf.Tensor:
+        if sensitive is None:
+            sensitive = tf.zeros((tf.shape(public)[0], self.sensitive_tower.output_width))
+        hidden = tf.concat([public, sensitive], -1)
+        for layer in self.common:
+            hidden = layer(hidden)
+        return self.head(hidden)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "tower_units": list(self.tower_units),
+            "common_units": [layer.units for layer in self.common],
+            "activation": self.activation,
+            "bin_numbers": self.bin_numbers,
+        }
+
+
+@tf.keras.utils.register_keras_serializable("dpads")
+class FactorizationMachine(TwoTowerModel):
+    """A bias, a weight for each value, and the dot products of all pairs of embeddings.
+
+    Args:
+        buckets: the rows of each categorical column's table; by default it follows the log's size.
+    """
+
+    def __init__(
+        self,
+        schema: Schema | dict[str, Any],
+        embedding_dim: int = 8,
+        buckets: int | None = None,
+        name: str = "factorization_machine",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(schema, embedding_dim, buckets, name=name, **kwargs)
+        self.bias = DisjointEmbedding(1, 1, embeddings_initializer="zeros", name="bias")
+
+    def make_tower(self, columns: Sequence[Any], **kwargs: Any) -> Tower:
+        # The last coordinate of an embedding is the value's own weight.
+        return Tower(columns, self.embedding_dim + 1, self.buckets, flatten=False, **kwargs)
+
+    def combine(self, public: tf.Tensor, sensitive: tf.Tensor | None) -> tf.Tensor:
+        fields = public if sensitive is None else tf.concat([public, sensitive], 1)
+        total = tf.reduce_sum(fields, 1)
+        # The sum over pairs is half of (the square of the sum - the sum of the squares).
+        pairs = (tf.square(total) - tf.reduce_sum(tf.square(fields), 1))[:, :-1] / 2
+        bias = self.bias(tf.zeros(tf.shape(public)[:1], tf.int32))
+        return bias + total[:, -1:] + tf.reduce_sum(pairs, 1, keepdims=True) * self._pair_scale
+
+    @property
+    def _pair_scale(self) -> float:
+        return float(os.environ.get("PS", 1)) / max(1, self.public_tower.field_count + self.sensitive_tower.field_count) ** 0.5
+
+
+def default_buckets(rows: int) -> int:
+    """About a row for every 64 examples: rarer ids drown in the noise anyway."""
+    return 2 ** min(max(round(math.log2(rows / 64)), 8), 14)

@@ -1,0 +1,93 @@
+"""Models for serving: the encoding of `dpads.data.encoding` and the model, in one graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import tensorflow as tf
+
+from dpads.data.cells import WHOLE_WITH_POINT, numeric_markers
+from dpads.data.encoding import ID_COUNT
+from dpads.data.schema import Column, Schema
+from dpads.errors import InputError
+
+Score = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+
+def write_saved_model(
+    path: Path, score: Score, weights: Sequence[tf.Variable], schema: Schema, sensitive: bool
+) -> None:
+    """Writes the signatures `serving_default` (named columns) and `examples` (`tf.Example`)."""
+    columns = (*schema.public, *(schema.sensitive if sensitive else ()))
+    dtypes = {c.name: tf.float32 if c.kind == "numeric" else tf.string for c in columns}
+
+    def from_columns(raw: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        inputs = (_encode(raw, part, schema) for part in (schema.public, schema.sensitive))
+        return {"probability": score(*inputs)}
+
+    def from_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
+        raw = tf.io.parse_example(examples, {column.name: _feature(column) for column in columns})
+        for name in (column.name for column in columns if column.kind == "tokens"):
+            raw[name] = tf.strings.reduce_join(raw[name], axis=1, separator=" ")
+        return from_columns(raw)
+
+    module = tf.Module()
+    module.weights = list(weights)
+    signatures = {
+        "serving_default": tf.function(from_columns).get_concrete_function(
+            {name: tf.TensorSpec([None], dtype, name) for name, dtype in dtypes.items()}
+        ),
+        "examples": tf.function(from_examples).get_concrete_function(
+            tf.TensorSpec([None], tf.string, "examples")
+        ),
+    }
+    tf.saved_model.save(module, str(path), signatures)
+
+
+def write_tflite(path: Path, function: tf.types.experimental.ConcreteFunction) -> None:
+    """Converts `function`, with its weights frozen in, to TensorFlow Lite's built-in ops."""
+    module = tf.Module()
+    module.weights = list(function.variables)
+    try:
+        converted = tf.lite.TFLiteConverter.from_concrete_functions([function], module).convert()
+    except Exception as error:  # The converter's own error type is not public.
+        raise InputError(f"TensorFlow Lite cannot run this model: {str(error)[-300:]}") from None
+    path.write_bytes(converted)
+
+
+def _feature(column: Column) -> tf.io.FixedLenFeature | tf.io.RaggedFeature:
+    if column.kind == "tokens":
+        return tf.io.RaggedFeature(tf.string)
+    if column.kind == "numeric":
+        return tf.io.FixedLenFeature([], tf.float32, float("nan"))
+    return tf.io.FixedLenFeature([], tf.string, "")
+
+
+def _encode(raw: Mapping[str, tf.Tensor], columns: Sequence[Column], schema: Schema) -> tf.Tensor:
+    rows = tf.shape(next(iter(raw.values())))[0]
+    slots = [tf.zeros((rows, 0))]
+    for column in columns:
+        if column.name not in raw:
+            slots.append(tf.zeros((rows, column.width)))
+        elif column.kind == "numeric":
+            slots.append(_numbers(raw[column.name], column, schema)[:, None])
+        elif column.kind == "tokens":
+            tokens = tf.strings.split(raw[column.name]).to_tensor("", (None, column.max_tokens))
+            slots.append(_ids(tokens, schema))
+        else:
+            slots.append(_ids(raw[column.name], schema)[:, None])
+    return tf.concat(slots, 1)
+
+
+def _numbers(values: tf.Tensor, column: Column, schema: Schema) -> tf.Tensor:
+    present = tf.math.is_finite(values)
+    for marker in numeric_markers(schema.missing):
+        present &= values != marker
+    size = 1 + tf.math.log1p(tf.abs(tf.cast(values, tf.float64)) / column.scale)
+    return tf.where(present, tf.cast(tf.where(values < 0, -size, size), tf.float32), 0.0)
+
+
+def _ids(tokens: tf.Tensor, schema: Schema) -> tf.Tensor:
+    tokens = tf.strings.regex_replace(tf.strings.strip(tokens), WHOLE_WITH_POINT, r"\1")
+    present = tf.reduce_all([tokens != marker for marker in ("", *schema.missing)], axis=0)
+    ids = tf.strings.to_hash_bucket_fast(tokens, ID_COUNT) + 1
+    return tf.where(present, tf.cast(ids, tf.float32), 0.0)

@@ -1,0 +1,89 @@
+"""Stores a Keras model as JSON and plain arrays. Loading one runs no code from the files."""
+
+import json
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dpads.errors import InputError
+from dpads.files import read_json, write_json
+from dpads.models import ads  # noqa: F401  (Registers the classes that a stored model names.)
+
+FILES = ("model.json", "weights.npz")
+
+_CONTAINERS = {
+    "keras.src.engine.functional": ("Functional",),
+    "keras": ("Sequential",),
+    "keras.src.layers.core.tf_op_layer": ("TFOpLambda", "SlicingOpLambda"),
+}
+_PLAIN_MODULES = re.compile(r"keras\.(layers|initializers|regularizers|constraints)|dpads\.models\.\w+")
+_PLAIN_OPS = re.compile(r"(__operators__|math|nn)\.\w+|concat|cast|reshape|squeeze|expand_dims|stack")
+
+
+def save_model(model: tf.keras.Model, folder: Path) -> None:
+    """Writes the weights and, if it is made of known layers only, the architecture."""
+    try:
+        architecture = json.loads(model.to_json())
+    except (NotImplementedError, TypeError, ValueError):
+        architecture = None
+    write_json(folder / FILES[0], _unseeded(architecture) if _is_plain(architecture) else None)
+    np.savez(folder / FILES[1], *model.get_weights())
+
+
+def load_architecture(folder: Path) -> tf.keras.Model:
+    architecture = read_json(folder / FILES[0])
+    if not isinstance(architecture, dict) or not _is_plain(architecture):
+        raise InputError(
+            f"The model in {folder} has layers with code of their own, which a release never "
+            "holds. Build the model in Python and pass it: dpads.load(run, model=model)."
+        )
+    try:
+        return tf.keras.models.model_from_json(json.dumps(architecture))
+    except (TypeError, ValueError, KeyError) as error:
+        raise InputError(f"{folder / FILES[0]} does not describe a model: {error}") from None
+
+
+def load_weights(model: tf.keras.Model, folder: Path) -> None:
+    try:
+        with np.load(folder / FILES[1], allow_pickle=False) as arrays:
+            model.set_weights([arrays[f"arr_{index}"] for index in range(len(arrays))])
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{folder / FILES[1]} is damaged, or is for another model: {str(error)[:200]}"
+        ) from None
+
+
+def _is_plain(node: Any) -> bool:
+    """Whether Keras can rebuild `node` from its own layers and ours, and from harmless ops."""
+    if isinstance(node, list):
+        return all(map(_is_plain, node))
+    if not isinstance(node, dict):
+        return True
+    if isinstance(name := node.get("class_name"), str):
+        module, config = node.get("module"), node.get("config")
+        if module is None:
+            known = name in ("__tuple__", "__ellipsis__", "TensorShape", "Functional", "Sequential")
+            known = known or name.startswith("dpads>")
+        else:
+            known = name in _CONTAINERS.get(str(module), ()) or _PLAIN_MODULES.fullmatch(str(module))
+        if not known or name in ("Lambda", "function"):
+            return False
+        if isinstance(config, dict):
+            if "function" in config and not _PLAIN_OPS.fullmatch(str(config["function"])):
+                return False
+            if isinstance(config.get("vocabulary"), str):  # A path, which the layer would read.
+                return False
+    return all(map(_is_plain, node.values()))
+
+
+def _unseeded(node: Any) -> Any:
+    """`node` without its layers' seeds: a user may have keyed the noise with the same number."""
+    if isinstance(node, list):
+        return [_unseeded(item) for item in node]
+    if isinstance(node, dict):
+        return {k: None if k == "seed" and isinstance(v, int) else _unseeded(v) for k, v in node.items()}
+    return node

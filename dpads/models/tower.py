@@ -1,0 +1,157 @@
+"""The building block of every model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dpads.data.schema import Column
+from dpads.errors import InputError, require_between, require_count
+
+# An encoded number v falls in bin floor(1.5 v), about one for each doubling. Negative numbers get
+# a few bins, and "missing" has its own.
+_BINS_PER_UNIT = 1.5
+_LOWEST_BIN, _HIGHEST_BIN = -6, 25
+_BINS = _HIGHEST_BIN - _LOWEST_BIN + 1
+_NUMBER_SCALE = 0.125  # Brings encoded counts to about [0, 1] for a dense layer.
+
+
+@tf.keras.utils.register_keras_serializable("dpads")
+class DisjointEmbedding(tf.keras.layers.Embedding):
+    """Several columns' tables in one. No example may read a row twice in one call."""
+
+
+@tf.keras.utils.register_keras_serializable("dpads")
+class Tower(tf.keras.layers.Layer):
+    """Embeds encoded columns, then applies optional dense layers.
+
+    The input's last axis has the slots of `columns`; any axes before it are kept. A token list is
+    the mean of its tokens' embeddings.
+
+    Args:
+        columns: such as `schema.public`.
+        embedding_dim: the size of each column's embedding.
+        buckets: the rows in the table of each categorical column. Row 0 is for missing values, and
+            ids below `buckets` keep a row of their own.
+        units: the widths of the dense layers.
+        bin_numbers: also embed each number by the bin of its logarithm.
+        flatten: if false, return the embeddings as [..., columns, embedding_dim], and nothing else.
+        initial_scale: the deviation of the first embeddings. With 0, the first output is 0.
+    """
+
+    def __init__(
+        self,
+        columns: Sequence[Column | dict[str, Any]],
+        embedding_dim: int = 8,
+        buckets: int = 1024,
+        units: Sequence[int] = (),
+        activation: str = "elu",
+        bin_numbers: bool = True,
+        flatten: bool = True,
+        initial_scale: float = 0.01,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        require_count("embedding_dim", embedding_dim)
+        require_count("buckets", buckets, least=2)
+        require_between("buckets", buckets, 2, 2**24)
+        for width in units:
+            require_count("A layer's width", width)
+        if units and not flatten:
+            raise InputError("A tower with dense layers must flatten its embeddings.")
+        parsed = [c if isinstance(c, Column) else Column(**c) for c in columns]
+        self._config = lambda: {
+            "columns": [column.to_dict() for column in parsed],
+            "embedding_dim": embedding_dim,
+            "buckets": buckets,
+            "units": list(units),
+            "activation": activation,
+            "bin_numbers": bin_numbers,
+            "flatten": flatten,
+            "initial_scale": initial_scale,
+        }
+        self._dim, self._buckets, self._flatten = embedding_dim, buckets, flatten
+        self._bin_numbers, self._starts_at_zero = bin_numbers, initial_scale == 0
+
+        starts = np.cumsum([0, *(column.width for column in parsed)])
+        kinds = np.array([column.kind for column in parsed], str)
+        self._width = int(starts[-1])
+        self._numbers = starts[:-1][kinds == "numeric"]
+        self._ids = starts[:-1][(kinds != "numeric") & (kinds != "tokens")]
+        self._lists = np.stack([starts[:-1], starts[1:]], axis=1)[kinds == "tokens"]
+        sizes = [buckets] * self._ids.size + [_BINS] * (self._numbers.size * bin_numbers)
+        self._offsets = np.cumsum([0, *sizes], dtype=np.int32)[:-1]
+
+        def table(cls: type, rows: int, name: str) -> tf.keras.layers.Embedding:
+            initializer = tf.keras.initializers.RandomNormal(stddev=initial_scale)
+            return cls(rows, embedding_dim, embeddings_initializer=initializer, name=name)
+
+        self.table = table(DisjointEmbedding, sum(sizes), "table") if sizes else None
+        self.list_tables = [
+            table(tf.keras.layers.Embedding, buckets, f"list_{i}") for i in range(len(self._lists))
+        ]
+        self.dense_layers = [
+            tf.keras.layers.Dense(width, activation, name=f"dense_{i}")
+            for i, width in enumerate(units if parsed else ())
+        ]
+
+    @property
+    def field_count(self) -> int:
+        """How many embeddings a row has."""
+        return self._offsets.size + len(self._lists)
+
+    @property
+    def output_width(self) -> int:
+        return self.dense_layers[-1].units if self.dense_layers else self._flat_width
+
+    @property
+    def _flat_width(self) -> int:
+        return self.field_count * self._dim + self._numbers.size
+
+    def build(self, input_shape: tf.TensorShape) -> None:
+        if input_shape[-1] != self._width:
+            raise InputError(f"{self.name} takes {self._width} slots, not {input_shape[-1]}.")
+        if self.dense_layers and self._starts_at_zero and self._numbers.size:
+            first = self.dense_layers[0]
+            with tf.init_scope(), tf.name_scope(first.name):
+                first.build((None, self._flat_width))
+                first.kernel[-self._numbers.size :].assign(tf.zeros((self._numbers.size, first.units)))
+
+    def call(self, slots: tf.Tensor) -> tf.Tensor:
+        numbers = tf.gather(slots, self._numbers, axis=-1)
+        embeddings = self._embed(slots, numbers)
+        if not self._flatten:
+            return embeddings
+        shape = tf.concat([tf.shape(slots)[:-1], [self.field_count * self._dim]], 0)
+        hidden = tf.reshape(embeddings, shape)
+        if self._numbers.size:
+            hidden = tf.concat([hidden, numbers * _NUMBER_SCALE], -1)
+        hidden = tf.ensure_shape(hidden, slots.shape[:-1].concatenate([self._flat_width]))
+        for layer in self.dense_layers:
+            hidden = layer(hidden)
+        return hidden
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **self._config()}
+
+    def _embed(self, slots: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
+        parts = []
+        if self.table:
+            rows = [self._bucket(tf.gather(slots, self._ids, axis=-1))]
+            if self._bin_numbers:
+                bins = tf.cast(tf.floor(numbers * _BINS_PER_UNIT), tf.int32)
+                rows.append(tf.clip_by_value(bins, _LOWEST_BIN, _HIGHEST_BIN) - _LOWEST_BIN)
+            parts.append(self.table(tf.concat(rows, -1) + self._offsets))
+        for table, (start, end) in zip(self.list_tables, self._lists, strict=True):
+            rows = self._bucket(slots[..., start:end])
+            present = tf.cast(rows > 0, slots.dtype)
+            weights = present / tf.maximum(tf.reduce_sum(present, -1, keepdims=True), 1)
+            parts.append(tf.reduce_sum(table(rows) * weights[..., None], -2, keepdims=True))
+        if not parts:
+            return tf.zeros(tf.concat([tf.shape(slots)[:-1], [0, self._dim]], 0))
+        return tf.concat(parts, -2)
+
+    def _bucket(self, slots: tf.Tensor) -> tf.Tensor:
+        ids = tf.cast(slots, tf.int32)
+        return tf.where(ids > 0, (ids - 1) % (self._buckets - 1) + 1, 0)

@@ -1,0 +1,1 @@
+"""Budgets, accountants, samplers, noise and the statement. Knows no model and no file format."""

@@ -1,0 +1,35 @@
+"""What a guarantee is made of: a budget, and the neighbours that it compares."""
+
+import logging
+from enum import StrEnum
+
+from dpads.errors import InputError, require_positive
+
+log = logging.getLogger(__name__)
+
+
+class Adjacency(StrEnum):
+    """How two neighbouring data sets differ."""
+
+    REPLACE_ONE = "replace-one"
+    ADD_REMOVE = "add-remove"
+    ZERO_OUT = "zero-out"
+
+
+def require_delta(delta: float) -> None:
+    require_positive("delta", delta)
+    if delta >= 1:
+        raise InputError(f"delta must be below 1, not {delta!r}.")
+
+
+def choose_delta(delta: float | None, units: int) -> float:
+    """Returns `delta`, or by default the largest power of ten below 1 / `units`."""
+    if delta is None:
+        return float(f"1e-{len(str(units))}")
+    require_delta(delta)
+    if delta * units >= 1:
+        log.warning(
+            f"delta {delta:g} is not below 1 / {units:,}: a mechanism that published some "
+            "records in the clear could meet such a guarantee."
+        )
+    return delta

@@ -1,0 +1,76 @@
+"""Plans for central training. One plan gives the draws and their accounting, so they agree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpads.errors import InputError, require_count, require_positive
+from dpads.privacy.budget import Adjacency
+from dpads.privacy.events import RandomizedResponse, SampledGaussian
+from dpads.privacy.randomness import Key
+
+
+@dataclass(frozen=True)
+class LabelPlan:
+    """Randomized response on binary labels.
+
+    A NaN label marks a row that must not be learned from, but whose place cannot be revealed. It
+    is answered by a fair coin, which lies between the answers to 0 and to 1, so the guarantee
+    covers the marking too. `blank_rate` is the public share of such rows.
+    """
+
+    event: RandomizedResponse
+    blank_rate: float = 0.0
+
+    @property
+    def agreement(self) -> float:
+        """The chance that a noisy label equals the true one."""
+        return (1 - self.blank_rate) * self.event.keep_probability + self.blank_rate / 2
+
+    def randomize(self, key: Key, labels: np.ndarray) -> np.ndarray:
+        blank = np.isnan(labels)
+        if not np.isin(labels[~blank], (0, 1)).all():
+            raise InputError("Randomized response needs labels of 0 and 1.")
+        # Comparing with <= rounds the chance of a flip up, never down to zero.
+        flip_probability = np.where(blank, 0.5, 1 - self.event.keep_probability)
+        flips = key.derive("labels").uniform(labels.size) <= flip_probability
+        return ((labels == 1) ^ flips).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class SgdPlan:
+    """DP-SGD over a public number of rows: the sampler, the clip, the noise and the account."""
+
+    event: SampledGaussian
+    rows: int
+    clip_norm: float
+
+    def __post_init__(self) -> None:
+        require_count("rows", self.rows)
+        require_positive("clip_norm", self.clip_norm)
+
+    @classmethod
+    def calibrated(
+        cls, *, epsilon: float, delta: float, rows: int, batch_size: int, steps: int, clip_norm: float
+    ) -> "SgdPlan":
+        rate = min(1.0, batch_size / rows)
+        event = SampledGaussian.calibrated(epsilon, rate, steps, delta, Adjacency.REPLACE_ONE)
+        return cls(event, rows, clip_norm)
+
+    @property
+    def expected_batch_size(self) -> float:
+        """The divisor of a noisy sum. The realised size would give the sample away."""
+        return self.rows * self.event.sampling_rate
+
+    def sample(self, key: Key, step: int) -> np.ndarray:
+        return self._key(key, "sample", step).subset(self.rows, self.event.sampling_rate)
+
+    def noise(self, key: Key, step: int, shapes: Sequence[Sequence[int]]) -> list[np.ndarray]:
+        stddev = self.event.noise_multiplier * self.clip_norm
+        return self._key(key, "noise", step).normals(shapes, stddev)
+
+    def _key(self, key: Key, purpose: str, step: int) -> Key:
+        if not 0 <= step < self.event.steps:
+            raise InputError(f"Step {step} is outside the {self.event.steps} that were paid for.")
+        return key.derive(purpose, step)

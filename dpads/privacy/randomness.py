@@ -1,0 +1,113 @@
+"""Secret randomness. Every draw is a pure function of a key, a purpose and a step."""
+
+import hashlib
+import hmac
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+from dpads.errors import require_count
+
+_CHUNK = 1 << 15  # Pairs of normals made at a time; the work arrays stay in cache.
+_ZEROS = memoryview(bytes(8 * _CHUNK))
+
+
+@dataclass(frozen=True)
+class Key:
+    """A 256-bit secret. Equal keys give equal draws, so derive a new one for every use."""
+
+    secret: bytes = field(repr=False)
+
+    @classmethod
+    def new(cls, seed: int | None = None) -> Self:
+        """A key from the operating system or, for a repeatable run, from `seed`."""
+        if seed is None:
+            return cls(secrets.token_bytes(32))
+        require_count("seed", seed, least=0)
+        return cls(hashlib.sha256(f"dpads seed {seed}".encode()).digest())
+
+    def derive(self, *purpose: str | int) -> "Key":
+        """An independent key for `purpose`, from which this one cannot be recovered."""
+        secret = self.secret
+        for part in purpose:
+            secret = hmac.digest(secret, str(part).encode(), "sha256")
+        return Key(secret)
+
+    def uniform(self, size: int) -> np.ndarray:
+        """Float64 draws from [0, 1)."""
+        return _Stream(self).uniform(size)
+
+    def normal(self, size: int, stddev: float = 1.0) -> np.ndarray:
+        """Float32 Gaussian draws by Box-Muller, with tails that reach past 9 sigma."""
+        stream = _Stream(self)
+        out = np.empty(size + size % 2, np.float32)
+        for start in range(0, out.size, 2 * _CHUNK):
+            _box_muller(stream, stddev, out[start : start + 2 * _CHUNK].reshape(2, -1))
+        return out[:size]
+
+    def normals(self, shapes: Sequence[Sequence[int]], stddev: float) -> list[np.ndarray]:
+        """An independent Gaussian array for each shape."""
+        return [
+            self.derive(index).normal(math.prod(shape), stddev).reshape(shape)
+            for index, shape in enumerate(shapes)
+        ]
+
+    def subset(self, population: int, rate: float) -> np.ndarray:
+        """A Poisson sample: each index below `population` by its own coin, in order.
+
+        It draws the geometric gaps between members, so the cost follows the sample's size.
+        """
+        if rate == 1:
+            return np.arange(population)
+        stream = _Stream(self)
+        expected = population * rate
+        parts, last = [], -1.0
+        while last < population:
+            uniform = stream.uniform(int(expected + 4 * math.sqrt(expected)) + 16)
+            parts.append(last + np.cumsum(np.floor(np.log1p(-uniform) / math.log1p(-rate)) + 1))
+            last = parts[-1][-1]
+        members = np.concatenate(parts)
+        return members[members < population].astype(np.int64)
+
+    def generator(self) -> np.random.Generator:
+        """NumPy's generator, for draws that no guarantee rests on, such as a shuffle."""
+        return np.random.default_rng(int.from_bytes(self.derive("numpy").secret))
+
+
+class _Stream:
+    """The AES-256-CTR key stream of a key."""
+
+    def __init__(self, key: Key) -> None:
+        self._cipher = Cipher(algorithms.AES(key.secret), modes.CTR(bytes(16))).encryptor()
+
+    def read(self, count: int, dtype: str) -> np.ndarray:
+        size = count * np.dtype(dtype).itemsize
+        zeros = _ZEROS[:size] if size <= len(_ZEROS) else bytes(size)
+        return np.frombuffer(self._cipher.update(zeros), dtype)
+
+    def uniform(self, size: int) -> np.ndarray:
+        return (self.read(size, "<u8") >> np.uint64(11)) * 2.0**-53
+
+
+def _box_muller(stream: _Stream, stddev: float, out: np.ndarray) -> None:
+    """Fills the two rows of `out` with independent normals."""
+    words = stream.read(out.size, "<i4").reshape(2, -1)
+    radius = np.abs(words[0].astype(np.float32))
+    # Small words make the tail, where whole numbers are too coarse: give them 53 more bits.
+    tail = np.flatnonzero(radius < 2**16)
+    radius[tail] = (words[0, tail] ^ (words[0, tail] >> 31)) + (1 - stream.uniform(tail.size))
+    radius *= np.float32(2.0**-31)
+    np.log(radius, out=radius)
+    radius *= np.float32(-2)
+    np.sqrt(radius, out=radius)
+    radius *= np.float32(stddev)
+    angle = words[1].astype(np.float32)
+    angle *= np.float32(math.pi * 2.0**-31)
+    np.cos(angle, out=out[0])
+    np.sin(angle, out=out[1])
+    out *= radius

@@ -1,0 +1,124 @@
+"""The privacy statement: what a run guarantees, on what assumptions, and what it leaves out."""
+
+import textwrap
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from decimal import ROUND_CEILING, Context, Decimal
+from typing import Any, Self
+
+from dpads.privacy.ledger import Ledger
+
+SEEDED = (
+    "This run was seeded. The guarantee holds only while the seed is secret and cannot be "
+    "guessed: whoever knows it can recompute the noise."
+)
+SECRET_DRAWS = (
+    "The noise, the sampling and the run's private/ folder stay secret, and whoever runs the "
+    "training is trusted with the raw data."
+)
+IDEAL_ARITHMETIC = (
+    "The analysis is of exact arithmetic; the implementation uses floating point and a "
+    "cryptographic generator (AES-256-CTR)."
+)
+TUNING = "Tuning: every other run on the same data, and any choice made between runs, costs more."
+EVALUATION = "Evaluation figures and training losses: they come from raw data, without noise."
+
+
+@dataclass(frozen=True)
+class Statement:
+    """An (epsilon, delta) guarantee. `epsilon` is None where there is none.
+
+    `print` it for a reviewer, or store `to_dict()`.
+    """
+
+    epsilon: float | None
+    delta: float | None
+    unit: str
+    adjacency: str
+    phases: tuple[Mapping[str, Any], ...] = ()
+    scope: Mapping[str, str] = field(default_factory=dict)
+    assumptions: tuple[str, ...] = ()
+    not_covered: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        ledger: Ledger,
+        *,
+        unit: str,
+        scope: Mapping[str, str],
+        assumptions: Iterable[str],
+        not_covered: Iterable[str],
+        seeded: bool,
+    ) -> Self:
+        return cls(
+            epsilon=ledger.epsilon,
+            delta=ledger.delta,
+            unit=unit,
+            adjacency=str(ledger.adjacency),
+            phases=tuple(event.describe() for event in ledger.events),
+            scope=scope,
+            assumptions=(*([SEEDED] * seeded), *assumptions, SECRET_DRAWS, IDEAL_ARITHMETIC),
+            not_covered=(EVALUATION, TUNING, *not_covered),
+        )
+
+    @classmethod
+    def not_private(cls) -> Self:
+        everything = "Everything: this model was trained without privacy and may reveal its data."
+        return cls(None, None, unit="none", adjacency="none", not_covered=(everything,))
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+        return cls(**fields)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+
+    @property
+    def headline(self) -> str:
+        if self.epsilon is None:
+            return "NOT PRIVATE: no differential privacy guarantee."
+        return (
+            f"Differential privacy: epsilon = {round_up(self.epsilon)}, delta = {self.delta:g}, "
+            f"for one {self.unit} ({self.adjacency})."
+        )
+
+    def __str__(self) -> str:
+        sections = {
+            "Scope": [f"{k.replace('_', ' ').capitalize()}: {v}" for k, v in self.scope.items()],
+            "Mechanisms": [_describe(phase) for phase in self.phases],
+            "Assumptions": self.assumptions,
+            "Not covered": self.not_covered,
+        }
+        parts = [self.headline]
+        for title, items in sections.items():
+            if items:
+                parts.append("\n".join([title, *map(_bullet, items)]))
+        return "\n\n".join(parts)
+
+
+def round_up(value: float) -> str:
+    """Four significant digits, rounded up, so that a printed epsilon is never too small."""
+    rounded = Context(prec=4, rounding=ROUND_CEILING).create_decimal(Decimal(repr(float(value))))
+    return f"{float(rounded):g}"
+
+
+def _describe(phase: Mapping[str, Any]) -> str:
+    def show(name: str, value: object) -> str:
+        if name in ("epsilon", "rho") and isinstance(value, float):
+            return round_up(value)
+        return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+    details = (
+        f"{name.replace('_', ' ')} {show(name, value)}"
+        for name, value in phase.items()
+        if name not in ("mechanism", "adjacency")
+    )
+    return f"{phase['mechanism']}: {', '.join(details)}"
+
+
+def _bullet(text: str) -> str:
+    return textwrap.fill(
+        text, 100, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False
+    )

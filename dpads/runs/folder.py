@@ -1,0 +1,84 @@
+"""The run folder: `release/` is safe to share, and `private/` is not."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dpads import __version__
+from dpads.errors import InputError
+from dpads.files import read_json, require_unused, staged, write_json
+from dpads.privacy.statement import Statement
+
+FORMAT_VERSION = 1
+RELEASE_FILES = frozenset(
+    {
+        "release.json",
+        "privacy.json",
+        "PRIVACY.txt",
+        "schema.json",
+        "model.json",
+        "weights.npz",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Release:
+    """A release on disk, with the parts that every task has."""
+
+    path: Path
+    task: str
+    settings: dict[str, Any]
+    privacy: Statement
+
+    @classmethod
+    def open(cls, path: Path) -> "Release":
+        """Opens a run folder, or its `release/` alone."""
+        folder = path / "release" if (path / "release" / "release.json").is_file() else path
+        if not (folder / "release.json").is_file():
+            problem = "holds no release of dpads" if path.exists() else "does not exist"
+            raise InputError(f"{path} {problem}.")
+        manifest = read_json(folder / "release.json")
+        try:
+            if manifest["format_version"] != FORMAT_VERSION:
+                raise InputError(
+                    f"{folder} has format version {manifest['format_version']}, and this dpads "
+                    f"reads version {FORMAT_VERSION}. Upgrade dpads."
+                )
+            privacy = Statement.from_dict(read_json(folder / "privacy.json"))
+            return cls(folder, manifest["task"], dict(manifest["settings"]), privacy)
+        except (KeyError, TypeError, AttributeError, FileNotFoundError) as error:
+            raise InputError(f"The release in {folder} is damaged: {error!r}.") from None
+
+
+@contextmanager
+def new_run_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder with an empty `private/`, which becomes `path` once it is complete."""
+    require_unused(path)
+    with staged(path) as draft:
+        draft.mkdir()
+        (draft / "private").mkdir(mode=0o700)
+        yield draft
+
+
+@contextmanager
+def new_release(
+    run: Path, task: str, settings: Mapping[str, Any], privacy: Statement
+) -> Iterator[Path]:
+    """Yields the run's `release/` for a task to add its files to, and checks what it added."""
+    with staged(run / "release") as folder:
+        folder.mkdir()
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "dpads_version": __version__,
+            "task": task,
+            "settings": settings,
+        }
+        write_json(folder / "release.json", manifest)
+        write_json(folder / "privacy.json", privacy.to_dict())
+        (folder / "PRIVACY.txt").write_text(f"{privacy}\n", encoding="utf-8")
+        yield folder
+        if strays := {file.name for file in folder.iterdir()} - RELEASE_FILES:
+            raise RuntimeError(f"Not allowed in a release: {sorted(strays)}")

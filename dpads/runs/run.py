@@ -1,0 +1,122 @@
+"""A trained ad model with its schema and its privacy statement."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dpads.data.block import Block
+from dpads.data.cells import to_labels
+from dpads.data.encoding import encode
+from dpads.data.reader import columns_for, read_blocks
+from dpads.data.schema import Schema
+from dpads.data.sources import Data
+from dpads.errors import InputError, require_choice
+from dpads.files import read_json, require_unused, staged, write_json
+from dpads.models import serving, storage
+from dpads.models.logits import build
+from dpads.privacy.statement import Statement
+from dpads.runs import folder
+from dpads.runs.metrics import binary_metrics
+from dpads.runs.provenance import mark_trained
+from dpads.runs.scorer import Scorer
+
+TASK = "ads"
+EXPORT_FORMATS = ("saved-model", "tflite")
+
+
+@dataclass
+class Run:
+    """What `fit` returns and `dpads.load` reads.
+
+    `model`, `schema`, `settings` and `privacy` make up the release. `metrics`, `history` and
+    `noisy_labels` stay in `private/`, and are not loaded again.
+    """
+
+    model: tf.keras.Model
+    schema: Schema
+    privacy: Statement
+    settings: dict[str, Any]
+    metrics: dict[str, Any] | None = None
+    history: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    noisy_labels: np.ndarray | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        self._scorers: dict[bool, Scorer] = {}
+        mark_trained(self.model)
+
+    def predict(self, data: Data, public_only: bool = False) -> np.ndarray:
+        """A probability for each row, in order. `public_only` reads no sensitive column."""
+        return np.concatenate([scores for _, scores in self.score_blocks(data, public_only)])
+
+    def evaluate(self, data: Data, public_only: bool = False) -> dict[str, Any]:
+        """AUC, log loss and calibration. They are computed from raw labels, without privacy."""
+        labels, scores = [], []
+        for block, block_scores in self.score_blocks(data, public_only, [self.schema.label.name]):
+            labels.append(block.convert(self.schema.label.name, to_labels))
+            scores.append(block_scores)
+        return binary_metrics(np.concatenate(labels), np.concatenate(scores))
+
+    def score_blocks(
+        self, data: Data, public_only: bool = False, keep: Sequence[str] = ()
+    ) -> Iterator[tuple[Block, np.ndarray]]:
+        """Streams blocks of raw rows, with the columns in `keep`, beside their probabilities."""
+        scorer = self._scorer(public_only)
+        features = columns_for(self.schema, label=False, sensitive=scorer.sensitive).required
+        wanted = columns_for(self.schema, label=False, sensitive=scorer.sensitive, also=keep)
+        for block in read_blocks(data, self.schema, wanted):
+            yield block, scorer(encode(block.select(features), self.schema))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes a new run folder."""
+        with folder.new_run_folder(Path(path)) as run:
+            self.write_release(run)
+            figures = {"metrics": self.metrics, "history": self.history}
+            write_json(run / "private" / "figures.json", figures)
+            if self.noisy_labels is not None:
+                np.save(run / "private" / "noisy_labels.npy", self.noisy_labels.astype(np.uint8))
+
+    def write_release(self, run: Path) -> None:
+        with folder.new_release(run, TASK, self.settings, self.privacy) as release:
+            write_json(release / "schema.json", self.schema.to_dict())
+            storage.save_model(self.model, release)
+
+    def export(
+        self, path: str | PathLike[str], format: str = "saved-model", public_only: bool = False
+    ) -> None:
+        """Writes a model that runs without dpads.
+
+        A SavedModel takes raw columns or `tf.Example`s. TensorFlow Lite has no string hashing, so
+        that model takes the two encoded inputs.
+        """
+        require_choice("format", format, EXPORT_FORMATS)
+        require_unused(Path(path))
+        scorer = self._scorer(public_only)
+        with staged(Path(path)) as draft:
+            if format == "tflite":
+                serving.write_tflite(draft, scorer.function.get_concrete_function())
+                return
+            variables = scorer.function.get_concrete_function().variables
+            serving.write_saved_model(draft, scorer.function, variables, self.schema, scorer.sensitive)
+            (draft / "assets.extra").mkdir()
+            write_json(draft / "assets.extra" / "privacy.json", self.privacy.to_dict())
+
+    @classmethod
+    def from_release(cls, release: folder.Release, model: tf.keras.Model | None = None) -> "Run":
+        schema = Schema.from_dict(read_json(release.path / "schema.json"))
+        model = model or storage.load_architecture(release.path)
+        build(model, schema)
+        storage.load_weights(model, release.path)
+        return cls(model, schema, release.privacy, release.settings)
+
+    def _scorer(self, public_only: bool) -> Scorer:
+        if public_only and not self.schema.public:
+            raise InputError("This model has no public columns to predict from.")
+        sensitive = not public_only and self.settings.get("reads_sensitive", True)
+        if sensitive not in self._scorers:
+            self._scorers[sensitive] = Scorer(self.model, self.schema, sensitive)
+        return self._scorers[sensitive]

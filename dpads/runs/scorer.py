@@ -1,0 +1,35 @@
+"""Probabilities for encoded rows."""
+
+import numpy as np
+import tensorflow as tf
+
+from dpads.data.schema import Schema
+from dpads.data.table import Table
+from dpads.errors import InputError
+from dpads.models.logits import input_specs, logits_of, public_logits_of
+from dpads.runs.metrics import binary_metrics
+
+_BATCH_ROWS = 16_384
+
+
+class Scorer:
+    """A model compiled for prediction, with its sensitive input or without."""
+
+    def __init__(self, model: tf.keras.Model, schema: Schema, sensitive: bool) -> None:
+        def score(public: tf.Tensor, hidden: tf.Tensor) -> tf.Tensor:
+            if sensitive:
+                return tf.sigmoid(logits_of(model, public, hidden))
+            return tf.sigmoid(public_logits_of(model, public, schema.widths[1]))
+
+        self.sensitive = sensitive
+        self.function = tf.function(score, input_signature=input_specs(schema.widths))
+
+    def __call__(self, table: Table) -> np.ndarray:
+        batches = (table.take(slice(i, i + _BATCH_ROWS)) for i in range(0, len(table), _BATCH_ROWS))
+        scores = np.concatenate([self.function(b.public, b.sensitive).numpy() for b in batches])
+        if np.isnan(scores).any():
+            raise InputError("The model predicts NaN. If training diverged, lower the learning rate.")
+        return scores
+
+    def evaluate(self, table: Table) -> dict[str, float | None]:
+        return binary_metrics(table.require_labels(), self(table))

@@ -1,0 +1,1 @@
+"""Central training: per-example clipping, the two phases, and Hybrid."""

@@ -1,0 +1,96 @@
+"""Runs phases under Keras callbacks, which may watch private training but not steer it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dpads.data.table import Table, digest_of
+from dpads.errors import InputError
+from dpads.progress import progress_bar
+from dpads.runs.scorer import Scorer
+from dpads.training.settings import Schedule
+
+_callbacks = tf.keras.callbacks
+_STEERING = (
+    "would let figures from raw data decide what is released, which the guarantee does not cover."
+)
+
+
+class Monitor:
+    """Reports steps and epochs. Epochs are numbered through all phases."""
+
+    def __init__(
+        self,
+        model: tf.keras.Model,
+        callbacks: Sequence[tf.keras.callbacks.Callback],
+        validation: Table | None,
+        private: bool,
+        verbose: bool,
+    ) -> None:
+        for callback in callbacks:
+            _require_usable(callback, private)
+        self.model, self.validation, self.verbose = model, validation, verbose
+        self.watched, self.guarded = bool(callbacks), private and bool(callbacks)
+        self.callbacks = _callbacks.CallbackList(list(callbacks), model=model)
+        self.history: list[dict[str, Any]] = []
+
+    @contextmanager
+    def training(self, schedules: Sequence[Schedule]) -> Iterator[None]:
+        epochs = sum(schedule.epochs for schedule in schedules)
+        self.callbacks.set_params({"epochs": epochs, "steps": None, "verbose": 0})
+        self.model.stop_training = False
+        self.callbacks.on_train_begin()
+        yield
+        with self._guard():
+            self.callbacks.on_train_end()
+
+    def run(self, phase: str, steps: Iterator[float], schedule: Schedule, scorer: Scorer) -> None:
+        with progress_bar(phase, schedule.steps, self.verbose) as advance:
+            for first in range(0, schedule.steps, schedule.steps_per_epoch):
+                if self.model.stop_training:
+                    break
+                with self._guard():
+                    self.callbacks.on_epoch_begin(len(self.history))
+                losses = []
+                for index in range(min(schedule.steps_per_epoch, schedule.steps - first)):
+                    self.callbacks.on_train_batch_begin(index)
+                    losses.append(next(steps))
+                    self.callbacks.on_train_batch_end(index, {"loss": losses[-1]})
+                    advance()
+                self._end_epoch(phase, losses, scorer)
+
+    def _end_epoch(self, phase: str, losses: list[float], scorer: Scorer) -> None:
+        finite = [loss for loss in losses if math.isfinite(loss)]
+        logs = {"loss": float(np.mean(finite))} if finite else {}
+        if self.validation is not None and self.watched:
+            metrics = scorer.evaluate(self.validation)
+            logs |= {f"val_{name}": value for name, value in metrics.items() if value is not None}
+            logs["val_loss"] = logs["val_log_loss"]
+        self.history.append({"phase": phase, **logs})
+        with self._guard():
+            self.callbacks.on_epoch_end(len(self.history) - 1, logs)
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        before = self._fingerprint()
+        yield
+        if self.guarded and (self.model.stop_training or self._fingerprint() != before):
+            raise InputError(f"A callback stopped training or changed the weights. That {_STEERING}")
+
+    def _fingerprint(self) -> str:
+        return digest_of(self.model.get_weights() if self.guarded else [])
+
+
+def _require_usable(callback: tf.keras.callbacks.Callback, private: bool) -> None:
+    name = type(callback).__name__
+    if isinstance(callback, _callbacks.LearningRateScheduler | _callbacks.ReduceLROnPlateau):
+        raise InputError(f"{name} has no effect: dpads sets the schedule. Pass learning_rate.")
+    if isinstance(callback, _callbacks.BackupAndRestore):
+        raise InputError(f"{name} would restore weights without the record of what they cost.")
+    chooses = isinstance(callback, _callbacks.EarlyStopping | _callbacks.TerminateOnNaN)
+    if private and (chooses or getattr(callback, "save_best_only", False)):
+        raise InputError(f"{name} {_STEERING}")
