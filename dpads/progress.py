@@ -32,7 +32,11 @@ def progress_bar(title: str, total: int, show: bool, done: int = 0) -> Iterator[
     def advance() -> None:
         nonlocal last_line
         bar.advance(task)
-        if show and not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+        if (
+            show
+            and not console.is_terminal
+            and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES
+        ):
             console.print(bar.get_renderable())
             last_line = time.monotonic()
 

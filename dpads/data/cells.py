@@ -189,7 +189,9 @@ def _refuse(bad: np.ndarray, cells: pa.Array, cause: str) -> None:
     if bad.any():
         row = int(bad.argmax())
         value = cells[row].as_py()
-        raise CellError(row, f"{'an empty cell' if value in (None, '') else repr(value)[:60]} {cause}")
+        raise CellError(
+            row, f"{'an empty cell' if value in (None, '') else repr(value)[:60]} {cause}"
+        )
 
 
 def _cast(cells: pa.Array, target: pa.DataType, what: str) -> pa.Array:

@@ -35,7 +35,11 @@ def draft_schema(data: Data) -> str:
         lines.append('# No column is named like a label. Give one the kind "label".\n')
     lines += ["version = 1", f"needs_header = {json.dumps(has_header)}", "", "[columns]"]
     for name, kind in kinds.items():
-        key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else json.dumps(name, ensure_ascii=False)
+        key = (
+            name
+            if re.fullmatch(r"[\w-]+", name, re.ASCII)
+            else json.dumps(name, ensure_ascii=False)
+        )
         lines.append(f'{key} = {{ kind = "{kind}", role = "sensitive" }}')
     return "\n".join(lines) + "\n"
 
@@ -45,7 +49,9 @@ def _sample(source: Source) -> tuple[dict[str, list[str]], bool]:
     if (typed := typed_columns(source)) is not None:
         names = tuple(map(str, typed))
         block = next(read_typed(source, names, Wanted(names)), None)
-        values = {name: block.columns[name][:200].to_pylist() if block else [] for name in names}
+        values: dict[str, list] = {
+            name: block.columns[name][:200].to_pylist() if block else [] for name in names
+        }
         return {name: [str(v) for v in values[name] if v is not None] for name in names}, True
     rows = [row.cells for row in layout.take_sample(source).table_rows]
     # A row with a number in it is data; its cells must not become names in a released schema.

@@ -30,7 +30,9 @@ def encode(block: Block, schema: Schema) -> Table:
 
     def optional(kind: str, parse: partial[np.ndarray]) -> np.ndarray | None:
         column = schema.find(kind)
-        return block.convert(column.name, parse) if column and column.name in block.columns else None
+        return (
+            block.convert(column.name, parse) if column and column.name in block.columns else None
+        )
 
     return Table(
         labels=optional("label", partial(cells.to_labels)),

@@ -41,7 +41,9 @@ class Holdout:
         try:
             share = float(fraction or cls.fraction)
         except ValueError:
-            raise InputError(f"A holdout looks like 0.1, time:0.1 or user:0.1, not {text!r}.") from None
+            raise InputError(
+                f"A holdout looks like 0.1, time:0.1 or user:0.1, not {text!r}."
+            ) from None
         return cls(by, share)
 
     def columns(self, schema: Schema) -> tuple[str, ...]:

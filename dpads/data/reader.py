@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from os import PathLike
+from typing import Any
+
+import numpy as np
 
 from dpads.data import header, layout
 from dpads.data.block import Block
@@ -10,18 +13,37 @@ from dpads.data.delimited import read_delimited
 from dpads.data.encoding import encode
 from dpads.data.schema import BUILT_IN_NAMES, Schema
 from dpads.data.sources import Data, Source, describe, find_sources, read_typed, typed_columns
-from dpads.data.table import Table
+from dpads.data.table import Digest, Table
 from dpads.errors import InputError
-
-
-class UnknownFormatError(InputError):
-    """The data fits no built-in schema."""
 
 
 def read_table(data: Data, schema: Schema, wanted: header.Wanted | None = None) -> Table:
     """All rows, encoded; by default their label and every feature."""
     blocks = read_blocks(data, schema, wanted or columns_for(schema))
     return Table.concatenate(encode(block, schema) for block in blocks)
+
+
+def summarize(data: Data, schema: Schema) -> dict[str, Any]:
+    """Counts and a digest of the encoded rows, in one pass. The label may be absent."""
+    times = [column.name for column in schema.columns if column.kind == "time"]
+    wanted = header.Wanted(columns_for(schema, label=False).required, (schema.label.name, *times))
+    rows, positives, labelled, digest = 0, 0, True, Digest()
+    for block in read_blocks(data, schema, wanted):
+        table = encode(block, schema)
+        digest.update(table)
+        rows += len(table)
+        if table.labels is None:
+            labelled = False
+        else:
+            positives += np.count_nonzero(table.labels)
+    return {
+        "schema": schema.name,
+        "rows": rows,
+        "positives": positives if labelled else None,
+        "public": [column.name for column in schema.public],
+        "sensitive": [column.name for column in schema.sensitive],
+        "digest": digest.hex(),
+    }
 
 
 def columns_for(
@@ -56,7 +78,7 @@ def choose_schema(data: Data, schema: Schema | str | PathLike[str] | None) -> Sc
         with suppress(InputError):
             if _is_recognised(candidate, names or [], sample):
                 return candidate
-    raise UnknownFormatError(
+    raise InputError(
         f"{describe(source)} is not in a built-in format ({', '.join(BUILT_IN_NAMES)}). Pass "
         "--schema with a TOML file; `dpads inspect DATA --draft schema.toml` writes a first one."
     )

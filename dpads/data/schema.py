@@ -7,7 +7,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from dpads.errors import InputError, require_between, require_choice, require_count, require_positive
+from dpads.errors import (
+    InputError,
+    require_between,
+    require_choice,
+    require_count,
+    require_positive,
+)
 from dpads.files import read_toml
 
 KINDS = ("label", "numeric", "categorical", "tokens", "user", "time", "ignored")

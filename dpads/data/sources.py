@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 import pyarrow as pa
@@ -16,8 +16,8 @@ from dpads.errors import InputError
 
 BLOCK_ROWS = 1 << 16
 
-Source = Path | pd.DataFrame
-Data = str | os.PathLike[str] | pd.DataFrame | pa.Table | Sequence[Any]
+Source: TypeAlias = Path | pd.DataFrame
+Data: TypeAlias = str | os.PathLike[str] | pd.DataFrame | pa.Table | Sequence[Any]
 
 
 def find_sources(data: Data) -> list[Source]:

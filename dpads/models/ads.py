@@ -1,7 +1,6 @@
 """The two ad models. Both map encoded (public, sensitive) inputs to a probability."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,25 +21,31 @@ class TwoTowerModel(tf.keras.Model):
     through `truncated` predicts the same when the tower is switched on.
     """
 
+    built: bool
+
     def __init__(
-        self, schema: Schema | dict[str, Any], embedding_dim: int, buckets: int | None, **kwargs: Any
+        self,
+        schema: Schema | dict[str, Any],
+        embedding_dim: int,
+        buckets: int | None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         require_count("embedding_dim", embedding_dim)
         self.schema = schema if isinstance(schema, Schema) else Schema.from_dict(schema)
-        self.embedding_dim, self.buckets = embedding_dim, buckets
+        if buckets is not None:
+            require_count("buckets", buckets, least=2)
+        self.embedding_dim, self.buckets = embedding_dim, buckets or 0
 
     def build_for(self, rows: int = _ROWS_IF_UNKNOWN) -> None:
         """Makes the weights, with tables sized for a log of `rows` unless `buckets` was given."""
         if not self.built:
-            if self.buckets is None:
-                self.buckets = default_buckets(rows)
+            self.buckets = self.buckets or default_buckets(rows)
             self([np.zeros((1, width), np.float32) for width in self.schema.widths])
 
     def build(self, input_shape: Any = None) -> None:
         if not self.built:
-            if self.buckets is None:
-                self.buckets = default_buckets(_ROWS_IF_UNKNOWN)
+            self.buckets = self.buckets or default_buckets(_ROWS_IF_UNKNOWN)
             self.public_tower = self.make_tower(self.schema.public, name="public_tower")
             self.sensitive_tower = self.make_tower(
                 self.schema.sensitive, name="sensitive_tower", initial_scale=0.0
@@ -68,7 +73,7 @@ class TwoTowerModel(tf.keras.Model):
             "name": self.name,
             "schema": self.schema.to_dict(),
             "embedding_dim": self.embedding_dim,
-            "buckets": self.buckets,
+            "buckets": self.buckets or None,
         }
 
     def build_from_config(self, config: Any) -> None:
@@ -83,7 +88,7 @@ class TwoTowerMLP(TwoTowerModel):
         buckets: the rows of each categorical column's table; by default it follows the log's size.
         tower_units: the widths of each tower's dense layers.
         common_units: the widths of the common dense layers.
-        bin_numbers: also embed each number by the bin of its logarithm.
+        bin_numbers, gain: see `Tower`.
     """
 
     def __init__(
@@ -95,6 +100,7 @@ class TwoTowerMLP(TwoTowerModel):
         common_units: Sequence[int] = (32,),
         activation: str = "elu",
         bin_numbers: bool = True,
+        gain: float = 8.0,
         name: str = "two_tower_mlp",
         **kwargs: Any,
     ) -> None:
@@ -103,7 +109,7 @@ class TwoTowerMLP(TwoTowerModel):
         for width in common_units:
             require_count("A layer's width", width)
         self.tower_units, self.activation = tuple(tower_units), activation
-        self.bin_numbers = bin_numbers
+        self.bin_numbers, self.gain = bin_numbers, gain
         self.common = [
             tf.keras.layers.Dense(width, activation, name=f"common_{i}")
             for i, width in enumerate(common_units)
@@ -118,6 +124,7 @@ class TwoTowerMLP(TwoTowerModel):
             self.tower_units,
             self.activation,
             self.bin_numbers,
+            gain=self.gain,
             **kwargs,
         )
 
@@ -136,6 +143,7 @@ class TwoTowerMLP(TwoTowerModel):
             "common_units": [layer.units for layer in self.common],
             "activation": self.activation,
             "bin_numbers": self.bin_numbers,
+            "gain": self.gain,
         }
 
 
@@ -167,12 +175,10 @@ class FactorizationMachine(TwoTowerModel):
         total = tf.reduce_sum(fields, 1)
         # The sum over pairs is half of (the square of the sum - the sum of the squares).
         pairs = (tf.square(total) - tf.reduce_sum(tf.square(fields), 1))[:, :-1] / 2
+        # Scaled, so that the noise of many pairs does not swamp the values' own weights.
+        count = self.public_tower.field_count + self.sensitive_tower.field_count
         bias = self.bias(tf.zeros(tf.shape(public)[:1], tf.int32))
-        return bias + total[:, -1:] + tf.reduce_sum(pairs, 1, keepdims=True) * self._pair_scale
-
-    @property
-    def _pair_scale(self) -> float:
-        return float(os.environ.get("PS", 1)) / max(1, self.public_tower.field_count + self.sensitive_tower.field_count) ** 0.5
+        return bias + total[:, -1:] + tf.reduce_sum(pairs, 1, keepdims=True) / math.sqrt(count)
 
 
 def default_buckets(rows: int) -> int:

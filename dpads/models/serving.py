@@ -71,7 +71,9 @@ def _encode(raw: Mapping[str, tf.Tensor], columns: Sequence[Column], schema: Sch
         elif column.kind == "numeric":
             slots.append(_numbers(raw[column.name], column, schema)[:, None])
         elif column.kind == "tokens":
-            tokens = tf.strings.split(raw[column.name]).to_tensor("", (None, column.max_tokens))
+            tokens = tf.strings.split(raw[column.name]).to_tensor(
+                "", shape=(None, column.max_tokens)
+            )
             slots.append(_ids(tokens, schema))
         else:
             slots.append(_ids(raw[column.name], schema)[:, None])

@@ -15,19 +15,22 @@ from dpads.models import ads  # noqa: F401  (Registers the classes that a stored
 
 FILES = ("model.json", "weights.npz")
 
-_CONTAINERS = {
-    "keras.src.engine.functional": ("Functional",),
-    "keras": ("Sequential",),
-    "keras.src.layers.core.tf_op_layer": ("TFOpLambda", "SlicingOpLambda"),
-}
-_PLAIN_MODULES = re.compile(r"keras\.(layers|initializers|regularizers|constraints)|dpads\.models\.\w+")
-_PLAIN_OPS = re.compile(r"(__operators__|math|nn)\.\w+|concat|cast|reshape|squeeze|expand_dims|stack")
+_PLAIN_CLASSES = re.compile(
+    r"keras\.(layers|initializers|regularizers|constraints):(?!Lambda)[A-Z]\w+"
+    r"|keras:Sequential|keras\.src\.engine\.functional:Functional"
+    r"|keras\.src\.layers\.core\.tf_op_layer:(TF|Slicing)OpLambda"
+    r"|None:__(tuple|slice)__"
+)
+_PLAIN_OPS = re.compile(
+    r"(__operators__|math|nn)\.\w+|concat|cast|reshape|squeeze|expand_dims|stack"
+)
 
 
 def save_model(model: tf.keras.Model, folder: Path) -> None:
     """Writes the weights and, if it is made of known layers only, the architecture."""
     try:
-        architecture = json.loads(model.to_json())
+        architecture = json.loads(json.dumps(tf.keras.saving.serialize_keras_object(model)))
+        architecture.pop("compile_config", None)
     except (NotImplementedError, TypeError, ValueError):
         architecture = None
     write_json(folder / FILES[0], _unseeded(architecture) if _is_plain(architecture) else None)
@@ -42,7 +45,7 @@ def load_architecture(folder: Path) -> tf.keras.Model:
             "holds. Build the model in Python and pass it: dpads.load(run, model=model)."
         )
     try:
-        return tf.keras.models.model_from_json(json.dumps(architecture))
+        return tf.keras.saving.deserialize_keras_object(architecture, safe_mode=True)
     except (TypeError, ValueError, KeyError) as error:
         raise InputError(f"{folder / FILES[0]} does not describe a model: {error}") from None
 
@@ -65,12 +68,10 @@ def _is_plain(node: Any) -> bool:
         return True
     if isinstance(name := node.get("class_name"), str):
         module, config = node.get("module"), node.get("config")
-        if module is None:
-            known = name in ("__tuple__", "__ellipsis__", "TensorShape", "Functional", "Sequential")
-            known = known or name.startswith("dpads>")
-        else:
-            known = name in _CONTAINERS.get(str(module), ()) or _PLAIN_MODULES.fullmatch(str(module))
-        if not known or name in ("Lambda", "function"):
+        ours = tf.keras.saving.get_registered_object(f"dpads>{name}")
+        if not (
+            _PLAIN_CLASSES.fullmatch(f"{module}:{name}") or (ours and ours.__module__ == module)
+        ):
             return False
         if isinstance(config, dict):
             if "function" in config and not _PLAIN_OPS.fullmatch(str(config["function"])):
@@ -85,5 +86,7 @@ def _unseeded(node: Any) -> Any:
     if isinstance(node, list):
         return [_unseeded(item) for item in node]
     if isinstance(node, dict):
-        return {k: None if k == "seed" and isinstance(v, int) else _unseeded(v) for k, v in node.items()}
+        return {
+            k: None if k == "seed" and isinstance(v, int) else _unseeded(v) for k, v in node.items()
+        }
     return node

@@ -37,6 +37,8 @@ class Tower(tf.keras.layers.Layer):
         units: the widths of the dense layers.
         bin_numbers: also embed each number by the bin of its logarithm.
         flatten: if false, return the embeddings as [..., columns, embedding_dim], and nothing else.
+        gain: multiplies the flattened embeddings. A larger one gives them more of a row's
+            gradient, and so of its clipping budget, than the dense layers.
         initial_scale: the deviation of the first embeddings. With 0, the first output is 0.
     """
 
@@ -49,6 +51,7 @@ class Tower(tf.keras.layers.Layer):
         activation: str = "elu",
         bin_numbers: bool = True,
         flatten: bool = True,
+        gain: float = 1.0,
         initial_scale: float = 0.01,
         **kwargs: Any,
     ) -> None:
@@ -69,9 +72,10 @@ class Tower(tf.keras.layers.Layer):
             "activation": activation,
             "bin_numbers": bin_numbers,
             "flatten": flatten,
+            "gain": gain,
             "initial_scale": initial_scale,
         }
-        self._dim, self._buckets, self._flatten = embedding_dim, buckets, flatten
+        self._dim, self._buckets, self._flatten, self._gain = embedding_dim, buckets, flatten, gain
         self._bin_numbers, self._starts_at_zero = bin_numbers, initial_scale == 0
 
         starts = np.cumsum([0, *(column.width for column in parsed)])
@@ -84,7 +88,7 @@ class Tower(tf.keras.layers.Layer):
         self._offsets = np.cumsum([0, *sizes], dtype=np.int32)[:-1]
 
         def table(cls: type, rows: int, name: str) -> tf.keras.layers.Embedding:
-            initializer = tf.keras.initializers.RandomNormal(stddev=initial_scale)
+            initializer = tf.keras.initializers.RandomNormal(stddev=initial_scale / gain)
             return cls(rows, embedding_dim, embeddings_initializer=initializer, name=name)
 
         self.table = table(DisjointEmbedding, sum(sizes), "table") if sizes else None
@@ -116,7 +120,9 @@ class Tower(tf.keras.layers.Layer):
             first = self.dense_layers[0]
             with tf.init_scope(), tf.name_scope(first.name):
                 first.build((None, self._flat_width))
-                first.kernel[-self._numbers.size :].assign(tf.zeros((self._numbers.size, first.units)))
+                first.kernel[-self._numbers.size :].assign(
+                    tf.zeros((self._numbers.size, first.units))
+                )
 
     def call(self, slots: tf.Tensor) -> tf.Tensor:
         numbers = tf.gather(slots, self._numbers, axis=-1)
@@ -125,6 +131,8 @@ class Tower(tf.keras.layers.Layer):
             return embeddings
         shape = tf.concat([tf.shape(slots)[:-1], [self.field_count * self._dim]], 0)
         hidden = tf.reshape(embeddings, shape)
+        if self._gain != 1:
+            hidden *= self._gain
         if self._numbers.size:
             hidden = tf.concat([hidden, numbers * _NUMBER_SCALE], -1)
         hidden = tf.ensure_shape(hidden, slots.shape[:-1].concatenate([self._flat_width]))

@@ -52,7 +52,14 @@ class SgdPlan:
 
     @classmethod
     def calibrated(
-        cls, *, epsilon: float, delta: float, rows: int, batch_size: int, steps: int, clip_norm: float
+        cls,
+        batch_size: int,
+        steps: int,
+        *,
+        epsilon: float,
+        delta: float,
+        rows: int,
+        clip_norm: float,
     ) -> "SgdPlan":
         rate = min(1.0, batch_size / rows)
         event = SampledGaussian.calibrated(epsilon, rate, steps, delta, Adjacency.REPLACE_ONE)
@@ -62,6 +69,11 @@ class SgdPlan:
     def expected_batch_size(self) -> float:
         """The divisor of a noisy sum. The realised size would give the sample away."""
         return self.rows * self.event.sampling_rate
+
+    @property
+    def mean_noise(self) -> float:
+        """The deviation of the noise in each coordinate of a mean gradient."""
+        return self.event.noise_multiplier * self.clip_norm / self.expected_batch_size
 
     def sample(self, key: Key, step: int) -> np.ndarray:
         return self._key(key, "sample", step).subset(self.rows, self.event.sampling_rate)

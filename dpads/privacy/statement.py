@@ -69,7 +69,9 @@ class Statement:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+        fields: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()
+        }
         return cls(**fields)
 
     def to_dict(self) -> dict[str, Any]:

@@ -31,15 +31,17 @@ def write_predictions(
     return rows
 
 
-def require_replaceable(path: Path) -> None:
+def require_replaceable(path: Path, inputs: Sequence[Path]) -> None:
     """Lets predictions replace earlier predictions, and nothing else."""
-    if path.is_file():
+    if path.is_file() and path.resolve() not in [source.resolve() for source in inputs]:
         with path.open("rb") as file:
             first = file.readline(1 << 16).strip()
         if not first or first.split(b",")[-1] == COLUMN.encode():
             return
     if path.exists():
-        raise InputError(f"{path} exists and does not hold predictions. Choose another name.")
+        raise InputError(
+            f"{path} is an input, or holds something other than predictions. Choose another name."
+        )
 
 
 def as_text(value: object) -> str:

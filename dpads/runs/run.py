@@ -101,7 +101,9 @@ class Run:
                 serving.write_tflite(draft, scorer.function.get_concrete_function())
                 return
             variables = scorer.function.get_concrete_function().variables
-            serving.write_saved_model(draft, scorer.function, variables, self.schema, scorer.sensitive)
+            serving.write_saved_model(
+                draft, scorer.function, variables, self.schema, scorer.sensitive
+            )
             (draft / "assets.extra").mkdir()
             write_json(draft / "assets.extra" / "privacy.json", self.privacy.to_dict())
 

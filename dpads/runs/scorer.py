@@ -28,7 +28,9 @@ class Scorer:
         batches = (table.take(slice(i, i + _BATCH_ROWS)) for i in range(0, len(table), _BATCH_ROWS))
         scores = np.concatenate([self.function(b.public, b.sensitive).numpy() for b in batches])
         if np.isnan(scores).any():
-            raise InputError("The model predicts NaN. If training diverged, lower the learning rate.")
+            raise InputError(
+                "The model predicts NaN. If training diverged, lower the learning rate."
+            )
         return scores
 
     def evaluate(self, table: Table) -> dict[str, float | None]:

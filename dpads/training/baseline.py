@@ -11,6 +11,7 @@ from dpads.privacy.randomness import Key
 from dpads.privacy.statement import Statement
 from dpads.training import phases
 from dpads.training.monitor import Monitor
+from dpads.training.probe import gradient_scale
 from dpads.training.settings import Optimization
 from dpads.training.trainer import Outcome, Trainer
 
@@ -36,7 +37,9 @@ class NonPrivate(Trainer):
         table = split.train
         if split.blank_rate:
             table = table.take(~np.isnan(table.require_labels()))
-        schedule = self.optimization.schedule(len(table), noisy=False)
+        schedule = self.optimization.plain_schedule(
+            len(table), gradient_scale(self.model, self.schema)
+        )
         losses = phases.cross_entropy(self.model)
         with monitor.training([schedule]):
             steps = phases.shuffled_steps(self.model, losses, table, schedule, key)

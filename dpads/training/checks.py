@@ -3,10 +3,11 @@
 import numpy as np
 import tensorflow as tf
 
-from dpads.data.schema import Column, Schema
+from dpads.data.schema import Schema
 from dpads.errors import InputError
 from dpads.models.ads import FactorizationMachine, TwoTowerMLP
 from dpads.training.engines import recording
+from dpads.training.probe import made_up_rows
 from dpads.training.rules import RULES
 
 _PROBE_ROWS = 13
@@ -31,8 +32,7 @@ def require_separate_rows(model: tf.keras.Model, schema: Schema, engine: str) ->
                 f"The layer {layer.name} is batch normalization, which mixes the rows of a batch. "
                 "Use LayerNormalization."
             )
-    rng = np.random.default_rng(0)
-    inputs = [_made_up(rng, columns) for columns in (schema.public, schema.sensitive)]
+    inputs = made_up_rows(schema, _PROBE_ROWS)
     before = model.get_weights()
     together = _outputs(model, inputs)
     if model.losses:
@@ -48,12 +48,6 @@ def require_separate_rows(model: tf.keras.Model, schema: Schema, engine: str) ->
             )
     if engine == "fast":
         _require_rows_on_first_axis(model, inputs)
-
-
-def _made_up(rng: np.random.Generator, columns: tuple[Column, ...]) -> np.ndarray:
-    numeric = np.repeat([c.kind == "numeric" for c in columns], [c.width for c in columns])
-    values = rng.uniform(1, 8, (_PROBE_ROWS, numeric.size))
-    return np.where(numeric, values, np.floor(values)).astype(np.float32)
 
 
 def _outputs(model: tf.keras.Model, inputs: list[np.ndarray]) -> np.ndarray:

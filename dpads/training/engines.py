@@ -23,7 +23,11 @@ Calls = dict[tf.keras.layers.Layer, list[tuple[tf.Tensor, tf.Tensor]]]
 
 class Engine(Protocol):
     def __init__(
-        self, model: tf.keras.Model, weights: Sequence[tf.Variable], losses: Losses, clip_norm: float
+        self,
+        model: tf.keras.Model,
+        weights: Sequence[tf.Variable],
+        losses: Losses,
+        clip_norm: float,
     ) -> None: ...
 
     def clipped_sum(self, batch: Batch) -> tuple[list[Gradient], tf.Tensor]:
@@ -37,7 +41,11 @@ class FastEngine:
     """Clips in one backward pass, by the rules of `dpads.training.rules`."""
 
     def __init__(
-        self, model: tf.keras.Model, weights: Sequence[tf.Variable], losses: Losses, clip_norm: float
+        self,
+        model: tf.keras.Model,
+        weights: Sequence[tf.Variable],
+        losses: Losses,
+        clip_norm: float,
     ) -> None:
         self.weights, self.losses, self.clip_norm = weights, losses, clip_norm
         trained = {weight.ref() for weight in weights}
@@ -72,7 +80,9 @@ class FastEngine:
             tf.math.is_finite(norms), self.clip_norm / tf.maximum(norms, self.clip_norm), 0.0
         )
         sums = {ref: value for rule in rules for ref, value in rule.sums(factors).items()}
-        return [sums[w.ref()] if w.ref() in sums else tf.zeros_like(w) for w in self.weights], losses
+        return [
+            sums[w.ref()] if w.ref() in sums else tf.zeros_like(w) for w in self.weights
+        ], losses
 
 
 class TfPrivacyEngine:
@@ -85,7 +95,11 @@ class TfPrivacyEngine:
     _CHUNK_FLOATS, _CHUNK_ROWS = 2**25, 64
 
     def __init__(
-        self, model: tf.keras.Model, weights: Sequence[tf.Variable], losses: Losses, clip_norm: float
+        self,
+        model: tf.keras.Model,
+        weights: Sequence[tf.Variable],
+        losses: Losses,
+        clip_norm: float,
     ) -> None:
         from tensorflow_privacy import DPKerasSGDOptimizer  # Takes seconds to import.
 

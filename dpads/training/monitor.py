@@ -79,7 +79,9 @@ class Monitor:
         before = self._fingerprint()
         yield
         if self.guarded and (self.model.stop_training or self._fingerprint() != before):
-            raise InputError(f"A callback stopped training or changed the weights. That {_STEERING}")
+            raise InputError(
+                f"A callback stopped training or changed the weights. That {_STEERING}"
+            )
 
     def _fingerprint(self) -> str:
         return digest_of(self.model.get_weights() if self.guarded else [])

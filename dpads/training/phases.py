@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 from dpads.data.table import Table
 from dpads.models.logits import input_specs, logits_of, public_logits_of
-from dpads.privacy.plans import SgdPlan
+from dpads.privacy.plans import LabelPlan, SgdPlan
 from dpads.privacy.randomness import Key
 from dpads.training.engines import ENGINES, Batch, Losses
 from dpads.training.rules import Gradient
@@ -65,34 +66,63 @@ def shuffled_steps(
         yield float(step(_batch(table, batches[index % schedule.steps_per_epoch])))
 
 
-def dp_sgd_steps(
-    model: tf.keras.Model,
-    weights: Sequence[tf.Variable],
-    table: Table,
-    plan: SgdPlan,
-    schedule: Schedule,
-    key: Key,
-    engine: str = "fast",
-) -> Iterator[float]:
-    """DP-SGD on `weights`: sample, clip each row, sum, add noise, divide by the expected size."""
-    clipper = ENGINES[engine](model, weights, cross_entropy(model), plan.clip_norm)
-    optimizer = schedule.make_optimizer()
-    noise_specs = [tf.TensorSpec(weight.shape) for weight in weights]
+class LabelDpPhase:
+    """Draws the noisy labels once, then trains the truncated model on them."""
 
-    @tf.function(input_signature=[_batch_spec(table), noise_specs])
-    def step(batch: Batch, noise: list[tf.Tensor]) -> tf.Tensor:
-        sums, losses = clipper.clipped_sum(batch)
-        means = [_add(n, s) / plan.expected_batch_size for n, s in zip(noise, sums, strict=True)]
-        optimizer.apply_gradients(zip(means, weights, strict=True))
-        return tf.reduce_mean(losses)
+    name = "label-dp"
 
-    def draw(index: int) -> tuple[Batch, list[np.ndarray]]:
-        rows = plan.sample(key, index)
-        rows = rows[~np.isnan(table.require_labels()[rows])]  # A blank's gradient is zero.
-        return _batch(table, rows), plan.noise(key, index, [weight.shape for weight in weights])
+    def __init__(
+        self, model: tf.keras.Model, table: Table, plan: LabelPlan, schedule: Schedule
+    ) -> None:
+        self.model, self.plan, self.schedule = model, plan, schedule
+        self.losses = noisy_cross_entropy(model, table.sensitive.shape[1], plan.agreement)
+        self.table = Table(table.public, table.sensitive[:, :0], table.labels)  # Nothing sensitive.
+        self.noisy_labels: np.ndarray | None = None
 
-    for batch, noise in _prefetched(draw, plan.event.steps):
-        yield float(step(batch, noise))
+    def steps(self, key: Key) -> Iterator[float]:
+        self.noisy_labels = self.plan.randomize(key, self.table.require_labels())
+        noisy = replace(self.table, labels=self.noisy_labels)
+        return shuffled_steps(self.model, self.losses, noisy, self.schedule, key.derive("shuffle"))
+
+
+class DpSgdPhase:
+    """Samples, clips each row, sums, adds noise, and divides by the expected size."""
+
+    name = "dp-sgd"
+
+    def __init__(
+        self,
+        model: tf.keras.Model,
+        weights: Sequence[tf.Variable],
+        table: Table,
+        plan: SgdPlan,
+        schedule: Schedule,
+        engine: str = "fast",
+    ) -> None:
+        self.weights, self.table, self.plan, self.schedule = weights, table, plan, schedule
+        self.engine = ENGINES[engine](model, weights, cross_entropy(model), plan.clip_norm)
+
+    def steps(self, key: Key) -> Iterator[float]:
+        plan, weights = self.plan, self.weights
+        optimizer = self.schedule.make_optimizer()
+        shapes = [weight.shape for weight in weights]
+
+        @tf.function(input_signature=[_batch_spec(self.table), list(map(tf.TensorSpec, shapes))])
+        def step(batch: Batch, noise: list[tf.Tensor]) -> tf.Tensor:
+            sums, losses = self.engine.clipped_sum(batch)
+            means = [
+                _add(n, s) / plan.expected_batch_size for n, s in zip(noise, sums, strict=True)
+            ]
+            optimizer.apply_gradients(zip(means, weights, strict=True))
+            return tf.reduce_mean(losses)
+
+        def draw(index: int) -> tuple[Batch, list[np.ndarray]]:
+            rows = plan.sample(key, index)
+            rows = rows[~np.isnan(self.table.require_labels()[rows])]  # A blank's gradient is zero.
+            return _batch(self.table, rows), plan.noise(key, index, shapes)
+
+        for batch, noise in _prefetched(draw, plan.event.steps):
+            yield float(step(batch, noise))
 
 
 def _add(noise: tf.Tensor, gradient: Gradient) -> tf.Tensor:
@@ -109,7 +139,7 @@ def _batch(table: Table, rows: np.ndarray) -> Batch:
 
 def _batch_spec(table: Table) -> Batch:
     widths = table.public.shape[1], table.sensitive.shape[1]
-    return Batch(*input_specs(widths), tf.TensorSpec([None]))
+    return Batch._make([*input_specs(widths), tf.TensorSpec([None])])
 
 
 def _prefetched(make: Callable[[int], T], count: int) -> Iterator[T]:

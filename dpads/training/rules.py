@@ -6,13 +6,13 @@ two calls); the positions are on axis 1, and their cross terms are counted.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import tensorflow as tf
 
 from dpads.models.tower import DisjointEmbedding
 
-Gradient = tf.Tensor | tf.IndexedSlices
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Record = Callable[[tf.Tensor, tf.Tensor], None]
 
 

@@ -5,12 +5,12 @@ from dpads.privacy.ledger import Ledger
 from dpads.privacy.statement import Statement
 
 
-def semi_sensitive_statement(
-    ledger: Ledger, schema: Schema, rows: int, seeded: bool
-) -> Statement:
-    public = [column for column in schema.columns if column.role == "public" and column.kind != "ignored"]
+def semi_sensitive_statement(ledger: Ledger, schema: Schema, rows: int, seeded: bool) -> Statement:
+    public = [
+        column for column in schema.columns if column.role == "public" and column.kind != "ignored"
+    ]
     not_covered = [
-        "A user with several rows: the guarantee is for one row, and weakens with each further row.",
+        "A user with several rows: the guarantee is for one row, and weakens with more.",
         f"The public columns, which the model may reveal: {_names(public)}.",
         "The presence of a row, and the number of rows.",
         "A log that was filtered by label or by a sensitive column, as by downsampling negatives: "

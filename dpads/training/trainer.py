@@ -69,13 +69,17 @@ class Trainer:
         """
         if validation_data is not None and holdout is not None:
             raise InputError("Give either evaluation data or a holdout, not both.")
-        split = self._read(data, validation_data, None if holdout is None else Holdout.parse(holdout))
+        split = self._read(
+            data, validation_data, None if holdout is None else Holdout.parse(holdout)
+        )
         monitor = Monitor(self.model, callbacks or (), split.held_out, self.private, verbose)
         key = Key.new(self._seed)
         self._build(len(split.train), key)
         outcome = self._train(split, key, monitor)
         if not all(np.isfinite(weight).all() for weight in self.model.get_weights()):
-            raise InputError("Training diverged: the weights are not finite. Lower the learning rate.")
+            raise InputError(
+                "Training diverged: the weights are not finite. Lower the learning rate."
+            )
         settings = {
             "method": self.method,
             "rows": len(split.train),
@@ -85,9 +89,17 @@ class Trainer:
             "phases": {name: asdict(schedule) for name, schedule in outcome.schedules.items()},
         }
         held_out = split.held_out
-        metrics = None if held_out is None else self._scorer(self.reads_sensitive).evaluate(held_out)
+        metrics = (
+            None if held_out is None else self._scorer(self.reads_sensitive).evaluate(held_out)
+        )
         return Run(
-            self.model, self.schema, outcome.privacy, settings, metrics, monitor.history, outcome.noisy_labels
+            self.model,
+            self.schema,
+            outcome.privacy,
+            settings,
+            metrics,
+            monitor.history,
+            outcome.noisy_labels,
         )
 
     def _train(self, split: Split, key: Key, monitor: Monitor) -> Outcome:

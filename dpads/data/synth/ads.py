@@ -53,7 +53,7 @@ def _display_ads(rng: np.random.Generator, progress: np.ndarray) -> Columns:
     for number, (share, size, skew) in enumerate(_TOKENS, 1):
         fields.append(ids(f"C{number}", ranks(rng, rows, size, skew), 8, coins[share]))
     # Reversed, so that the interactions fall on the ids.
-    return {"label": labels(rng, fields[::-2], fields[-2::-2], -1.4), **_cells(fields)}
+    return {"label": labels(rng, fields[::-2], fields[-2::-2], -1.68), **_cells(fields)}
 
 
 def _sponsored_search(rng: np.random.Generator, progress: np.ndarray) -> Columns:
@@ -84,7 +84,7 @@ def _sponsored_search(rng: np.random.Generator, progress: np.ndarray) -> Columns
         ids("audience_id", ranks(rng, rows, 15_000, 1.3), 32, rng.random(rows) < 0.5),
         ids("user_id", ranks(rng, rows, 10_000_000, 0.7), 32),
     ]
-    sale = labels(rng, [*public, words[0]], sensitive, -3.6)
+    sale = labels(rng, [*public, words[0]], sensitive, -4.7)
     price = np.round(rng.lognormal(3.8, 1, rows), 2)
     title = pc.binary_join_element_wise(*(w.cells.fill_null("") for w in words), " ")
     return {
@@ -111,11 +111,11 @@ def _attribution(rng: np.random.Generator, progress: np.ndarray) -> Columns:
         counts("cost", cost, 2.5, np.zeros(rows, bool)),
     ]
     sensitive = [
-        Field("click", clicked.astype(np.int64), pa.array(clicked.astype(np.int64))),
+        counts("click", clicked, 0.25, np.zeros(rows, bool)),
         counts("time_since_last_click", lognormal(rng, rows, 11, 2), 11, rng.random(rows) < 0.55),
         ids("uid", ranks(rng, rows, 6_000_000, 0.6), 0),
     ]
-    conversion = labels(rng, public, sensitive, -3.4)
+    conversion = labels(rng, public, sensitive, -3.5)
     credited = conversion & clicked
     return {
         **_cells([*public, *sensitive], missing=-1),
@@ -163,7 +163,9 @@ def write_log(name: str, path: Path, rows: int, seed: int = 0) -> None:
                     writer.write_table(block)
             return
         separator = "," if ".csv" in suffixes else "\t"
-        options = pyarrow.csv.WriteOptions(include_header=False, delimiter=separator, quoting_style="none")
+        options = pyarrow.csv.WriteOptions(
+            include_header=False, delimiter=separator, quoting_style="none"
+        )
         with gzip.open(draft, "wb", 1) if ".gz" in suffixes else draft.open("wb") as file:
             if separator == "," or Schema.load(name).needs_header:
                 file.write(f"{separator.join(first.column_names)}\n".encode())

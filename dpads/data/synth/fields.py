@@ -83,9 +83,9 @@ def labels(
     pairs = zip(public[:6], sensitive[:6], strict=False)
     logits = (
         bias
-        + 0.9 * total([field.effect() for field in public])
-        + 0.8 * total([field.effect() for field in sensitive])
-        + 0.6 * total([a.effect("pair") * b.effect("pair") for a, b in pairs])
+        + 1.5 * total([field.effect() for field in public])
+        + 1.2 * total([field.effect() for field in sensitive])
+        + 0.7 * total([a.effect("pair") * b.effect("pair") for a, b in pairs])
     )
     return (rng.random(logits.size) < special.expit(logits)).astype(np.int64)
 

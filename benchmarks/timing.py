@@ -1,0 +1,40 @@
+"""What the benchmarks share."""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
+def median_seconds(
+    contenders: Mapping[str, Callable[[], object]], turns: int, calls: int, warm_up: int = 2
+) -> dict[str, float]:
+    """Each contender's seconds a call. They take turns, so that a slow spell hits all alike.
+
+    The first call of a turn is not timed: work prepared while others ran must not count as free.
+    """
+    for call in contenders.values():
+        for _ in range(warm_up):
+            call()
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(turns):
+        for name, call in contenders.items():
+            call()
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            samples[name].append((time.perf_counter() - start) / calls)
+            time.sleep(0.3)  # Lets background work end before the next turn.
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def machine() -> str:
+    return f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"

@@ -1,0 +1,31 @@
+"""The `dpads` command: parse, call the library, print.
+
+Each command imports what it needs when it runs, so that `--help` loads nothing heavy.
+"""
+
+import click
+
+from dpads import __version__
+from dpads.commands import account, data, demo, release, train
+from dpads.commands.shell import Shell
+
+__all__ = ["main"]
+
+
+@click.group(cls=Shell, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Train models with differential privacy. Start with `dpads demo`."""
+
+
+for _command in (
+    demo.demo,
+    data.synth,
+    data.inspect,
+    train.train,
+    release.evaluate,
+    release.predict,
+    release.export,
+    account.account,
+):
+    main.add_command(_command)

@@ -1,0 +1,46 @@
+"""`dpads synth` and `dpads inspect`."""
+
+from pathlib import Path
+
+import click
+
+from dpads.commands import options
+from dpads.commands.output import emit
+from dpads.files import require_unused, staged
+
+
+@click.command()
+@click.argument("name", type=click.Choice(["display-ads", "sponsored-search", "attribution"]))
+@click.option("--rows", type=int, default=100_000, show_default=True)
+@click.option(
+    "--out", type=options.PATH, required=True, help="A .tsv, .csv (+ .gz) or .parquet file."
+)
+@click.option("--seed", type=int, default=0, show_default=True)
+@options.as_json
+def synth(name: str, rows: int, out: Path, seed: int, as_json: bool) -> None:
+    """Generate synthetic data. Files with different seeds share one hidden model."""
+    from dpads.data.synth.ads import write_log
+
+    write_log(name, out, rows, seed)
+    emit(as_json, {"rows": rows, "out": str(out)}, f"Wrote {rows:,} synthetic rows to {out}.")
+
+
+@click.command()
+@options.data
+@options.schema
+@click.option("--draft", type=options.PATH, help="Write a TOML schema to edit, for any other log.")
+@options.as_json
+def inspect(data: tuple[Path, ...], schema: str | None, draft: Path | None, as_json: bool) -> None:
+    """Read a log as training would, and summarize it. The figures are not private."""
+    from dpads.data.draft import draft_schema
+    from dpads.data.reader import choose_schema, summarize
+
+    if draft is None:
+        emit(as_json, summarize(data, choose_schema(data, schema)))
+        return
+    options.refuse_unused({"schema": schema}, "--draft")
+    require_unused(draft)
+    with staged(draft) as file:
+        file.write_text(draft_schema(data), encoding="utf-8")
+    advice = f"Wrote {draft}. Every column is sensitive: check the kinds, mark the public ones."
+    emit(as_json, {"draft": str(draft)}, advice)

@@ -1,0 +1,105 @@
+"""Options and argument types that several commands take."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dpads.errors import InputError
+from dpads.files import read_toml
+
+PATH = click.Path(path_type=Path)
+
+data = click.argument("data", nargs=-1, required=True, type=PATH)
+run = click.argument("run", type=PATH)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+schema = click.option(
+    "--schema",
+    metavar="NAME|FILE",
+    help="display-ads, sponsored-search, attribution or a TOML file. [default: detected]",
+)
+seed = click.option(
+    "--seed",
+    type=int,
+    help="Repeat a run exactly. The guarantee then holds only while the seed is secret.",
+)
+public_only = click.option(
+    "--public-only", is_flag=True, help="Score traffic that has no sensitive columns."
+)
+
+
+class Widths(click.ParamType):
+    """Layer widths, such as 128,64."""
+
+    name = "N,N,..."
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> tuple[int, ...]:
+        parts = value if isinstance(value, list | tuple) else str(value).split(",")
+        try:
+            return tuple(int(str(part)) for part in parts if part != "")
+        except ValueError:
+            self.fail(f"{value!r} is not a list of whole numbers, such as 128,64.", param, ctx)
+
+
+def _load_config(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
+    if path is None:
+        return
+    options = {
+        flag.removeprefix("--"): param
+        for param in ctx.command.params
+        if isinstance(param, click.Option) and param.expose_value
+        for flag in param.opts
+    }
+    defaults = {}
+    for key, value in read_toml(path).items():
+        if (param := options.get(key.replace("_", "-"))) is None:
+            raise InputError(f"{path}: {key} is not an option of `{ctx.command_path}`.")
+        # As text, so that values are checked just like those typed on the command line.
+        texts = [str(item) for item in (value if isinstance(value, list) else [value])]
+        defaults[str(param.name)] = texts if param.multiple else ",".join(texts)
+    ctx.default_map = defaults
+
+
+config = click.option(
+    "--config",
+    type=PATH,
+    is_eager=True,
+    expose_value=False,
+    callback=_load_config,
+    help="A TOML file of these options. The command line overrides it.",
+)
+
+
+def stack(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """One decorator that applies several, listed in the order of the help."""
+
+    def apply(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def take(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Removes `names` from `options`, and returns those that were given."""
+    values = {name: options.pop(name) for name in names}
+    return {name: value for name, value in values.items() if is_given(value)}
+
+
+def is_given(value: object) -> bool:
+    return value is not None and value is not False
+
+
+def refuse_unused(options: dict[str, Any], reason: str) -> None:
+    """An option that would be ignored is an error: it may have been meant to protect someone."""
+    for name, value in options.items():
+        if is_given(value):
+            raise InputError(f"--{name.replace('_', '-')} does not apply to {reason}.")
+
+
+def require_one(**options: object) -> None:
+    if sum(map(is_given, options.values())) != 1:
+        flags = " or ".join(f"--{name.replace('_', '-')}" for name in options)
+        raise InputError(f"Give either {flags}.")

@@ -1,0 +1,37 @@
+"""Prints results, for people or as JSON."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+_TITLES = {"auc": "AUC", "rho": "rho (zCDP)", "calibration": "calibration (1 is best)"}
+
+
+def emit(as_json: bool, result: Mapping[str, Any], *paragraphs: object) -> None:
+    """Prints `result` as JSON, or else `paragraphs`, which default to a table of `result`."""
+    if as_json:
+        click.echo(json.dumps(result, allow_nan=False))
+    else:
+        click.echo("\n\n".join(str(part) for part in paragraphs or [table(result)] if part))
+
+
+def table(figures: Mapping[str, Any] | None) -> str:
+    rows = {_TITLES.get(k, k.replace("_", " ")): _show(k, v) for k, v in (figures or {}).items()}
+    width = max(map(len, rows), default=0)
+    return "\n".join(f"{title:<{width}}  {text}" for title, text in rows.items())
+
+
+def _show(name: str, value: Any) -> str:
+    if value is None or value == []:
+        return "none"
+    if isinstance(value, float) and name in ("epsilon", "rho"):
+        from dpads.privacy.statement import round_up
+
+        return round_up(value)
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return f"{value:,}" if type(value) is int else str(value)

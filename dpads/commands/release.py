@@ -1,0 +1,79 @@
+"""Commands that use a released model: `evaluate`, `predict` and `export`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dpads.commands import options
+from dpads.commands.output import emit, table
+from dpads.errors import InputError
+from dpads.files import staged
+
+
+@click.command()
+@options.run
+@options.data
+@options.public_only
+@options.as_json
+def evaluate(run: Path, data: tuple[Path, ...], public_only: bool, as_json: bool) -> None:
+    """Score a run on labelled DATA. The figures are not private."""
+    metrics = load(run).evaluate(data, public_only)
+    emit(as_json, {"metrics": metrics}, table(metrics))
+
+
+@click.command()
+@options.run
+@options.data
+@click.option("--out", type=options.PATH, help="A CSV file. [default: standard output]")
+@click.option("--keep", metavar="COLUMN", multiple=True, help="Copy this column to the output.")
+@options.public_only
+@options.as_json
+def predict(
+    run: Path,
+    data: tuple[Path, ...],
+    out: Path | None,
+    keep: tuple[str, ...],
+    public_only: bool,
+    as_json: bool,
+) -> None:
+    """Write a probability for each row of DATA, in order."""
+    from dpads.runs.predictions import require_replaceable, write_predictions
+
+    if out is None or str(out) == "-":
+        if as_json:
+            raise InputError("--json needs --out, because the predictions are CSV.")
+        write_predictions(sys.stdout, load(run).score_blocks(data, public_only, keep), keep)
+        return
+    require_replaceable(out, inputs=data)
+    scored = load(run).score_blocks(data, public_only, keep)
+    with staged(out) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        rows = write_predictions(file, scored, keep)
+    emit(as_json, {"rows": rows, "out": str(out)}, f"Wrote {rows:,} predictions to {out}.")
+
+
+@click.command()
+@options.run
+@click.option("--out", type=options.PATH, required=True)
+@click.option(
+    "--format",
+    type=click.Choice(["saved-model", "tflite"]),
+    default="saved-model",
+    show_default=True,
+)
+@options.public_only
+@options.as_json
+def export(run: Path, out: Path, format: str, public_only: bool, as_json: bool) -> None:
+    """Write a model that serves without dpads."""
+    load(run).export(out, format, public_only)
+    emit(as_json, {"out": str(out), "format": format}, f"Wrote {out}.")
+
+
+def load(run: Path) -> Any:
+    from dpads.runs.folder import Release
+
+    Release.open(run)  # Reports a wrong path before TensorFlow is loaded.
+    from dpads.runs import loading
+
+    return loading.load(run)

@@ -1,0 +1,40 @@
+"""What can be learned about a model from made-up rows, at no cost in privacy."""
+
+import math
+
+import numpy as np
+import tensorflow as tf
+
+from dpads.data.schema import Schema
+from dpads.models.logits import input_specs, logits_of
+
+
+def made_up_rows(schema: Schema, rows: int) -> list[np.ndarray]:
+    """A model's two inputs, with numbers and ids of ordinary size."""
+    rng, inputs = np.random.default_rng(0), []
+    for columns in (schema.public, schema.sensitive):
+        numeric = np.repeat([c.kind == "numeric" for c in columns], [c.width for c in columns])
+        values = rng.uniform(1, 6, (rows, numeric.size))
+        inputs.append(np.where(numeric, values, np.floor(values)).astype(np.float32))
+    return inputs
+
+
+def gradient_scale(model: tf.keras.Model, schema: Schema) -> float:
+    """The typical norm of the gradient of one row's logit.
+
+    A row's loss gradient is this times its error, so it is the natural unit of the clip norm and
+    of the learning rate, whatever the model's size.
+    """
+
+    @tf.function(input_signature=input_specs(schema.widths))
+    def norm(public: tf.Tensor, sensitive: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            logit = logits_of(model, public, sensitive)
+        grads = tape.gradient(logit, model.trainable_weights)
+        return tf.linalg.global_norm([grad for grad in grads if grad is not None])
+
+    public, sensitive = made_up_rows(schema, 9)
+    scale = float(
+        np.median([norm(p[None], s[None]) for p, s in zip(public, sensitive, strict=True)])
+    )
+    return scale if 0 < scale < math.inf else 1.0

@@ -1,0 +1,32 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import settings
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+settings.register_profile("dpads", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("dpads")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("DPADS_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("the real data sets are absent; set DPADS_DATA to their folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs a command in process. With --json, returns the object that it printed."""
+    from dpads.commands import main
+
+    def run(*arguments, code=0):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return json.loads(result.stdout) if "--json" in arguments and not code else result
+
+    return run

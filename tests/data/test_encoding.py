@@ -1,0 +1,84 @@
+import math
+import unicodedata
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from dpads import Column, InputError, Schema
+from dpads.data import cells
+from dpads.data.block import CellError
+from dpads.data.reader import read_table
+from tests.helpers import SCHEMA, make_frame
+
+
+def encoded(values, kind, **options):
+    schema = Schema((Column("y", "label"), Column("x", kind, **options)), missing=("-1",))
+    return read_table(pd.DataFrame({"y": 0, "x": values}), schema).sensitive
+
+
+def test_numbers_follow_the_documented_formula():
+    found = encoded([None, -1, 0, 3, -3], "numeric")[:, 0]
+    np.testing.assert_allclose(found, [0, 0, 1, 1 + math.log(4), -1 - math.log(4)], rtol=1e-6)
+
+
+def test_tokens_follow_farmhash():
+    # TensorFlow's tf.strings.to_hash_bucket_fast("abc", 2**24 - 1) computes the same remainder.
+    assert encoded(["abc", "", "-1", None], "categorical")[:, 0].tolist() == [
+        2640714258260161385 % (2**24 - 1) + 1,
+        *[0] * 3,
+    ]
+
+
+def test_one_id_has_one_encoding_and_tokens_that_look_like_numbers_stay_apart():
+    same = [["260"], [260], [260.0], ["260.0"], [" 260 "]]
+    assert len({encoded(values, "categorical").item() for values in same}) == 1
+    assert np.ptp(encoded([unicodedata.normalize(f, "é") for f in ("NFC", "NFD")], "user")) == 0
+    assert np.unique(encoded(["04e09220", "4e09220", "007", "7", "NA"], "categorical")).size == 5
+    with pytest.raises(InputError, match=r"row 2, column x.*lost digits"):
+        encoded([1.0, 2.0**60], "categorical")
+
+
+def test_a_token_list_is_cut_and_padded_from_text_or_lists():
+    a, b = encoded(["a", "b"], "categorical")[:, 0]
+    expected = [[a, b, a], [b, 0, 0], [0, 0, 0]]
+    assert encoded(["a  b a b", "b", None], "tokens", max_tokens=3).tolist() == expected
+    assert encoded([list("abab"), ["b"], None], "tokens", max_tokens=3).tolist() == expected
+
+
+def test_a_row_is_encoded_without_regard_to_the_other_rows():
+    """Privacy rule 7: no vocabulary or scaler is fitted."""
+    frame = make_frame(50)
+    whole = read_table(frame, SCHEMA)
+    for row in range(0, 50, 7):
+        alone = read_table(frame[row : row + 1], SCHEMA)
+        np.testing.assert_array_equal(alone.sensitive[0], whole.sensitive[row])
+        np.testing.assert_array_equal(alone.public[0], whole.public[row])
+
+
+@pytest.mark.parametrize(
+    ("texts", "decimal", "expected"),
+    [
+        (["12,5", "1.234,5", "1\xa0234,5", "\N{MINUS SIGN}3"], None, [12.5, 1234.5, 1234.5, -3]),
+        (["1,234.5", "1.234", "1e3", "1,234,567"], None, [1234.5, 1.234, 1000, 1234567]),
+        (["1,234", "1.234"], ",", [1.234, 1234]),
+        (["1,234", "1.234"], ".", [1234, 1.234]),
+    ],
+)
+def test_numbers_in_local_spellings(texts, decimal, expected):
+    assert cells.to_numbers(pa.array(texts), decimal=decimal).tolist() == expected
+
+
+@pytest.mark.parametrize("texts", [["1,234"], ["12,5", "1.234"]])
+def test_a_number_that_reads_two_ways_is_refused(texts):
+    with pytest.raises(CellError, match="ambiguous"):
+        cells.to_numbers(pa.array(texts))
+
+
+def test_times_from_text_and_timestamps_agree():
+    texts = ["1970-01-02", "1970-01-02T01:00:00+01:00", "86400"]
+    assert cells.to_times(pa.array(texts)).tolist() == [86400] * 3
+    assert cells.to_times(pa.array(pd.to_datetime(["1970-01-02"]))).tolist() == [86400]
+    with pytest.raises(CellError, match="not a time"):
+        cells.to_times(pa.array(["01/02/2024"]))

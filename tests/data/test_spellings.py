@@ -1,0 +1,204 @@
+"""However a table is saved, it reads the same, or the message names the cause."""
+
+import bz2
+import csv
+import gzip
+import io
+import tarfile
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dpads import Column, InputError, Schema
+from dpads.data import textfile
+from dpads.data.reader import choose_schema, read_table, summarize
+from dpads.data.synth.ads import generate
+
+ADS = Schema.display_ads()
+NAMES = [column.name for column in ADS.columns]
+ROWS = [
+    ["" if value is None else str(value) for value in row.values()]
+    for row in next(generate("display-ads", 60)).to_pylist()
+]
+
+
+def text(rows, separator="\t", **options):
+    out = io.StringIO()
+    csv.writer(out, delimiter=separator, lineterminator="\n", **options).writerows(rows)
+    return out.getvalue()
+
+
+def edited(line, column, value, rows=ROWS):
+    rows = [list(row) for row in rows]
+    rows[line - 1][column] = value
+    return rows
+
+
+@pytest.fixture
+def inspect(tmp_path):
+    def run(content, schema=None):
+        path = tmp_path / "log.txt"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return summarize(path, choose_schema(path, schema))
+
+    return run
+
+
+CLEAN, HEADED = text(ROWS), text([NAMES, *ROWS], ",")
+SPELLINGS = {
+    "header": HEADED,
+    "semicolons": text([NAMES, *ROWS], ";"),
+    "pipes": text(ROWS, "|"),
+    "bom and crlf": "\ufeff" + HEADED.replace("\n", "\r\n"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "utf-16": HEADED.encode("utf-16"),
+    "gzip in two members": gzip.compress(CLEAN[:999].encode())
+    + gzip.compress(CLEAN[999:].encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "title": "Clicks, March\n\n" + HEADED,
+    "title without header": "Clicks of March\n" + CLEAN,
+    "excel hint": "sep=;\n" + text([NAMES, *ROWS], ";"),
+    "empty rows": text([[], *ROWS[:9], [], [" "], [""] * 40, *ROWS[9:], [""] * 40]),
+    "separator rows": HEADED + "," * 39 + "\n",
+    "letter case": text([[name.swapcase() + " " for name in NAMES], *ROWS], ","),
+    "reordered": text([row[::-1] for row in (NAMES, *ROWS)], ","),
+    "pandas index": text([["", *NAMES], *([i, *row] for i, row in enumerate(ROWS))], ","),
+    "index without header": text([i, *row] for i, row in enumerate(ROWS)),
+    "trailing id": text([*row, 1000 + i] for i, row in enumerate(ROWS)),
+    "floats": text([v and v + ".0" for v in row[:14]] + row[14:] for row in ROWS),
+    "thousands": text([v and f"{int(v):,}" for v in row[:14]] + row[14:] for row in ROWS),
+    "null for missing": text([v or "NULL" for v in row[:14]] + row[14:] for row in ROWS),
+    "stripped tabs": "".join(line.rstrip() + "\n" for line in CLEAN.splitlines()),
+    "trailing separator": CLEAN.replace("\n", "\t\n"),
+    "all quoted": text([NAMES, *ROWS], ",", quoting=csv.QUOTE_ALL),
+    "spaces": HEADED.replace(",", ", "),
+    "no last newline": CLEAN[:-1],
+}
+
+
+@pytest.mark.parametrize("block", [1 << 24, 700])
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_spelling_reads_like_the_clean_file(inspect, monkeypatch, name, block):
+    expected = inspect(CLEAN)
+    assert expected["rows"] == 60
+    assert expected["positives"] == sum(row[0] == "1" for row in ROWS)
+    monkeypatch.setattr(textfile, "BLOCK_CHARS", block)
+    assert inspect(SPELLINGS[name]) == expected
+
+
+def test_the_digest_sees_every_cell(inspect):
+    cells = [(0, str(1 - int(ROWS[6][0]))), (1, "77777"), (2, "77777"), (38, "x"), (39, "x")]
+    files = [CLEAN, *(text(edited(7, column, value)) for column, value in cells)]
+    assert len({inspect(file)["digest"] for file in files}) == len(files)
+
+
+def test_rows_without_a_label_are_told_from_rows_with_an_id(inspect):
+    expected = inspect(text([NAMES[1:], *(row[1:] for row in ROWS)], ","))
+    assert expected["positives"] is None
+    assert inspect(text(row[1:] for row in ROWS)) == expected
+    assert inspect(text([i, *row[1:]] for i, row in enumerate(ROWS))) == expected
+    assert inspect("".join("\t".join(row[1:]).rstrip() + "\n" for row in ROWS)) == expected
+
+
+def test_frames_parquet_and_folders_read_like_the_file(inspect, tmp_path):
+    expected = inspect(CLEAN)
+    frame = pd.read_csv(io.StringIO(HEADED), dtype=dict.fromkeys(NAMES[14:], str))
+    frame.to_parquet(tmp_path / "log.parquet")
+    (tmp_path / "days").mkdir()
+    for name, content in {
+        "day_2": text(ROWS[:20]),
+        "day_10": text(ROWS[20:]),
+        "_SUCCESS": "",
+    }.items():
+        (tmp_path / "days" / name).write_text(content)
+    categories = frame.astype(dict.fromkeys(NAMES[14:], "category"))
+    numbered = frame.set_axis(range(40), axis=1)
+    for data in (frame, categories, numbered, tmp_path / "log.parquet", tmp_path / "days"):
+        assert summarize(data, choose_schema(data, None)) == expected
+
+
+def tar_of(content):
+    out = io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w:gz") as archive:
+        info = tarfile.TarInfo("train.txt")
+        info.size = len(content)
+        archive.addfile(info, io.BytesIO(content))
+    return out.getvalue()
+
+
+BROKEN = {
+    r"line 7, column I3: 'abc' is not a number": text(edited(7, 3, "abc")),
+    r"line 1, column label: '2' is not a label": text(edited(1, 0, "2")),
+    r"line 9, column label: an empty cell": text(edited(9, 0, "")),
+    r"line 12, column I1: 'inf'": text([NAMES, [], *edited(10, 1, "inf")], ","),
+    r"line 4, column I5: '1.382' is ambiguous": text(edited(4, 5, "1.382")),
+    r"line 31, column 41: the row has 41": text([*ROWS[:30], [*ROWS[30], "x"], *ROWS[31:]]),
+    r"line 31, column C26: the row has 39": text([*ROWS[:30], ROWS[30][1:], *ROWS[31:]]),
+    r"line 60, column C7: the row has 20": text(ROWS[:59]) + "\t".join(ROWS[59][:20]),
+    r"line 5: a quote": text(ROWS[:4]) + '0\t"' + text(ROWS[4:]),
+    r"line 62: not utf-8": CLEAN.encode() + b"\n0\tcaf\xe9\n",
+    r"line 61: longer than the limit": CLEAN + "x" * (textfile.MAX_LINE_BYTES + 1),
+    r"past the limit of 4,096": "0," * 5000,
+    r"no column named C26": text([row[:-1] for row in (NAMES, *ROWS)], ","),
+    r"both named I1": text([[*NAMES, "i1"], *([*row, 1] for row in ROWS)], ","),
+    r"line 1, column label: 'f0'": text([[f"f{i}" for i in range(40)], *ROWS]),
+    r"header in the middle": text([*ROWS[:3], NAMES, *ROWS[3:]]),
+    r"do not fit": text(row[:20] for row in ROWS),
+    r"is empty": "\n\n",
+    r"has no rows": text([NAMES]),
+    r"damaged or cut short": gzip.compress(CLEAN.encode())[:-200],
+    r"tar archive": tar_of(CLEAN.encode()),
+    r"Excel workbook": b"PK\x03\x04rest",
+    r"damaged Parquet": b"PAR1rest",
+}
+
+
+@pytest.mark.parametrize("message", BROKEN)
+def test_a_broken_file_is_named_with_its_line_and_column(inspect, message):
+    with pytest.raises(InputError, match=f"log.txt.*{message}"):
+        inspect(BROKEN[message], ADS)
+
+
+def test_a_file_given_twice_is_refused(tmp_path):
+    (tmp_path / "a.tsv").write_text(CLEAN)
+    with pytest.raises(InputError, match="twice"):
+        read_table([tmp_path, tmp_path / "a.tsv"], ADS)
+
+
+SMALL = Schema((Column("y", "label"), Column("n", "numeric"), Column("c", "categorical")))
+NUMBERS = st.none() | st.integers(-(10**9), 10**9) | st.floats(-1e30, 1e30)
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 1), NUMBERS, st.text('a1 ,;\t"\né.0', max_size=6)), min_size=1
+    ),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([20, 1 << 20]),
+)
+def test_any_table_that_csv_writes_reads_like_its_frame(tmp_path_factory, rows, separator, block):
+    path = tmp_path_factory.mktemp("any") / "log.csv"
+    path.write_text(text([("y", "n", "c"), *rows], separator), encoding="utf-8")
+    frame = pd.DataFrame(rows, columns=["y", "n", "c"]).astype({"n": float})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(textfile, "BLOCK_CHARS", block)
+        found, expected = read_table(path, SMALL), read_table(frame, SMALL)
+    np.testing.assert_array_equal(found.sensitive, expected.sensitive)
+    np.testing.assert_array_equal(found.labels, [row[0] for row in rows])
+
+
+def test_the_real_spellings_read_as_pandas_reads_them(real_data):
+    files = sorted((real_data / "criteo" / "spellings").iterdir())
+    assert files
+    for path in files:
+        first = path.read_text().splitlines()[0]
+        layout = {"sep": "\t" if "\t" in first else ",", "dtype": str}
+        if "I1" not in first:
+            layout |= {"names": NAMES["unlabelled" in path.name :], "header": None}
+        frame = pd.read_csv(path, **layout)
+        found = summarize(path, choose_schema(path, None))
+        assert found == summarize(frame, ADS), path.name
+        assert (found["positives"] is None) == ("unlabelled" in path.name)

@@ -1,0 +1,58 @@
+"""A small log with every kind of column, and checks that several tests share."""
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from dpads import Column, Schema
+
+SCHEMA = Schema(
+    (
+        Column("click", "label"),
+        Column("when", "time", "public"),
+        Column("price", "numeric", "public"),
+        Column("site", "categorical", "public"),
+        Column("title", "tokens", "public", max_tokens=4),
+        Column("age", "numeric"),
+        Column("interests", "tokens", max_tokens=3),
+        Column("user", "user"),
+    )
+)
+
+
+def make_frame(rows=400, seed=0):
+    rng = np.random.default_rng(seed)
+    site, age = rng.integers(0, 6, rows), rng.integers(1, 80, rows)
+
+    def words(most):  # From so few that many lists repeat one.
+        return [" ".join(rng.choice(list("abc"), rng.integers(0, most + 2))) for _ in range(rows)]
+
+    logits = 1.5 * (site % 2) + 2.0 * (age > 30) - 2.5
+    return pd.DataFrame(
+        {
+            "click": (rng.random(rows) < 1 / (1 + np.exp(-logits))).astype(int),
+            "when": np.arange(rows),
+            "price": np.where(rng.random(rows) < 0.2, np.nan, rng.normal(5, 20, rows).round(2)),
+            "site": [f"s{i}" for i in site],
+            "title": words(4),
+            "age": age,
+            "interests": words(3),
+            "user": [f"u{i}" for i in rng.integers(0, rows // 4, rows)],
+        }
+    )
+
+
+def has_scale(values, stddev):
+    """A chi-squared test that `values` have mean zero and this deviation."""
+    values = np.ravel(values).astype(np.float64)
+    return 1e-6 < stats.chi2.cdf(np.sum((values / stddev) ** 2), values.size) < 1 - 1e-6
+
+
+def assert_noise(values, stddev):
+    assert has_scale(values, stddev), (np.std(values), stddev)
+    assert not has_scale(values, stddev * 2 / 3)
+    assert not has_scale(values, stddev * 3 / 2)
+
+
+def flat(arrays):
+    return np.concatenate([np.ravel(array) for array in arrays])

@@ -1,0 +1,123 @@
+"""Privacy rules 2, 3 and 5: what runs is what the statement accounts for."""
+
+import math
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import dpads
+from dpads.data.reader import read_table
+from dpads.privacy.budget import Adjacency
+from dpads.privacy.events import SampledGaussian
+from dpads.privacy.plans import SgdPlan
+from dpads.privacy.randomness import Key
+from dpads.training import phases
+from dpads.training.settings import Schedule
+from tests.helpers import SCHEMA, assert_noise, flat, make_frame
+
+FRAME = make_frame(200)
+PLAIN_SGD = {
+    "momentum": 0.0,
+    "learning_rate": 0.01,
+    "batch_size": 50,
+    "epochs": 2,
+    "clip_norm": 0.5,
+}
+
+
+def expected_drift(run):
+    """The deviation that the statement's noise gives a weight whose gradient is always zero."""
+    phase = run.privacy.phases[-1]
+    rates = 0.01 * (1 + np.cos(np.pi * np.arange(phase["steps"]) / phase["steps"])) / 2
+    mean_noise = phase["noise_multiplier"] * 0.5 / (phase["sampling_rate"] * len(FRAME))
+    return mean_noise * np.linalg.norm(rates)
+
+
+@pytest.mark.parametrize("engine", ["fast", "tf-privacy"])
+def test_rows_that_no_example_touches_get_the_stated_noise(engine):
+    model = dpads.FactorizationMachine(SCHEMA, 4, buckets=600)
+    run = dpads.Hybrid(model, 2.0, engine=engine, seed=1, **PLAIN_SGD).fit(FRAME, verbose=False)
+    table = model.sensitive_tower.list_tables[0].get_weights()[0]  # It starts at zero.
+    ids = read_table(FRAME, SCHEMA).sensitive[:, 1:4].astype(int)
+    assert_noise(np.delete(table, (ids - 1) % 599 + 1, axis=0), expected_drift(run))
+
+
+class Idle(tf.keras.layers.Layer):
+    """A layer with no fast rule, whose second weight has no gradient."""
+
+    def build(self, shape):
+        self.used = self.add_weight("used", (), initializer="ones")
+        self.idle = self.add_weight("idle", (3000,), initializer="zeros")
+
+    def call(self, inputs):
+        return inputs * self.used + 0 * self.idle[0]
+
+
+def own_model():
+    inputs = [tf.keras.Input((width,)) for width in SCHEMA.widths]
+    towers = [
+        dpads.Tower(columns, buckets=16)(side)
+        for columns, side in zip((SCHEMA.public, SCHEMA.sensitive), inputs, strict=True)
+    ]
+    hidden = tf.keras.layers.Dropout(0.1)(tf.keras.layers.Concatenate()(towers))
+    hidden = Idle(name="idle")(tf.keras.layers.LayerNormalization()(hidden))
+    return tf.keras.Model(inputs, tf.keras.layers.Dense(1, "sigmoid")(hidden))
+
+
+def test_a_users_own_model_trains_on_tf_privacy_with_the_stated_noise(tmp_path):
+    with pytest.raises(dpads.InputError, match="tf-privacy"):
+        dpads.Hybrid(own_model(), 2.0, schema=SCHEMA).fit(FRAME)
+    model = own_model()
+    run = dpads.Hybrid(model, 2.0, schema=SCHEMA, engine="tf-privacy", seed=2, **PLAIN_SGD).fit(
+        FRAME
+    )
+    assert_noise(model.get_layer("idle").idle.numpy(), expected_drift(run))
+    run.save(tmp_path / "run")
+    with pytest.raises(dpads.InputError, match="model=model"):
+        dpads.load(tmp_path / "run")
+    loaded = dpads.load(tmp_path / "run", model=own_model())
+    np.testing.assert_array_equal(loaded.predict(FRAME), run.predict(FRAME))
+
+
+def test_the_batches_that_run_are_the_poisson_samples_that_are_stated(monkeypatch):
+    seen, make_batch = [], phases._batch
+    monkeypatch.setattr(
+        phases, "_batch", lambda table, rows: seen.append(rows) or make_batch(table, rows)
+    )
+    trainer = dpads.DPSGD(dpads.FactorizationMachine(SCHEMA), 3.0, batch_size=20, epochs=60, seed=3)
+    privacy = trainer.fit(FRAME, verbose=False).privacy
+    (phase,) = privacy.phases
+    assert (phase["sampling_rate"], phase["steps"]) == (0.1, len(seen))
+    sizes, visits = np.array(list(map(len, seen))), np.bincount(np.concatenate(seen))
+    assert sizes.mean() == pytest.approx(20, rel=0.03)
+    assert sizes.var() == pytest.approx(18, rel=0.2)  # Shuffling would make this 0,
+    assert visits.var() == pytest.approx(54, rel=0.3)  # and this.
+    replace_one = SampledGaussian(phase["noise_multiplier"], 0.1, 600, 1e-3, Adjacency.REPLACE_ONE)
+    assert (privacy.adjacency, privacy.delta) == ("replace-one", 1e-3)
+    assert 2.99 < privacy.epsilon == replace_one.epsilon <= 3
+
+
+def test_every_step_divides_by_the_expected_size_and_an_empty_one_is_still_noisy():
+    model = dpads.FactorizationMachine(SCHEMA, buckets=64)
+    model.build_for()
+    key, table = Key.new(0), read_table(FRAME, SCHEMA)
+    plan = SgdPlan(SampledGaussian(5.0, 0.0075, 12, 1e-5), 200, clip_norm=0.1)
+    sizes = {len(plan.sample(key, step)) for step in range(12)}
+    assert 0 in sizes
+    assert max(sizes) >= 3
+    schedule = Schedule("sgd", 1.0, 0.0, 2, steps=10**6, steps_per_epoch=1)
+    before = flat(model.get_weights())
+    for _ in phases.DpSgdPhase(model, model.weights, table, plan, schedule).steps(key):
+        after = flat(model.get_weights())
+        assert_noise(after - before, 5.0 * 0.1 / 1.5)
+        before = after
+
+
+def test_hybrid_adds_its_phases_up_to_the_budget():
+    run = dpads.Hybrid(dpads.FactorizationMachine(SCHEMA), 4, split=0.25, epochs=1).fit(FRAME)
+    labels, gradients = run.privacy.phases
+    assert (labels["mechanism"], labels["epsilon"]) == ("randomized-response", 1)
+    assert labels["keep_probability"] == pytest.approx(math.e / (1 + math.e))
+    assert gradients["adjacency"] == "replace-one"
+    assert 3.99 < run.privacy.epsilon == labels["epsilon"] + gradients["epsilon"] <= 4
