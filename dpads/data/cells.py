@@ -14,6 +14,7 @@ from dpads.data.block import CellError
 
 # A table library writes the id 260 as 260.0 once its column has a gap.
 WHOLE_WITH_POINT = r"^(-?[0-9]+)\.0+$"
+ANY_SPACE = r"\p{Zs}"
 
 _NO_NUMBER = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n"}
 _BOOLEANS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
@@ -83,12 +84,14 @@ def to_tokens(cells: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
     cells = _plain(cells)
     if pa.types.is_floating(cells.type):
         cells = _float_tokens(cells)
-    text = pc.ascii_trim_whitespace(_cast(cells, pa.string(), "text").fill_null(""))
-    if pc.any(pc.ends_with(text, "0")).as_py() and pc.any(pc.match_substring(text, ".")).as_py():
-        text = pc.replace_substring_regex(text, WHOLE_WITH_POINT, r"\1")
+    text = _cast(cells, pa.string(), "text").fill_null("")
     if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
         # Not pyarrow's utf8_normalize: in version 20 it decomposes whichever form is asked for.
         text = pa.array([unicodedata.normalize("NFC", t) for t in text.to_pylist()], pa.string())
+        text = pc.replace_substring_regex(text, ANY_SPACE, " ")
+    text = pc.ascii_trim_whitespace(text)
+    if pc.any(pc.match_substring(text, ".")).as_py():
+        text = pc.replace_substring_regex(text, WHOLE_WITH_POINT, r"\1")
     if missing:
         text = pc.if_else(pc.is_in(text, pa.array(missing)), "", text)
     return text

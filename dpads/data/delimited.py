@@ -55,13 +55,15 @@ class _Parser:
     def parse_quickly(self, line: int, text: bytes) -> Block | None:
         """The block, or None unless each of its lines is plainly one row."""
         separator = self.layout.separator
+        if not text:
+            return None
         if b'"' in text and (text.count(b'"') % 2 or f'{separator} "'.encode() in text):
             return None
         names = [str(index) for index in range(len(self.layout.names))]
         used = [names[index] for index in set(self.places.values())]
         try:
             table = pyarrow.csv.read_csv(
-                pa.py_buffer(text),
+                _arrow_copy(text),
                 pyarrow.csv.ReadOptions(column_names=names, block_size=2 * textfile.MAX_LINE_BYTES),
                 pyarrow.csv.ParseOptions(delimiter=separator),
                 pyarrow.csv.ConvertOptions(
@@ -114,7 +116,7 @@ class _Parser:
     def _fit(self, cells: list[str], line: int, padded: bool) -> None:
         """Pads a row that lost its trailing tabs, and refuses any other of the wrong width."""
         names, where = self.layout.names, f"{self.path}, line {line}"
-        count = f"the row has {len(cells)} columns, not {len(names)}"
+        count = f"the row has {len(cells)} of {len(names)} columns"
         if len(cells) > len(names):
             if "".join(cells[len(names) :]).strip():
                 raise InputError(
@@ -134,6 +136,13 @@ class _Parser:
 
     def _block(self, columns: dict[str, pa.Array], lines: Sequence[int]) -> Block:
         return Block(columns, len(lines), lambda row: f"{self.path}, line {lines[row]}")
+
+
+def _arrow_copy(text: bytes) -> pa.Buffer:
+    """pyarrow's threads may free their input as Python exits, which aborts if Python owns it."""
+    stream = pa.BufferOutputStream()
+    stream.write(text)
+    return stream.getvalue()
 
 
 def _has_empty_row(columns: list[pa.Array]) -> bool:

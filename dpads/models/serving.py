@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from dpads.data.cells import WHOLE_WITH_POINT, numeric_markers
+from dpads.data.cells import ANY_SPACE, WHOLE_WITH_POINT, numeric_markers
 from dpads.data.encoding import ID_COUNT
 from dpads.data.schema import Column, Schema
 from dpads.errors import InputError
@@ -71,12 +71,12 @@ def _encode(raw: Mapping[str, tf.Tensor], columns: Sequence[Column], schema: Sch
         elif column.kind == "numeric":
             slots.append(_numbers(raw[column.name], column, schema)[:, None])
         elif column.kind == "tokens":
-            tokens = tf.strings.split(raw[column.name]).to_tensor(
+            tokens = tf.strings.split(_spaced(raw[column.name])).to_tensor(
                 "", shape=(None, column.max_tokens)
             )
             slots.append(_ids(tokens, schema))
         else:
-            slots.append(_ids(raw[column.name], schema)[:, None])
+            slots.append(_ids(_spaced(raw[column.name]), schema)[:, None])
     return tf.concat(slots, 1)
 
 
@@ -86,6 +86,10 @@ def _numbers(values: tf.Tensor, column: Column, schema: Schema) -> tf.Tensor:
         present &= values != marker
     size = 1 + tf.math.log1p(tf.abs(tf.cast(values, tf.float64)) / column.scale)
     return tf.where(present, tf.cast(tf.where(values < 0, -size, size), tf.float32), 0.0)
+
+
+def _spaced(text: tf.Tensor) -> tf.Tensor:
+    return tf.strings.regex_replace(text, ANY_SPACE, " ")
 
 
 def _ids(tokens: tf.Tensor, schema: Schema) -> tf.Tensor:

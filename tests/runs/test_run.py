@@ -20,7 +20,7 @@ ODD = pd.DataFrame(
     {
         "price": [np.nan, -1, 0, 1e30, -3.5, 16_777_217],
         "site": ["", "-1", " s1 ", "260.0", "é金", "x" * 300],
-        "title": ["", "a a a a a b", " b\tc ", "-1 7.0", "é", "a"],
+        "title": ["", "a a a a a b", " b\tc ", "-1 7.0", "é\xa0b", "a"],
         "age": [1, 2, 3, 4, 5, 6.5],
         "interests": "a b",
         "user": "u1",

@@ -115,7 +115,7 @@ def _attribution(rng: np.random.Generator, progress: np.ndarray) -> Columns:
         counts("time_since_last_click", lognormal(rng, rows, 11, 2), 11, rng.random(rows) < 0.55),
         ids("uid", ranks(rng, rows, 6_000_000, 0.6), 0),
     ]
-    conversion = labels(rng, public, sensitive, -3.5)
+    conversion = labels(rng, public, sensitive, -4.2 + 1.5 * clicked)
     credited = conversion & clicked
     return {
         **_cells([*public, *sensitive], missing=-1),

@@ -73,7 +73,10 @@ def lognormal(rng: np.random.Generator, rows: int, mean: float, spread: float) -
 
 
 def labels(
-    rng: np.random.Generator, public: Sequence[Field], sensitive: Sequence[Field], bias: float
+    rng: np.random.Generator,
+    public: Sequence[Field],
+    sensitive: Sequence[Field],
+    bias: float | np.ndarray,
 ) -> np.ndarray:
     """Draws labels whose logit has a public part, a sensitive part and their interaction."""
 
