@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dpads.models.ads import FactorizationMachine, TwoTowerMLP
     from dpads.models.tower import Tower
     from dpads.privacy.statement import Statement
+    from dpads.runs.language_model import LanguageModel
     from dpads.runs.loading import load
     from dpads.runs.run import Run
     from dpads.training.baseline import NonPrivate
@@ -24,6 +25,7 @@ __all__ = [
     "Hybrid",
     "InputError",
     "LabelDP",
+    "LanguageModel",
     "NonPrivate",
     "Optimization",
     "Run",
@@ -41,6 +43,7 @@ _MODULES = {
     "models.ads": ("FactorizationMachine", "TwoTowerMLP"),
     "models.tower": ("Tower",),
     "privacy.statement": ("Statement",),
+    "runs.language_model": ("LanguageModel",),
     "runs.loading": ("load",),
     "runs.run": ("Run",),
     "training.baseline": ("NonPrivate",),

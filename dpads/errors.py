@@ -8,6 +8,8 @@ from collections.abc import Collection
 class InputError(ValueError):
     """Bad data or settings. The message names the cause and, where there is one, the remedy."""
 
+    ag_pass_through = True  # Keeps TensorFlow's autograph from wrapping it in an error of its own.
+
 
 def require_positive(name: str, value: float) -> None:
     if not (_is_number(value) and 0 < value < math.inf):

@@ -34,6 +34,7 @@ def progress_bar(title: str, total: int, show: bool, done: int = 0) -> Iterator[
         bar.advance(task)
         if (
             show
+            and not bar.finished
             and not console.is_terminal
             and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES
         ):

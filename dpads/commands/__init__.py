@@ -6,7 +6,7 @@ Each command imports what it needs when it runs, so that `--help` loads nothing 
 import click
 
 from dpads import __version__
-from dpads.commands import account, data, demo, release, train
+from dpads.commands import account, data, demo, federated, gboard, plan, release, train
 from dpads.commands.shell import Shell
 
 __all__ = ["main"]
@@ -27,5 +27,8 @@ for _command in (
     release.predict,
     release.export,
     account.account,
+    plan.plan,
+    federated.federated,
+    gboard.text_commands,
 ):
     main.add_command(_command)

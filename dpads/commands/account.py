@@ -1,9 +1,13 @@
 """`dpads account`: epsilon from noise, or noise from epsilon."""
 
+from collections.abc import Callable
+from typing import Any
+
 import click
 
 from dpads.commands import options
 from dpads.commands.output import emit
+from dpads.errors import require_count
 
 _noise_or_epsilon = options.stack(
     click.option("--noise-multiplier", type=float, help="Find the epsilon of this noise."),
@@ -49,3 +53,70 @@ def sgd(
     else:
         event = SampledGaussian.calibrated(epsilon, *setting)
     emit(as_json, event.describe())
+
+
+_schedule = options.stack(
+    click.option("--rounds", type=int, required=True),
+    click.option(
+        "--min-separation", type=int, required=True, help="Idle rounds between two turns."
+    ),
+    click.option("--max-participation", type=int, help="[default: all that the separation allows]"),
+    click.option("--restarts", type=options.Numbers(int), help="Restart after these rounds."),
+)
+
+
+@account.command()
+@_noise_or_epsilon
+@_schedule
+@options.as_json
+def tree(**settings: Any) -> None:
+    """DP-FTRL with tree aggregation."""
+    from dpads.privacy.tree import Tree
+
+    _account_schedule(lambda *_: Tree(), **settings)
+
+
+@account.command()
+@_noise_or_epsilon
+@_schedule
+@click.option("--fit", is_flag=True, help="Fit the parameters to this run.")
+@click.option("--buffer-decay", type=options.Numbers(float), help="[default: the published ones]")
+@click.option("--output-scale", type=options.Numbers(float), help="[default: the published ones]")
+@options.as_json
+def blt(fit: bool, **settings: Any) -> None:
+    """DP-FTRL with buffered linear Toeplitz noise."""
+    from dpads.privacy.blt import Blt
+
+    parameters = options.take(settings, "buffer_decay", "output_scale")
+    if fit:
+        options.refuse_unused(parameters, "--fit")
+    _account_schedule(Blt.fitted if fit else lambda *_: Blt(**parameters), **settings)
+
+
+def _account_schedule(
+    make_strategy: Callable[..., Any],
+    noise_multiplier: float,
+    epsilon: float | None,
+    delta: float,
+    rounds: int,
+    min_separation: int,
+    max_participation: int | None,
+    restarts: tuple[int, ...] | None,
+    as_json: bool,
+) -> None:
+    options.require_one(noise_multiplier=noise_multiplier, epsilon=epsilon)
+    from dpads.privacy.calibration import calibrate
+    from dpads.privacy.zcdp import ScheduledGaussian, segments_of
+
+    segments = segments_of(rounds, restarts or ())
+    require_count("min_separation", min_separation, least=0)
+    if max_participation is None:
+        max_participation = -(-rounds // (min_separation + 1))
+    require_count("max_participation", max_participation)
+    schedule = (segments, min_separation, max_participation)
+    setting = (make_strategy(*schedule), *schedule, delta)
+    if epsilon is not None:
+        noise_multiplier = calibrate(
+            lambda noise: ScheduledGaussian(noise, *setting).epsilon, epsilon
+        )
+    emit(as_json, ScheduledGaussian(noise_multiplier, *setting).describe())

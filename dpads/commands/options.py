@@ -29,17 +29,20 @@ public_only = click.option(
 )
 
 
-class Widths(click.ParamType):
-    """Layer widths, such as 128,64."""
+class Numbers(click.ParamType):
+    """A list such as 128,64."""
 
     name = "N,N,..."
 
-    def convert(self, value: Any, param: Any, ctx: Any) -> tuple[int, ...]:
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> tuple[Any, ...]:
         parts = value if isinstance(value, list | tuple) else str(value).split(",")
         try:
-            return tuple(int(str(part)) for part in parts if part != "")
+            return tuple(self.kind(str(part)) for part in parts if part != "")
         except ValueError:
-            self.fail(f"{value!r} is not a list of whole numbers, such as 128,64.", param, ctx)
+            self.fail(f"{value!r} is not a list of numbers, such as 128,64.", param, ctx)
 
 
 def _load_config(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
@@ -80,6 +83,21 @@ def stack(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return function
 
     return apply
+
+
+user_evaluation = stack(
+    click.option("--eval-data", type=PATH, multiple=True, help="Other users to evaluate on."),
+    click.option(
+        "--holdout", type=click.FloatRange(0, 0.9), help="Or this share of users. [default: 0.1]"
+    ),
+)
+
+
+def held_out_share(eval_data: tuple[Path, ...], holdout: float | None) -> float:
+    if eval_data:
+        refuse_unused({"holdout": holdout}, "a run with --eval-data")
+        return 0.0
+    return 0.1 if holdout is None else holdout
 
 
 def take(options: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import click
@@ -15,6 +16,11 @@ def emit(as_json: bool, result: Mapping[str, Any], *paragraphs: object) -> None:
         click.echo(json.dumps(result, allow_nan=False))
     else:
         click.echo("\n\n".join(str(part) for part in paragraphs or [table(result)] if part))
+
+
+def saved(run: Path, privacy: Any) -> str:
+    advice = "" if privacy.epsilon is None else f" Share {run / 'release'} only."
+    return f"Saved in {run}.{advice}"
 
 
 def table(figures: Mapping[str, Any] | None) -> str:

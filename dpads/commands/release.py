@@ -19,7 +19,7 @@ from dpads.files import staged
 @options.as_json
 def evaluate(run: Path, data: tuple[Path, ...], public_only: bool, as_json: bool) -> None:
     """Score a run on labelled DATA. The figures are not private."""
-    metrics = load(run).evaluate(data, public_only)
+    metrics = load(run, "ads").evaluate(data, True) if public_only else load(run).evaluate(data)
     emit(as_json, {"metrics": metrics}, table(metrics))
 
 
@@ -44,10 +44,10 @@ def predict(
     if out is None or str(out) == "-":
         if as_json:
             raise InputError("--json needs --out, because the predictions are CSV.")
-        write_predictions(sys.stdout, load(run).score_blocks(data, public_only, keep), keep)
+        write_predictions(sys.stdout, load(run, "ads").score_blocks(data, public_only, keep), keep)
         return
     require_replaceable(out, inputs=data)
-    scored = load(run).score_blocks(data, public_only, keep)
+    scored = load(run, "ads").score_blocks(data, public_only, keep)
     with staged(out) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         rows = write_predictions(file, scored, keep)
     emit(as_json, {"rows": rows, "out": str(out)}, f"Wrote {rows:,} predictions to {out}.")
@@ -66,14 +66,19 @@ def predict(
 @options.as_json
 def export(run: Path, out: Path, format: str, public_only: bool, as_json: bool) -> None:
     """Write a model that serves without dpads."""
-    load(run).export(out, format, public_only)
+    if public_only:
+        load(run, "ads").export(out, format, public_only=True)
+    else:
+        load(run).export(out, format)
     emit(as_json, {"out": str(out), "format": format}, f"Wrote {out}.")
 
 
-def load(run: Path) -> Any:
+def load(run: Path, task: str | None = None) -> Any:
     from dpads.runs.folder import Release
 
-    Release.open(run)  # Reports a wrong path before TensorFlow is loaded.
+    found = Release.open(run).task  # Reports a wrong path before TensorFlow is loaded.
+    if task not in (None, found):
+        raise InputError(f"This needs a run of the task {task}, and {run} is of {found}.")
     from dpads.runs import loading
 
     return loading.load(run)

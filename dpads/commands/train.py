@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dpads.commands import options
-from dpads.commands.output import emit, table
+from dpads.commands.output import emit, saved, table
 from dpads.errors import InputError
 from dpads.files import require_unused
 
@@ -22,8 +22,10 @@ model_options = options.stack(
     click.option("--model", type=click.Choice(["mlp", "fm"]), default="mlp", show_default=True),
     click.option("--embedding-dim", type=int, help="[default: 8]"),
     click.option("--buckets", type=int, help="Rows of each column's table. [default: by size]"),
-    click.option("--tower-units", type=options.Widths(), help="The MLP's towers. [default: 32]"),
-    click.option("--common-units", type=options.Widths(), help="The MLP's top. [default: 32]"),
+    click.option(
+        "--tower-units", type=options.Numbers(int), help="The MLP's towers. [default: 32]"
+    ),
+    click.option("--common-units", type=options.Numbers(int), help="The MLP's top. [default: 32]"),
 )
 
 
@@ -87,10 +89,7 @@ def train(
     run = trainer.fit(data, eval_data or None, holdout=holdout)
     run.save(out)
     result = {"run": str(out), "metrics": run.metrics, "privacy": run.privacy.to_dict()}
-    saved = f"Saved in {out}. Share {out / 'release'} only."
-    if run.privacy.epsilon is None:
-        saved = f"Saved in {out}."
-    emit(as_json, result, run.privacy, table(run.metrics), saved)
+    emit(as_json, result, run.privacy, table(run.metrics), saved(out, run.privacy))
 
 
 def make_model(schema: "Schema", settings: dict[str, Any]) -> "TwoTowerModel":

@@ -88,12 +88,16 @@ class _Parser:
         reader = csv.reader(
             lines, delimiter=separator, skipinitialspace=separator != " ", strict=True
         )
-        rows, numbers, done = [], [], 0
+        rows, numbers, bare, done = [], [], [], 0
         try:
             for cells in reader:
+                if reader.line_num > done + 1:
+                    self._require_one_row(lines[done : reader.line_num], line + done)
                 if "".join(cells).strip():
                     rows.append(cells)
                     numbers.append(line + done)
+                elif len(cells) == width > 1:
+                    bare.append(line + done)
                 done = reader.line_num
         except csv.Error as error:
             if "unexpected end of data" not in str(error):
@@ -101,17 +105,31 @@ class _Parser:
                     f"{self.path}, line {line + done}: a quote is not closed where its cell ends. "
                     'Inside a quoted cell, a quote is written twice ("").'
                 ) from None
-        # Tabs were stripped from all lines or from none, and a last line may be cut short.
-        padded = self.layout.padded and b"\t\n" not in text
+        if bare and numbers and bare[0] < numbers[-1]:
+            log.warning(f"{self.path}, line {bare[0]}: a row of empty cells was skipped.")
+        # Tabs were stripped from all lines or from none; one short row among many is broken.
+        lone = (
+            sum(len(cells) < width for cells in rows) == 1 and len(rows) >= 10 and not self.warned
+        )
+        padded = self.layout.padded and b"\t\n" not in text and not lone
         for cells, number in zip(rows, numbers, strict=True):
             if len(cells) != width:
-                is_cut = number == numbers[-1] and not text.endswith(b"\n") and not self.warned
-                self._fit(cells, number, padded and not is_cut)
+                self._fit(cells, number, padded)
         columns = {
             name: pa.array([cells[index] for cells in rows], pa.string())
             for name, index in self.places.items()
         }
         return self._block(columns, numbers), "".join(lines[done:]).encode()
+
+    def _require_one_row(self, lines: list[str], line: int) -> None:
+        """Two stray quotes can swallow the rows between them, sensitive cells and all."""
+        separators = len(self.layout.names) - 1
+        counts = [text.count(self.layout.separator) for text in lines]
+        if not self.layout.prose and min(counts[0], counts[-1]) >= separators:
+            raise InputError(
+                f"{self.path}, line {line}: a quote joins this row with those up to line "
+                f"{line + len(lines) - 1}. Remove stray quotes, or save the file as Parquet."
+            )
 
     def _fit(self, cells: list[str], line: int, padded: bool) -> None:
         """Pads a row that lost its trailing tabs, and refuses any other of the wrong width."""
@@ -124,7 +142,9 @@ class _Parser:
                     "separator."
                 )
         elif not padded:
-            raise InputError(f"{where}, column {names[len(cells)]}: {count}.")
+            stripped = self.layout.separator == "\t" and not self.layout.padded
+            remedy = " If only trailing tabs are lost, set stripped_tabs = true in the schema."
+            raise InputError(f"{where}, column {names[len(cells)]}: {count}.{remedy * stripped}")
         else:
             if not self.warned:
                 log.warning(

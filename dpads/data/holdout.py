@@ -7,6 +7,7 @@ import numpy as np
 
 from dpads.data.schema import Schema
 from dpads.data.table import Table
+from dpads.data.users import is_held_out
 from dpads.errors import InputError, require_between, require_choice
 
 
@@ -77,8 +78,11 @@ class Holdout:
         """Rows with no time or no user are trained on."""
         count = int(len(table) * self.fraction)
         if self.by == "user" and table.users is not None:
-            return (table.users != 0) & (table.users < self.fraction * 2.0**64)
+            return is_held_out(table.users, self.fraction)
         if self.by == "time" and table.times is not None:
             times = np.nan_to_num(table.times, nan=-np.inf)
-            return times > np.partition(times, -count - 1)[-count - 1]
+            cut = np.partition(times, -count - 1)[-count - 1]
+            # Rows of one time stay together, on the side that comes nearer to the fraction.
+            sides = [side for side in (times > cut, times >= cut) if side.any() and not side.all()]
+            return min(sides, key=lambda side: abs(side.sum() - count), default=times > cut)
         return np.random.default_rng(0).permutation(len(table)) < count

@@ -5,7 +5,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -64,6 +64,7 @@ class Layout:
     first_line: int  # Of the data.
     names: Sequence[str]
     padded: bool = False  # Whether rows may have lost their trailing tabs.
+    prose: bool = False  # Whether a cell may hold lines with many separators.
 
 
 def take_sample(path: Path, encoding: str = "utf-8") -> Sample:
@@ -95,38 +96,44 @@ def named_layout(sample: Sample, names: Sequence[str]) -> Layout | None:
         if len(above.cells) == len(row.cells) and looks_like("numeric", above.cells[0] or "x"):
             raise InputError(f"{sample.path}, line {row.line}: a header in the middle of the data.")
     width = max(index for index, cell in enumerate(row.cells) if cell) + 1
-    return Layout(sample.separator, row.end, row.cells[:width], sample.separator == "\t")
+    return Layout(sample.separator, row.end, row.cells[:width])
 
 
 def schema_layout(sample: Sample, schema: Schema, *, quiet: bool = False) -> Layout:
     """The layout by the header or, without one, by the schema's order of columns."""
     if layout := named_layout(sample, [column.name for column in schema.columns]):
-        return layout
+        return replace(layout, padded=_may_pad(sample, schema, layout.names, layout.first_line))
     rows = sample.table_rows
     where = f"{sample.path}, line {rows[0].line}"
     if schema.needs_header:
         raise InputError(f"{where}: the schema {schema.name} needs a header with its names.")
-    # A log that spells out its missing values has no trailing tabs to lose.
-    padded = sample.separator == "\t" and not schema.missing
+
+    def may_pad(order: Sequence[Column]) -> bool:
+        return _may_pad(sample, schema, [column.name for column in order], rows[0].line)
+
     fits = sorted(
-        ((_misfit(rows, order, padded), order) for order in _orders(schema)), key=lambda f: f[0]
+        ((_misfit(rows, order, may_pad(order)), order) for order in _orders(schema)),
+        key=lambda f: f[0],
     )
-    (misfit, order), (second_misfit, _) = fits[:2]
+    misfit, order = fits[0]
     if misfit > len(rows) / 2:
         raise InputError(
             f"{where}: no header names the columns of the schema {schema.name}, and the rows "
             f"({len(rows[0].cells)} columns) do not fit its {len(schema.columns)} in order."
         )
-    if misfit == second_misfit == 0 and len({len(row.cells) for row in rows}) == 1:
-        exact = [o for m, o in fits if m == 0 and len(o) == len(rows[0].cells)]
-        if order not in exact and exact:
-            raise InputError(
-                f"{where}: cannot tell whether the first or the last column is missing. Add a "
-                "header line."
-            )
     if rows[0] is not sample.rows[0] and not quiet:
         log.warning(f"{sample.path}: the text above line {rows[0].line} was read as a title.")
-    return Layout(sample.separator, rows[0].line, [column.name for column in order], padded)
+    return Layout(sample.separator, rows[0].line, [column.name for column in order], may_pad(order))
+
+
+def _may_pad(sample: Sample, schema: Schema, names: Sequence[str], first_line: int) -> bool:
+    """Whether a short row can be taken to have lost its trailing tabs, and not some other cell."""
+    widths = [len(row.cells) for row in sample.rows if row.line >= first_line]
+    if sample.separator != "\t" or max(widths, default=0) < len(names):
+        return False
+    public = {name_key(column.name) for column in schema.public}
+    is_public = [name_key(name) in public for name in names]
+    return schema.stripped_tabs or is_public == sorted(is_public)
 
 
 def _rows(lines: list[str], separator: str) -> Iterator[Row]:
@@ -177,6 +184,4 @@ def _misfit(rows: Sequence[Row], order: tuple[Column, ...], padded: bool) -> int
             seen.add(cells[index])
         return all(looks_like(kind, cells[index]) for index, kind in typed)
 
-    if max(len(row.cells) for row in rows) < len(order) * 0.8:
-        return len(rows)
     return sum(not fits(row.cells) for row in rows)

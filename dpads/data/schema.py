@@ -82,6 +82,8 @@ class Schema:
     Attributes:
         missing: cell texts that mean "no value", beside the empty cell.
         needs_header: refuse files without a header, because the order of columns is not known.
+        stripped_tabs: accept rows that lost their trailing tabs even where a row that lost another
+            cell would move a sensitive value into a public column.
         decimal: "." or ",". By default, numbers that could be read both ways are refused.
         encoding: of text files that have no byte-order mark.
     """
@@ -90,6 +92,7 @@ class Schema:
     name: str = "custom"
     missing: tuple[str, ...] = ()
     needs_header: bool = False
+    stripped_tabs: bool = False
     decimal: str | None = None
     encoding: str = "utf-8"
 
@@ -115,6 +118,8 @@ class Schema:
                 raise InputError(f"A schema has at most one {kind} column.")
         if not self.public and not self.sensitive:
             raise InputError("A schema needs at least one feature column.")
+        if not (isinstance(self.needs_header, bool) and isinstance(self.stripped_tabs, bool)):
+            raise InputError("needs_header and stripped_tabs must be true or false.")
         if self.decimal not in (None, ".", ","):
             raise InputError(f'decimal must be "." or ",", not {self.decimal!r}.')
         try:

@@ -40,6 +40,17 @@ def find_sources(data: Data) -> list[Source]:
     return sources
 
 
+def require_apart(one: Data, other: Data, problem: str) -> None:
+    """Refuses a file that is in both."""
+    paths = [
+        {s.resolve() for s in find_sources(data) if isinstance(s, Path)}
+        for data in (one, other)
+        if data
+    ]
+    if len(paths) == 2 and (shared := paths[0] & paths[1]):
+        raise InputError(f"{min(shared)} {problem}.")
+
+
 def describe(source: Source) -> str:
     return str(source) if isinstance(source, Path) else "the DataFrame"
 

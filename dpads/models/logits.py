@@ -7,7 +7,8 @@ from dpads.data.schema import Schema
 from dpads.errors import InputError
 from dpads.models.ads import TwoTowerModel
 
-_SHAPE_ONLY = ("Identity", "Reshape", "Squeeze", "ExpandDims", "StridedSlice")
+_SHAPE_ONLY = ("Identity", "Reshape", "Squeeze", "ExpandDims", "StridedSlice", "Cast")
+_KEEP_RANGE = (*_SHAPE_ONLY, "Minimum", "Maximum", "ClipByValue", "Mean")
 
 
 def build(model: tf.keras.Model, schema: Schema) -> None:
@@ -28,14 +29,19 @@ def logits_of(
     output = model([public, sensitive], training=training)
     if not tf.is_tensor(output) or output.shape[1:].num_elements() not in (1, None):
         raise InputError("The model must return one logit, or one sigmoid, for each row.")
-    source = output
-    while source.op.type in _SHAPE_ONLY:
-        source = source.op.inputs[0]
+    source = _behind(output, _KEEP_RANGE)
     if source.op.type in ("Sigmoid", "Softmax"):
-        if source.op.type == "Softmax" or source.shape[1:].num_elements() != 1:
+        is_last = source is _behind(output, _SHAPE_ONLY) and source.shape[1:].num_elements() == 1
+        if source.op.type == "Softmax" or not is_last:
             raise InputError("The model must return one logit, or one sigmoid, for each row.")
         output = source.op.inputs[0]
     return tf.reshape(output, [-1])
+
+
+def _behind(tensor: tf.Tensor, ops: tuple[str, ...]) -> tf.Tensor:
+    while tensor.op.type in ops:
+        tensor = tensor.op.inputs[0]
+    return tensor
 
 
 def public_logits_of(

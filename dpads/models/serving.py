@@ -1,22 +1,20 @@
 """Models for serving: the encoding of `dpads.data.encoding` and the model, in one graph."""
 
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from dpads.data.cells import ANY_SPACE, WHOLE_WITH_POINT, numeric_markers
 from dpads.data.encoding import ID_COUNT
 from dpads.data.schema import Column, Schema
-from dpads.errors import InputError
 
 Score = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
-def write_saved_model(
-    path: Path, score: Score, weights: Sequence[tf.Variable], schema: Schema, sensitive: bool
-) -> None:
-    """Writes the signatures `serving_default` (named columns) and `examples` (`tf.Example`)."""
+def raw_signatures(score: Score, schema: Schema, sensitive: bool) -> tuple[Any, Any]:
+    """Concrete functions that score named raw columns, and serialized `tf.Example`s."""
     columns = (*schema.public, *(schema.sensitive if sensitive else ()))
     dtypes = {c.name: tf.float32 if c.kind == "numeric" else tf.string for c in columns}
 
@@ -24,34 +22,35 @@ def write_saved_model(
         inputs = (_encode(raw, part, schema) for part in (schema.public, schema.sensitive))
         return {"probability": score(*inputs)}
 
+    def from_named(given: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        return from_columns({name: given[inputs[name]] for name in dtypes})
+
     def from_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
         raw = tf.io.parse_example(examples, {column.name: _feature(column) for column in columns})
         for name in (column.name for column in columns if column.kind == "tokens"):
             raw[name] = tf.strings.reduce_join(raw[name], axis=1, separator=" ")
         return from_columns(raw)
 
-    module = tf.Module()
-    module.weights = list(weights)
-    signatures = {
-        "serving_default": tf.function(from_columns).get_concrete_function(
-            {name: tf.TensorSpec([None], dtype, name) for name, dtype in dtypes.items()}
-        ),
-        "examples": tf.function(from_examples).get_concrete_function(
-            tf.TensorSpec([None], tf.string, "examples")
-        ),
+    inputs = _input_names(dtypes)
+    named = {
+        inputs[name]: tf.TensorSpec([None], dtype, inputs[name]) for name, dtype in dtypes.items()
     }
-    tf.saved_model.save(module, str(path), signatures)
+    serialized = tf.TensorSpec([None], tf.string, "examples")
+    return (
+        tf.function(from_named).get_concrete_function(named),
+        tf.function(from_examples).get_concrete_function(serialized),
+    )
 
 
-def write_tflite(path: Path, function: tf.types.experimental.ConcreteFunction) -> None:
-    """Converts `function`, with its weights frozen in, to TensorFlow Lite's built-in ops."""
-    module = tf.Module()
-    module.weights = list(function.variables)
-    try:
-        converted = tf.lite.TFLiteConverter.from_concrete_functions([function], module).convert()
-    except Exception as error:  # The converter's own error type is not public.
-        raise InputError(f"TensorFlow Lite cannot run this model: {str(error)[-300:]}") from None
-    path.write_bytes(converted)
+def _input_names(names: Iterable[str]) -> dict[str, str]:
+    """A signature's inputs can have only ASCII letters, digits and `_.-` in their names."""
+    inputs: dict[str, str] = {}
+    for name in names:
+        plain = re.sub(r"^(?=[_-])", "x", re.sub(r"[^A-Za-z0-9_.-]", "_", name))
+        while plain in inputs.values():
+            plain += "_"
+        inputs[name] = plain
+    return inputs
 
 
 def _feature(column: Column) -> tf.io.FixedLenFeature | tf.io.RaggedFeature:

@@ -19,7 +19,7 @@ _NUMBER_SCALE = 0.125  # Brings encoded counts to about [0, 1] for a dense layer
 
 @tf.keras.utils.register_keras_serializable("dpads")
 class DisjointEmbedding(tf.keras.layers.Embedding):
-    """Several columns' tables in one. No example may read a row twice in one call."""
+    """Several columns' tables in one. The ids along the last axis never share a row."""
 
 
 @tf.keras.utils.register_keras_serializable("dpads")
@@ -75,7 +75,7 @@ class Tower(tf.keras.layers.Layer):
             "gain": gain,
             "initial_scale": initial_scale,
         }
-        self._dim, self._buckets, self._flatten, self._gain = embedding_dim, buckets, flatten, gain
+        self._dim, self._buckets, self._flat, self._gain = embedding_dim, buckets, flatten, gain
         self._bin_numbers, self._starts_at_zero = bin_numbers, initial_scale == 0
 
         starts = np.cumsum([0, *(column.width for column in parsed)])
@@ -127,7 +127,7 @@ class Tower(tf.keras.layers.Layer):
     def call(self, slots: tf.Tensor) -> tf.Tensor:
         numbers = tf.gather(slots, self._numbers, axis=-1)
         embeddings = self._embed(slots, numbers)
-        if not self._flatten:
+        if not self._flat:
             return embeddings
         shape = tf.concat([tf.shape(slots)[:-1], [self.field_count * self._dim]], 0)
         hidden = tf.reshape(embeddings, shape)

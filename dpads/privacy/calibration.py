@@ -8,7 +8,7 @@ from scipy import optimize
 
 from dpads.errors import InputError, require_positive
 
-NOISE_RANGE = (0.05, 100_000.0)
+NOISE_RANGE = (0.005, 100_000.0)
 _TOLERANCE = 1e-4
 
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Protocol
 
 from scipy import special
 
-from dpads.errors import InputError, require_between, require_count, require_positive
+from dpads.errors import require_between, require_choice, require_count, require_positive
 from dpads.privacy.budget import Adjacency, require_delta
 from dpads.privacy.calibration import NOISE_RANGE, calibrate
 from dpads.privacy.pld import sampled_gaussian_epsilon
@@ -65,8 +65,7 @@ class SampledGaussian:
         require_count("steps", self.steps)
         require_between("steps", self.steps, 1, 1e7)
         require_delta(self.delta)
-        if self.adjacency is Adjacency.ZERO_OUT:
-            raise InputError("Poisson sampling is accounted under replace-one or add-remove.")
+        require_choice("adjacency", self.adjacency, (Adjacency.REPLACE_ONE, Adjacency.ADD_REMOVE))
 
     @classmethod
     def calibrated(

@@ -24,7 +24,7 @@ def sampled_gaussian_epsilon(
         raise InputError(f"delta must be at least {MIN_DELTA:g} with sampling, not {delta:g}.")
     z, q = noise_multiplier, sampling_rate
     interval = _interval(z, q, steps)
-    if adjacency is Adjacency.REPLACE_ONE:
+    if adjacency == Adjacency.REPLACE_ONE:
         step = _replace_one_distribution(z, q, interval)
     else:
         step = privacy_loss_distribution.from_gaussian_mechanism(

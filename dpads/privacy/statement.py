@@ -28,7 +28,8 @@ EVALUATION = "Evaluation figures and training losses: they come from raw data, w
 class Statement:
     """An (epsilon, delta) guarantee. `epsilon` is None where there is none.
 
-    `print` it for a reviewer, or store `to_dict()`.
+    `imitated` describes a larger deployment that a simulation stood in for; it is no guarantee of
+    this run. `print` the statement for a reviewer, or store `to_dict()`.
     """
 
     epsilon: float | None
@@ -39,6 +40,7 @@ class Statement:
     scope: Mapping[str, str] = field(default_factory=dict)
     assumptions: tuple[str, ...] = ()
     not_covered: tuple[str, ...] = ()
+    imitated: Mapping[str, Any] | None = None
 
     @classmethod
     def of(
@@ -90,6 +92,9 @@ class Statement:
         sections = {
             "Scope": [f"{k.replace('_', ' ').capitalize()}: {v}" for k, v in self.scope.items()],
             "Mechanisms": [_describe(phase) for phase in self.phases],
+            "The imitated deployment, whose guarantee this run does NOT have": [
+                _describe(phase) for phase in [self.imitated] if phase
+            ],
             "Assumptions": self.assumptions,
             "Not covered": self.not_covered,
         }

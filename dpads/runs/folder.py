@@ -18,6 +18,7 @@ RELEASE_FILES = frozenset(
         "privacy.json",
         "PRIVACY.txt",
         "schema.json",
+        "vocabulary.txt",
         "model.json",
         "weights.npz",
     }

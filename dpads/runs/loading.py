@@ -2,22 +2,31 @@
 
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
 from dpads.errors import InputError
-from dpads.runs import run
+from dpads.runs import language_model, run
 from dpads.runs.folder import Release
+from dpads.runs.provenance import mark_trained
+
+_TASKS: dict[str, Any] = {run.TASK: run.Run, language_model.TASK: language_model.LanguageModel}
 
 
-def load(path: str | PathLike[str], model: tf.keras.Model | None = None) -> run.Run:
+def load(path: str | PathLike[str], model: tf.keras.Model | None = None) -> Any:
     """Opens a run folder, or its `release/` alone. No code in it is run.
 
     Args:
         model: a newly made model to load the weights into. Only a model with layers of your own
             needs it, because a release does not hold their code.
+
+    Returns:
+        A `Run` for an ad model, or a `LanguageModel`.
     """
     release = Release.open(Path(path))
-    if release.task != run.TASK:
+    if release.task not in _TASKS:
         raise InputError(f"{path} holds a model for the task {release.task!r}. Upgrade dpads.")
-    return run.Run.from_release(release, model)
+    loaded = _TASKS[release.task].from_release(release, model)
+    mark_trained(loaded.model)
+    return loaded

@@ -1,10 +1,42 @@
-"""Remembers which weights have seen data, so that a second statement cannot forget the first."""
+"""Where a model's weights come from, so that a new statement cannot forget an earlier cost."""
 
+import hashlib
+from pathlib import Path
+
+import numpy as np
 import tensorflow as tf
 
+from dpads.data.table import digest_of
 from dpads.errors import InputError
+from dpads.privacy.randomness import Key
+from dpads.privacy.statement import round_up
+from dpads.runs.folder import Release
 
 _MARK = "_dpads_trained"
+_RUNNING = ("built", "stop_training", "history")
+
+
+def seed_keras(seed: int | None) -> None:
+    """Derives Keras's seed, so that released weights that were never trained do not show ours."""
+    if seed is not None:
+        tf.keras.utils.set_random_seed(
+            int(Key.new(seed).derive("keras").generator().integers(2**31))
+        )
+
+
+def inherited(parent: Path | None) -> tuple[str, list[str]]:
+    """For a run that starts from `parent`: a digest of its weights, and what is not covered."""
+    if parent is None:
+        return "", []
+    release = Release.open(parent)
+    cost = "without privacy"
+    if (epsilon := release.privacy.epsilon) is not None:
+        cost = f"at epsilon {round_up(epsilon)} and delta {release.privacy.delta:g} a {release.privacy.unit}"
+    sentence = (
+        f"The first weights, which come from an earlier run trained {cost}. This guarantee stands "
+        "alone only if that run's data is public or from other devices."
+    )
+    return hashlib.sha256((release.path / "weights.npz").read_bytes()).hexdigest(), [sentence]
 
 
 def mark_trained(model: tf.keras.Model) -> None:
@@ -12,9 +44,29 @@ def mark_trained(model: tf.keras.Model) -> None:
         setattr(weight, _MARK, True)
 
 
-def require_untrained(model: tf.keras.Model) -> None:
+def model_digest(model: tf.keras.Model) -> str:
+    """Tells models apart by their weights and their layers' settings, but not by their names."""
+
+    def describe(value: object) -> object:
+        return value if isinstance(value, int | float) else getattr(value, "__name__", None)
+
+    layers = [
+        (type(layer).__name__, getattr(layer, "trainable", None))
+        + tuple(
+            (k, describe(v)) for k, v in vars(layer).items() if k[0] != "_" and k not in _RUNNING
+        )
+        for layer in (model, *model.submodules)
+    ]
+    return digest_of([np.frombuffer(repr(layers).encode(), np.uint8), *model.get_weights()])
+
+
+def is_trained(model: tf.keras.Model) -> bool:
     iterations = getattr(getattr(model, "optimizer", None), "iterations", 0)
-    if int(iterations) or any(getattr(weight, _MARK, False) for weight in model.weights):
+    return int(iterations) > 0 or any(getattr(weight, _MARK, False) for weight in model.weights)
+
+
+def require_untrained(model: tf.keras.Model) -> None:
+    if is_trained(model):
         raise InputError(
             "This model has been trained before, and a new statement would leave that cost out. "
             "Start from a new model."

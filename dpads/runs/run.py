@@ -15,18 +15,18 @@ from dpads.data.encoding import encode
 from dpads.data.reader import columns_for, read_blocks
 from dpads.data.schema import Schema
 from dpads.data.sources import Data
-from dpads.errors import InputError, require_choice
-from dpads.files import read_json, require_unused, staged, write_json
+from dpads.errors import InputError
+from dpads.files import read_json, write_json
 from dpads.models import serving, storage
 from dpads.models.logits import build
 from dpads.privacy.statement import Statement
 from dpads.runs import folder
+from dpads.runs.exporting import export_function
 from dpads.runs.metrics import binary_metrics
 from dpads.runs.provenance import mark_trained
 from dpads.runs.scorer import Scorer
 
 TASK = "ads"
-EXPORT_FORMATS = ("saved-model", "tflite")
 
 
 @dataclass
@@ -93,19 +93,13 @@ class Run:
         A SavedModel takes raw columns or `tf.Example`s. TensorFlow Lite has no string hashing, so
         that model takes the two encoded inputs.
         """
-        require_choice("format", format, EXPORT_FORMATS)
-        require_unused(Path(path))
         scorer = self._scorer(public_only)
-        with staged(Path(path)) as draft:
-            if format == "tflite":
-                serving.write_tflite(draft, scorer.function.get_concrete_function())
-                return
-            variables = scorer.function.get_concrete_function().variables
-            serving.write_saved_model(
-                draft, scorer.function, variables, self.schema, scorer.sensitive
+        function, others = scorer.function.get_concrete_function(), {}
+        if format != "tflite":
+            function, others["examples"] = serving.raw_signatures(
+                scorer.function, self.schema, scorer.sensitive
             )
-            (draft / "assets.extra").mkdir()
-            write_json(draft / "assets.extra" / "privacy.json", self.privacy.to_dict())
+        export_function(Path(path), format, function, self.privacy, others)
 
     @classmethod
     def from_release(cls, release: folder.Release, model: tf.keras.Model | None = None) -> "Run":

@@ -9,6 +9,7 @@ from dpads.data.holdout import Split
 from dpads.data.schema import Schema
 from dpads.privacy.randomness import Key
 from dpads.privacy.statement import Statement
+from dpads.runs.provenance import mark_trained
 from dpads.training import phases
 from dpads.training.monitor import Monitor
 from dpads.training.probe import gradient_scale
@@ -41,6 +42,7 @@ class NonPrivate(Trainer):
             len(table), gradient_scale(self.model, self.schema)
         )
         losses = phases.cross_entropy(self.model)
+        mark_trained(self.model)
         with monitor.training([schedule]):
             steps = phases.shuffled_steps(self.model, losses, table, schedule, key)
             monitor.run("training", steps, schedule, self._scorer(sensitive=True))

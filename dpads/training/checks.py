@@ -32,7 +32,30 @@ def require_separate_rows(model: tf.keras.Model, schema: Schema, engine: str) ->
                 f"The layer {layer.name} is batch normalization, which mixes the rows of a batch. "
                 "Use LayerNormalization."
             )
-    inputs = made_up_rows(schema, _PROBE_ROWS)
+    # At random weights, because a layer that starts at zero would hide all that comes before it.
+    rng, first = np.random.default_rng(0), [weight.numpy() for weight in model.trainable_weights]
+    try:
+        for weight in model.trainable_weights:
+            weight.assign_add(rng.normal(0, 0.1, weight.shape))
+        _probe(model, made_up_rows(schema, _PROBE_ROWS), engine)
+    finally:
+        for weight, value in zip(model.trainable_weights, first, strict=True):
+            weight.assign(value)
+
+
+def require_unfitted(model: tf.keras.Model) -> None:
+    """Refuses layers that `adapt` has fitted to data, except inside the public tower."""
+    public = [module for module in model.submodules if module.name == "public_tower"]
+    allowed = [module for tower in public for module in (tower, *tower.submodules)]
+    for layer in model.submodules:
+        if getattr(layer, "is_adapted", False) and layer not in allowed:
+            raise InputError(
+                f"The layer {layer.name} was adapted to data, and would be released without noise. "
+                'Use a fixed transform, or, for public columns, put it inside "public_tower".'
+            )
+
+
+def _probe(model: tf.keras.Model, inputs: list[np.ndarray], engine: str) -> None:
     before = model.get_weights()
     together = _outputs(model, inputs)
     if model.losses:

@@ -15,8 +15,8 @@ from dpads.privacy.events import RandomizedResponse
 from dpads.privacy.ledger import Ledger
 from dpads.privacy.plans import LabelPlan, SgdPlan
 from dpads.privacy.randomness import Key
-from dpads.runs.provenance import mark_trained, require_untrained
-from dpads.training.checks import require_separate_rows
+from dpads.runs.provenance import mark_trained, model_digest, require_untrained
+from dpads.training.checks import require_separate_rows, require_unfitted
 from dpads.training.engines import ENGINES
 from dpads.training.monitor import Monitor
 from dpads.training.phases import DpSgdPhase, LabelDpPhase
@@ -96,6 +96,7 @@ class Hybrid(Trainer):
 
     def _train(self, split: Split, key: Key, monitor: Monitor) -> Outcome:
         require_untrained(self.model)
+        require_unfitted(self.model)
         table, scale = split.train, gradient_scale(self.model, self.schema)
         # Both phases are planned first, so that bad settings are refused before anything is spent.
         first = self._label_dp(split, scale) if self.split > 0 else None
@@ -161,8 +162,9 @@ class Hybrid(Trainer):
         if self._seed is None:
             return key
         table = phase.table
-        inputs = [table.public, table.sensitive, table.require_labels(), *self.model.get_weights()]
-        return key.derive(digest_of(inputs), repr((phase.plan, phase.schedule, self.freeze)))
+        inputs = [table.public, table.sensitive, table.require_labels()]
+        settings = repr((phase.plan, phase.schedule, self.freeze))
+        return key.derive(digest_of(inputs), model_digest(self.model), settings)
 
 
 class DPSGD(Hybrid):

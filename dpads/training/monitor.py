@@ -36,6 +36,7 @@ class Monitor:
         self.model, self.validation, self.verbose = model, validation, verbose
         self.watched, self.guarded = bool(callbacks), private and bool(callbacks)
         self.callbacks = _callbacks.CallbackList(list(callbacks), model=model)
+        self.watches_batches = any(each._implements_train_batch_hooks() for each in callbacks)
         self.history: list[dict[str, Any]] = []
 
     @contextmanager
@@ -43,23 +44,21 @@ class Monitor:
         epochs = sum(schedule.epochs for schedule in schedules)
         self.callbacks.set_params({"epochs": epochs, "steps": None, "verbose": 0})
         self.model.stop_training = False
-        self.callbacks.on_train_begin()
+        self._call("train_begin")
         yield
-        with self._guard():
-            self.callbacks.on_train_end()
+        self._call("train_end")
 
     def run(self, phase: str, steps: Iterator[float], schedule: Schedule, scorer: Scorer) -> None:
         with progress_bar(phase, schedule.steps, self.verbose) as advance:
             for first in range(0, schedule.steps, schedule.steps_per_epoch):
                 if self.model.stop_training:
                     break
-                with self._guard():
-                    self.callbacks.on_epoch_begin(len(self.history))
+                self._call("epoch_begin", len(self.history))
                 losses = []
                 for index in range(min(schedule.steps_per_epoch, schedule.steps - first)):
-                    self.callbacks.on_train_batch_begin(index)
+                    self._call("train_batch_begin", index)
                     losses.append(next(steps))
-                    self.callbacks.on_train_batch_end(index, {"loss": losses[-1]})
+                    self._call("train_batch_end", index, {"loss": losses[-1]})
                     advance()
                 self._end_epoch(phase, losses, scorer)
 
@@ -71,13 +70,13 @@ class Monitor:
             logs |= {f"val_{name}": value for name, value in metrics.items() if value is not None}
             logs["val_loss"] = logs["val_log_loss"]
         self.history.append({"phase": phase, **logs})
-        with self._guard():
-            self.callbacks.on_epoch_end(len(self.history) - 1, logs)
+        self._call("epoch_end", len(self.history) - 1, logs)
 
-    @contextmanager
-    def _guard(self) -> Iterator[None]:
+    def _call(self, hook: str, *arguments: Any) -> None:
+        if "batch" in hook and not self.watches_batches:
+            return
         before = self._fingerprint()
-        yield
+        getattr(self.callbacks, f"on_{hook}")(*arguments)
         if self.guarded and (self.model.stop_training or self._fingerprint() != before):
             raise InputError(
                 f"A callback stopped training or changed the weights. That {_STEERING}"

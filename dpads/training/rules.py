@@ -86,7 +86,9 @@ class EmbeddingRule:
         grads: Sequence[tf.Tensor],
     ) -> None:
         self.table = layer.embeddings
-        self.disjoint = isinstance(layer, DisjointEmbedding) and len(inputs) == 1
+        # On a sequence, even a table of disjoint columns can be read twice at one row.
+        once = len(inputs) == 1 and inputs[0].shape.rank <= 2
+        self.disjoint = once and isinstance(layer, DisjointEmbedding)
         self.ids = _by_position([ids[..., None] for ids in inputs], 1)[..., 0]
         self.grads = _by_position(grads, layer.output_dim)
 

@@ -17,6 +17,7 @@ from dpads.models.ads import TwoTowerModel
 from dpads.models.logits import build
 from dpads.privacy.randomness import Key
 from dpads.privacy.statement import Statement
+from dpads.runs.provenance import seed_keras
 from dpads.runs.run import Run
 from dpads.runs.scorer import Scorer
 from dpads.training.monitor import Monitor
@@ -74,7 +75,7 @@ class Trainer:
         )
         monitor = Monitor(self.model, callbacks or (), split.held_out, self.private, verbose)
         key = Key.new(self._seed)
-        self._build(len(split.train), key)
+        self._build(len(split.train))
         outcome = self._train(split, key, monitor)
         if not all(np.isfinite(weight).all() for weight in self.model.get_weights()):
             raise InputError(
@@ -117,10 +118,8 @@ class Trainer:
         held_out = None if validation_data is None else read(validation_data)
         return Split(read(data), held_out)
 
-    def _build(self, rows: int, key: Key) -> None:
-        if self._seed is not None:
-            # Derived, so that released weights that were never trained do not show the seed.
-            tf.keras.utils.set_random_seed(int(key.derive("keras").generator().integers(2**31)))
+    def _build(self, rows: int) -> None:
+        seed_keras(self._seed)
         if isinstance(self.model, TwoTowerModel):
             self.model.build_for(rows)
         build(self.model, self.schema)

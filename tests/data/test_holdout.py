@@ -30,6 +30,11 @@ def test_time_holds_out_the_latest_rows():
     assert (train.times.max(), held.times.min(), len(held)) == (359, 360, 40)
 
 
+def test_rows_of_one_day_stay_together():
+    days = np.repeat([1, 2], [70, 30])
+    assert len(split("time:0.2", make_frame(100).assign(when=days)).held_out) == 30
+
+
 def test_a_public_user_is_on_one_side_only():
     train, held, _ = split("user", make_frame(2000), with_role("user", "public"))
     assert len(train) + len(held) == 2000

@@ -139,6 +139,9 @@ BROKEN = {
     r"line 31, column C26: the row has 39": text([*ROWS[:30], ROWS[30][1:], *ROWS[31:]]),
     r"line 60, column C7: the row has 20": text(ROWS[:59]) + "\t".join(ROWS[59][:20]),
     r"line 5: a quote": text(ROWS[:4]) + '0\t"' + text(ROWS[4:]),
+    r"line 5: a quote joins this row with those up to line 8": text(
+        edited(8, 20, "b@", edited(5, 20, "@a"))
+    ).replace("@", '"'),
     r"line 62: not utf-8": CLEAN.encode() + b"\n0\tcaf\xe9\n",
     r"line 61: longer than the limit": CLEAN + "x" * (textfile.MAX_LINE_BYTES + 1),
     r"past the limit of 4,096": "0," * 5000,
@@ -162,6 +165,16 @@ def test_a_broken_file_is_named_with_its_line_and_column(inspect, message):
         inspect(BROKEN[message], ADS)
 
 
+def test_a_short_row_never_moves_a_sensitive_value_into_a_public_column(inspect):
+    columns = Column("y", "label"), Column("ad", "categorical", "public"), Column("s", "user")
+    short = "y\tad\ts\n1\ta\tx\n0\tsecret\n"
+    with pytest.raises(InputError, match=r"line 3.*stripped_tabs"):
+        inspect(short, Schema(columns))
+    assert inspect(short, Schema(columns, stripped_tabs=True))["rows"] == 2
+    with pytest.raises(InputError, match="line 2"):
+        inspect("y\tad\ts\n1\tsecret\n0\tsecret\n", Schema(columns, stripped_tabs=True))
+
+
 def test_a_file_given_twice_is_refused(tmp_path):
     (tmp_path / "a.tsv").write_text(CLEAN)
     with pytest.raises(InputError, match="twice"):
@@ -170,12 +183,12 @@ def test_a_file_given_twice_is_refused(tmp_path):
 
 SMALL = Schema((Column("y", "label"), Column("n", "numeric"), Column("c", "categorical")))
 NUMBERS = st.none() | st.integers(-(10**9), 10**9) | st.floats(-1e30, 1e30)
+# A cell with both a line break and separators cannot be told from rows that stray quotes joined.
+TEXTS = st.text('a1 ,;\t"é.0', max_size=6) | st.text('a "\n', max_size=6)
 
 
 @given(
-    st.lists(
-        st.tuples(st.integers(0, 1), NUMBERS, st.text('a1 ,;\t"\né.0', max_size=6)), min_size=1
-    ),
+    st.lists(st.tuples(st.integers(0, 1), NUMBERS, TEXTS), min_size=1),
     st.sampled_from(",;\t|"),
     st.sampled_from([20, 1 << 20]),
 )

@@ -75,6 +75,10 @@ def test_impossible_parameters_are_refused(arguments):
         SampledGaussian(*arguments)
 
 
+def test_an_adjacency_read_from_a_statement_is_understood():
+    assert SampledGaussian(3.0, 0.1, 201, 1e-5, "replace-one").epsilon > 4
+
+
 def test_a_ledger_adds_its_events_and_refuses_to_mix_adjacencies():
     ledger = Ledger(Adjacency.REPLACE_ONE).record(RandomizedResponse(1.5))
     both = ledger.record(SampledGaussian(3.0, 0.1, 200, 1e-5))

@@ -114,6 +114,15 @@ def test_the_saved_model_encodes_raw_columns_without_dpads(saved, tmp_path):
         np.testing.assert_allclose(scores, run.predict(frame), atol=1e-6, rtol=0)
 
 
+def test_any_column_name_can_be_exported(tmp_path):
+    names = {"site": "Ad Size", "user": "città"}
+    schema = dpads.Schema(tuple(replace(c, name=names.get(c.name, c.name)) for c in SCHEMA.columns))
+    run = dpads.NonPrivate(dpads.FactorizationMachine(schema)).fit(FRAME.rename(columns=names))
+    run.export(tmp_path / "model")
+    signature = tf.saved_model.load(str(tmp_path / "model")).signatures["serving_default"]
+    assert {"Ad_Size", "citt_"} < set(signature.structured_input_signature[1])
+
+
 def test_the_lite_model_takes_encoded_inputs(saved, tmp_path):
     run, _ = saved
     run.export(tmp_path / "model.tflite", "tflite")

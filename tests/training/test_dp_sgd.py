@@ -13,6 +13,7 @@ from dpads.privacy.events import SampledGaussian
 from dpads.privacy.plans import SgdPlan
 from dpads.privacy.randomness import Key
 from dpads.training import phases
+from dpads.training.engines import FastEngine
 from dpads.training.settings import Schedule
 from tests.helpers import SCHEMA, assert_noise, flat, make_frame
 
@@ -121,3 +122,56 @@ def test_hybrid_adds_its_phases_up_to_the_budget():
     assert labels["keep_probability"] == pytest.approx(math.e / (1 + math.e))
     assert gradients["adjacency"] == "replace-one"
     assert 3.99 < run.privacy.epsilon == labels["epsilon"] + gradients["epsilon"] <= 4
+
+
+def test_a_replaced_row_moves_a_step_by_at_most_twice_the_plans_clip_norm():
+    plan = SgdPlan(SampledGaussian(1.0, 1.0, 1, 1e-5), 200, clip_norm=0.01)
+    ends = []
+    for label in (0, 1):
+        tf.keras.utils.set_random_seed(0)
+        model = dpads.FactorizationMachine(SCHEMA, buckets=8)
+        model.build_for()
+        table = read_table(FRAME.assign(click=[label, *FRAME.click[1:]]), SCHEMA)
+        schedule = Schedule("sgd", 200.0, 0.0, 200, 1, 1)
+        list(phases.DpSgdPhase(model, model.weights, table, plan, schedule).steps(Key.new(0)))
+        ends.append(flat(model.get_weights()))
+    assert np.linalg.norm(ends[0] - ends[1]) == pytest.approx(0.02, rel=1e-3)
+
+
+def test_samples_and_label_flips_are_secret(monkeypatch):
+    samples, sample = [], SgdPlan.sample
+    monkeypatch.setattr(
+        SgdPlan, "sample", lambda *args: samples.append(sample(*args)) or samples[-1]
+    )
+    one, other = (
+        dpads.Hybrid(dpads.FactorizationMachine(SCHEMA), 1.0, batch_size=100, epochs=0.5).fit(FRAME)
+        for _ in range(2)
+    )
+    assert not np.array_equal(*samples)
+    assert not np.array_equal(one.noisy_labels, other.noisy_labels)
+
+
+def test_the_data_reaches_a_dp_sgd_model_through_the_clipped_sum_alone(monkeypatch):
+    """Privacy rule 7."""
+    monkeypatch.setattr(Key, "new", lambda seed=None: Key(bytes(32)))
+    monkeypatch.setattr(
+        FastEngine,
+        "clipped_sum",
+        lambda self, b: (list(map(tf.zeros_like, self.weights)), b.labels),
+    )
+    weights = []
+    for frame in (FRAME.assign(click=0), FRAME.assign(click=1, age=3, user="x", interests="")):
+        tf.keras.utils.set_random_seed(0)
+        run = dpads.DPSGD(dpads.TwoTowerMLP(SCHEMA), 1.0, epochs=1).fit(frame)
+        weights.append(flat(run.model.get_weights()))
+    np.testing.assert_array_equal(*weights)
+
+
+def test_a_seed_gives_another_architecture_other_noise(tmp_path):
+    tables = []
+    for activation in ("elu", "tanh"):
+        model = dpads.TwoTowerMLP(SCHEMA, activation=activation)
+        settings = {**PLAIN_SGD, "batch_size": np.int64(50)}
+        dpads.DPSGD(model, 1.0, seed=0, **settings).fit(FRAME).save(tmp_path / activation)
+        tables.append(flat(model.sensitive_tower.table.get_weights()))
+    assert abs(np.corrcoef(*tables)[0, 1]) < 0.1

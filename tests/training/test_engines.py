@@ -25,7 +25,15 @@ def shared_layers():
     return tf.keras.Model([public, sensitive], layers.Dense(1, use_bias=False)(hidden))
 
 
+def tower_on_a_sequence():
+    public, sensitive = (layers.Input((width,)) for width in SCHEMA.widths)
+    tower = dpads.Tower([dpads.Column("token", "categorical")], 3, 4)
+    hidden = layers.Flatten()(tower(public[:, 2:, None]))
+    return tf.keras.Model([public, sensitive], layers.Dense(1)(hidden))
+
+
 MODELS = {
+    "sequence": tower_on_a_sequence,
     "mlp": lambda: dpads.TwoTowerMLP(SCHEMA, 3, 7, (5,), (4,)),
     "fm": lambda: dpads.FactorizationMachine(SCHEMA, 3, 7),
     "shared": shared_layers,
@@ -65,7 +73,14 @@ def row_gradients(model, weights):
 
 @pytest.mark.parametrize(
     ("name", "frozen"),
-    [("mlp", False), ("mlp", True), ("fm", False), ("fm", True), ("shared", False)],
+    [
+        ("mlp", False),
+        ("mlp", True),
+        ("fm", False),
+        ("fm", True),
+        ("shared", False),
+        ("sequence", False),
+    ],
 )
 def test_the_fast_sum_equals_tf_privacys_and_a_plain_loops(name, frozen):
     assert (TABLE.public[:, 2] == TABLE.public[:, 3])[TABLE.public[:, 3] > 0].any()  # repeats

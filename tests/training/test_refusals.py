@@ -19,6 +19,12 @@ class RunningMean(layers.Layer):
         return inputs
 
 
+def adapted(x):
+    layer = layers.Normalization(axis=None)
+    layer.adapt(FRAME.age)
+    return layer(x)
+
+
 def folded(x):
     return tf.reshape(layers.Dense(1)(tf.reshape(x, (-1, 1))), (-1, 4))
 
@@ -31,13 +37,14 @@ def folded(x):
         (lambda x: RunningMean()(x), "updates weights"),
         (lambda x: layers.Dense(2, activity_regularizer="l2")(x), "regularizers"),
         (folded, "first axis"),
+        (adapted, "adapted to data"),
     ],
 )
 def test_a_model_that_clipping_cannot_bound_is_refused(middle, message):
     """Privacy rule 1."""
     inputs = [layers.Input((width,)) for width in SCHEMA.widths]
     hidden = middle(layers.Dense(4)(layers.Concatenate()(inputs)))
-    model = tf.keras.Model(inputs, layers.Dense(1)(hidden))
+    model = tf.keras.Model(inputs, layers.Dense(1, kernel_initializer="zeros")(hidden))
     with pytest.raises(dpads.InputError, match=message):
         dpads.DPSGD(model, 1.0, schema=SCHEMA).fit(FRAME)
 
@@ -45,6 +52,11 @@ def test_a_model_that_clipping_cannot_bound_is_refused(middle, message):
 class Stopper(callbacks.Callback):
     def on_epoch_end(self, epoch, logs):
         self.model.stop_training = True
+
+
+class Nudger(callbacks.Callback):
+    def on_train_batch_end(self, batch, logs):
+        self.model.bias.embeddings.assign_add([[logs["loss"]]])
 
 
 class Restorer(callbacks.Callback):
@@ -62,6 +74,7 @@ class Restorer(callbacks.Callback):
         callbacks.ModelCheckpoint("x", save_best_only=True),
         Stopper(),
         Restorer(),
+        Nudger(),
     ],
 )
 def test_a_callback_cannot_choose_the_release(callback):
@@ -74,6 +87,23 @@ def test_without_privacy_a_callback_may_stop_training():
     run = dpads.NonPrivate(dpads.FactorizationMachine(SCHEMA)).fit(FRAME, callbacks=[Stopper()])
     assert len(run.history) == 1
     assert run.privacy.epsilon is None
+
+
+def test_an_interrupted_run_counts_as_training():
+    model = dpads.FactorizationMachine(SCHEMA)
+    with pytest.raises(ZeroDivisionError):
+        dpads.NonPrivate(model).fit(
+            FRAME, callbacks=[callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)]
+        )
+    with pytest.raises(dpads.InputError, match="trained before"):
+        dpads.DPSGD(model, 1.0).fit(FRAME)
+
+
+def test_a_probability_is_not_mistaken_for_a_logit():
+    inputs = [layers.Input((width,)) for width in SCHEMA.widths]
+    output = tf.clip_by_value(layers.Dense(1, "sigmoid")(inputs[0]), 1e-7, 1 - 1e-7)
+    with pytest.raises(dpads.InputError, match="one logit, or one sigmoid"):
+        dpads.NonPrivate(tf.keras.Model(inputs, output), schema=SCHEMA).fit(FRAME)
 
 
 def test_a_trained_model_gets_no_second_statement(tmp_path):

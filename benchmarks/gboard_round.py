@@ -1,0 +1,96 @@
+"""Rounds of the 2.4M-parameter LSTM: speed beside stock TFF, and memory. The text is synthetic.
+
+Each device has one batch of 16 sentences of 20 tokens, with no padding to skip. Both sides run
+tree-aggregation DP-FTRL with the same Keras model, data and learning rates.
+"""
+
+from benchmarks.timing import machine, print_table  # isort: skip
+
+import multiprocessing
+import resource
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import click
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from dpads import federated as fed
+
+DEVICES, SENTENCES, NOISE = 1000, 16, 0.02
+TOKENS = (np.random.default_rng(0).zipf(1.2, (DEVICES * SENTENCES, 21)) % 9996 + 4).astype(np.int32)
+
+
+def server() -> object:
+    return tff.learning.optimizers.build_sgdm(1.0, momentum=0.9)
+
+
+def dpads_run(runtime: str, rounds: int, cohort: int) -> list[dict[str, float]]:
+    run = fed.Rounds(
+        fed.NextWordTask(fed.NextWordLSTM.preset("2.4m")),
+        fed.Population(TOKENS, [SENTENCES] * DEVICES),
+        fed.RoundPlan.create(DEVICES, rounds, cohort, noise_multiplier=NOISE),
+        client=fed.LocalSGD(0.1),
+        server=server(),
+    )
+    peak = lambda: {"MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}  # noqa: E731
+    return fed.simulate(run, runtime=runtime, evaluate=peak, evaluate_every=1, verbose=False).rounds
+
+
+def stock_seconds(rounds: int, cohort: int) -> list[float]:
+    def dataset(device: int) -> tf.data.Dataset:
+        own = TOKENS[device * SENTENCES :][:SENTENCES]
+        return tf.data.Dataset.from_tensors((own[:, :-1], own[:, 1:]))
+
+    def model_fn() -> object:
+        tokens = tf.keras.Input((20,), dtype="int32")
+        model = tf.keras.Model(tokens, fed.NextWordLSTM.preset("2.4m")(tokens))
+        loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        return tff.learning.models.from_keras_model(model, loss, dataset(0).element_spec)
+
+    specs = [tf.TensorSpec(weight.shape) for weight in model_fn().trainable_variables]
+    tree = tff.aggregators.DifferentiallyPrivateFactory.tree_aggregation(NOISE, cohort, 1.0, specs)
+    process = tff.learning.algorithms.build_unweighted_fed_avg(
+        model_fn, tff.learning.optimizers.build_sgdm(0.1), server(), model_aggregator=tree
+    )
+    seconds = []
+    with fed.tff_runtime():
+        state = process.initialize()
+        for index in range(rounds):
+            data, start = [dataset(index * cohort + i) for i in range(cohort)], time.perf_counter()
+            state = process.next(state, data).state
+            seconds.append(time.perf_counter() - start)
+    return seconds
+
+
+def apart(function: object, *arguments: object) -> list:
+    """Runs in a new process, which has its own peak of memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+@click.command(help=__doc__)
+@click.argument("what", type=click.Choice(["speed", "memory"]))
+def main(what: str) -> None:
+    print(machine(), "\n")
+    if what == "speed":
+        seconds = {"stock TFF": stock_seconds(7, 20)}
+        for runtime in ("local", "tff"):
+            seconds[f"dpads, --runtime {runtime}"] = [
+                r["seconds"] for r in dpads_run(runtime, 7, 20)
+            ]
+        rates = {name: 20 / statistics.median(times[1:]) for name, times in seconds.items()}
+        rows = [[name, f"{r:.1f}", f"{r / rates['stock TFF']:.1f}x"] for name, r in rates.items()]
+        print_table(["20 devices a round", "devices a second", "against stock TFF"], rows)
+        return
+    long, wide = apart(dpads_run, "local", 200, 20), apart(dpads_run, "local", 2, 500)
+    rows = [[20, number, f"{long[number - 1]['MB']:,.0f}"] for number in (2, 20, 100, 200)]
+    print_table(
+        ["devices a round", "rounds", "peak MB"], [*rows, [500, 2, f"{wide[-1]['MB']:,.0f}"]]
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,225 @@
+"""`dpads federated`: the options and the steps that all federated tasks share."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dpads.commands import options
+from dpads.commands.output import emit, saved, table
+
+if TYPE_CHECKING:
+    from dpads.federated import Population, Task
+    from dpads.privacy.round_plan import RoundPlan
+    from dpads.privacy.statement import Statement
+
+log = logging.getLogger(__name__)
+
+
+@click.group()
+def federated() -> None:
+    """Simulate private federated training."""
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """A task's own defaults for the shared options."""
+
+    rounds: int
+    clients_per_round: int
+    mechanism: str
+    client_learning_rate: float
+    server_optimizer: str
+    server_learning_rate: float
+    clip_norm: float
+    local_epochs: int = 1
+    local_batch_size: int = 16
+    max_examples: int = 256
+    epsilon: float | None = None
+    delta: float | None = None
+
+    def options(self) -> Callable[[Any], Any]:
+        def option(flag: str, kind: Any, help: str = "") -> Callable[[Any], Any]:
+            default = getattr(self, flag[2:].replace("-", "_"))
+            return click.option(flag, type=kind, default=default, show_default=True, help=help)
+
+        def shown(value: object, otherwise: str) -> str:
+            return f"[default: {value}]" if value else otherwise
+
+        mechanisms = click.Choice(["tree", "blt", "blt-fitted", "gaussian", "none"])
+        return options.stack(
+            click.option(
+                "--out", type=options.PATH, required=True, help="A new folder for the run."
+            ),
+            option("--rounds", int),
+            option("--clients-per-round", int, "The report goal."),
+            option("--mechanism", mechanisms, "gaussian is DP-FedAvg; none is not private."),
+            click.option("--epsilon", type=float, help=shown(self.epsilon, "The budget.")),
+            click.option("--noise-multiplier", type=float, help="In place of --epsilon."),
+            click.option("--delta", type=float, help=shown(self.delta, "[default: by devices]")),
+            click.option(
+                "--imitate-cohort", type=int, help="Scale the noise down from this cohort."
+            ),
+            click.option("--clip-norm", type=float, help=shown(self.clip_norm, "")),
+            click.option("--adaptive-clip", is_flag=True, help="Follow the updates' median norm."),
+            click.option("--estimate-clip", type=int, metavar="ROUNDS", help="Adapt, then fix it."),
+            click.option(
+                "--restarts", type=options.Numbers(int), help="Restart after these rounds."
+            ),
+            click.option("--secure-sum-bits", type=int, help="Sum as secure aggregation does."),
+            click.option(
+                "--sampling",
+                type=click.Choice(["timer", "poisson"]),
+                help="[default: by mechanism]",
+            ),
+            click.option("--min-separation", type=int, help="[default: the largest that fits]"),
+            click.option("--max-participation", type=int, help="[default: all that it allows]"),
+            click.option(
+                "--availability", default=1.0, help="The chance that a device is reached."
+            ),
+            click.option("--dropout", default=0.0, help="The chance that it then fails to report."),
+            click.option(
+                "--population", type=int, help="A public count to base Poisson's rate on."
+            ),
+            option("--client-learning-rate", float),
+            option("--local-epochs", int),
+            option("--local-batch-size", int),
+            option("--max-examples", int, "Of one device in one round."),
+            option("--server-optimizer", click.Choice(["sgd", "adamw"])),
+            option("--server-learning-rate", float),
+            click.option("--server-momentum", default=0.9, show_default=True),
+            click.option("--init-from", type=options.PATH, help="Start from this run's model."),
+            click.option(
+                "--eval-every",
+                type=click.IntRange(0),
+                default=0,
+                metavar="ROUNDS",
+                help="Add metrics to rounds.csv.",
+            ),
+            click.option(
+                "--runtime",
+                type=click.Choice(["local", "tff"]),
+                default="local",
+                show_default=True,
+                help="tff opens a port on every interface.",
+            ),
+            click.option("--resume", is_flag=True, help="Go on from the last checkpoint in --out."),
+            options.seed,
+            options.config,
+            options.as_json,
+        )
+
+
+class Job:
+    """One federated run from the command line. `settings` are the values of the shared options."""
+
+    def __init__(self, defaults: Defaults, settings: dict[str, Any]) -> None:
+        from dpads.runs.checkpoint import is_checkpointed, require_openable
+
+        self.defaults, self.settings = defaults, settings
+        self.out: Path = settings["out"]
+        require_openable(self.out, settings["resume"])
+        self.continues = is_checkpointed(self.out)
+        given = settings["epsilon"] is not None or settings["noise_multiplier"] is not None
+        if settings["mechanism"] == "none":
+            options.refuse_unused({"delta": settings["delta"]}, "--mechanism none")
+        else:
+            if settings["delta"] is None:
+                settings["delta"] = defaults.delta
+            if not given:
+                settings["epsilon"] = defaults.epsilon
+            options.require_one(
+                epsilon=settings["epsilon"], noise_multiplier=settings["noise_multiplier"]
+            )
+        import dpads.federated  # noqa: F401  (Says how to install TFF before any slow work.)
+
+    def plan(self, devices: int) -> "RoundPlan":
+        from dpads.privacy.participation import Poisson
+        from dpads.privacy.round_plan import AdaptiveClip, RoundPlan
+
+        given = self.settings
+        adapts = given["adaptive_clip"] or given["estimate_clip"] is not None
+        clip_norm = given["clip_norm"]
+        if clip_norm is None and not adapts and given["mechanism"] != "none":
+            clip_norm = self.defaults.clip_norm
+        plan = RoundPlan.create(
+            devices if given["population"] is None else given["population"],
+            clip_norm=clip_norm,
+            adaptive_clip=AdaptiveClip(given["estimate_clip"]) if adapts else None,
+            **{name: given[name] for name in _PLAN_OPTIONS},
+        )
+        if not isinstance(plan.participation, Poisson):
+            options.refuse_unused({"population": given["population"]}, "the timer")
+        elif given["population"] is None and plan.strategy:
+            log.warning(
+                "The sampling rate in the statement reveals the number of devices. To keep that "
+                "private too, give a published figure as --population."
+            )
+        return plan
+
+    def run(
+        self,
+        task: "Task",
+        population: "Population",
+        plan: "RoundPlan",
+        *,
+        evaluate: Callable[[], dict[str, Any]] | None,
+        release: Callable[["Statement", dict[str, Any]], Any],
+        identity: Mapping[str, str],
+        assumptions: Sequence[str] = (),
+        baselines: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Trains, evaluates, writes what `release` makes of the statement, and prints."""
+        from dpads import federated as fed
+        from dpads.files import write_json
+        from dpads.runs.provenance import inherited
+
+        given = self.settings
+        work = fed.LocalWork(
+            given["local_epochs"], given["local_batch_size"], given["max_examples"]
+        )
+        rounds = fed.Rounds(
+            task,
+            population,
+            plan,
+            client=fed.LocalSGD(given["client_learning_rate"]),
+            server=fed.server_optimizer(
+                given["server_optimizer"], given["server_learning_rate"], given["server_momentum"]
+            ),
+            work=work,
+            seed=given["seed"],
+        )
+        parent, not_covered = inherited(given["init_from"])
+        with fed.open_run(self.out, given["resume"], {**identity, "first weights": parent}) as run:
+            history = fed.simulate(
+                rounds,
+                runtime=given["runtime"],
+                evaluate=evaluate,
+                evaluate_every=given["eval_every"],
+                run=run,
+            )
+            metrics = {**evaluate(), **(baselines or {})} if evaluate else None
+            figures = {"clients_per_second": history.clients_per_second}
+            if plan.adaptive_clip:
+                figures["clip_norm"] = history.rounds[-1]["clip_norm"]
+            write_json(self.out / "private" / "figures.json", {"metrics": metrics, **figures})
+            privacy = rounds.statement(assumptions, not_covered)
+            release(privacy, rounds.settings()).write_release(self.out)
+        result = {"run": str(self.out), "metrics": metrics, "privacy": privacy.to_dict(), **figures}
+        emit(
+            given["as_json"],
+            result,
+            privacy,
+            table({**(metrics or {}), **figures}),
+            saved(self.out, privacy),
+        )
+
+
+_PLAN_OPTIONS = (
+    "rounds", "clients_per_round", "mechanism", "epsilon", "noise_multiplier", "delta", "restarts",
+    "sampling", "min_separation", "max_participation", "availability", "dropout", "secure_sum_bits",
+    "imitate_cohort",
+)  # fmt: skip

@@ -1,0 +1,41 @@
+"""Private federated training, in this process or on TensorFlow Federated."""
+
+from dpads.federated.libraries import tff  # noqa: F401  (First, to explain its absence.)
+
+# isort: split
+from dpads.data.text import Vocabulary, read_public_text, read_user_text
+from dpads.federated.clients import LocalSGD, LocalWork
+from dpads.federated.gboard import NextWordTask
+from dpads.federated.population import Population
+from dpads.federated.process import PrivateMean, learning_process
+from dpads.federated.rounds import Rounds
+from dpads.federated.servers import server_optimizer
+from dpads.federated.simulation import simulate
+from dpads.federated.task import Task
+from dpads.federated.worker import tff_runtime
+from dpads.models.next_word import NextWordLSTM
+from dpads.privacy.blt import Blt
+from dpads.privacy.round_plan import AdaptiveClip, RoundPlan
+from dpads.runs.checkpoint import open_run
+
+__all__ = [
+    "AdaptiveClip",
+    "Blt",
+    "LocalSGD",
+    "LocalWork",
+    "NextWordLSTM",
+    "NextWordTask",
+    "Population",
+    "PrivateMean",
+    "RoundPlan",
+    "Rounds",
+    "Task",
+    "Vocabulary",
+    "learning_process",
+    "open_run",
+    "read_public_text",
+    "read_user_text",
+    "server_optimizer",
+    "simulate",
+    "tff_runtime",
+]

@@ -1,0 +1,116 @@
+"""What one device does in a round. A client update is written for one device, in TensorFlow ops."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import tensorflow as tf
+
+from dpads.errors import require_count, require_positive
+from dpads.federated.task import Task
+
+Weights = list[tf.Tensor]
+S = TypeVar("S")
+_MOST_UNROLLED = 4
+
+
+@dataclass(frozen=True)
+class LocalWork:
+    """How much a device trains. With more than `max_examples`, it draws that many each round."""
+
+    epochs: int = 1
+    batch_size: int = 16
+    max_examples: int = 256
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            require_count(name, value)
+
+
+@dataclass(frozen=True)
+class Batch:
+    task: Task
+    examples: Any
+    mask: tf.Tensor
+
+    def loss_and_gradients(self, weights: Weights) -> tuple[tf.Tensor, Weights]:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(weights)
+            loss = self.task.loss_at(weights, self.examples, self.mask)
+        gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
+        return loss, [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+
+@dataclass(frozen=True)
+class Device:
+    """One device's `size` examples, padded to `capacity` when it runs beside larger ones."""
+
+    task: Task
+    work: LocalWork
+    examples: Any
+    size: tf.Tensor
+    capacity: tf.Tensor
+    padded: bool
+
+    def train(
+        self, step: Callable[[S, Batch], tuple[S, tf.Tensor]], state: S
+    ) -> tuple[S, tf.Tensor]:
+        """Applies `step(state, batch) -> (state, loss)` through the local epochs.
+
+        Returns the last state and the mean loss.
+        """
+        epochs, width = self.work.epochs, self.work.batch_size
+        if self.work.max_examples <= width and epochs <= _MOST_UNROLLED:
+            batch, losses = self._batch(0), []
+            for _ in range(epochs):
+                state, loss = step(state, batch)
+                losses.append(loss)
+            return state, tf.add_n(losses) / epochs
+
+        per_epoch = (self.capacity + width - 1) // width
+
+        def body(index: tf.Tensor, state: S, total: tf.Tensor) -> tuple[tf.Tensor, S, tf.Tensor]:
+            start = index % per_epoch * width
+            new, loss = step(state, self._batch(start))
+            if self.padded:  # A batch of padding alone is no step.
+                new = tf.nest.map_structure(
+                    lambda a, b: tf.where(start < self.size, a, b), new, state
+                )
+            return index + 1, new, total + loss
+
+        _, state, total = tf.while_loop(
+            lambda index, *_: index < epochs * per_epoch,
+            body,
+            (0, state, 0.0),
+            parallel_iterations=1,
+        )
+        return state, total / tf.cast(epochs * ((self.size + width - 1) // width), tf.float32)
+
+    def _batch(self, start: tf.Tensor | int) -> Batch:
+        rows = tf.range(start, tf.minimum(start + self.work.batch_size, self.capacity))
+        examples = tf.nest.map_structure(lambda array: tf.gather(array, rows), self.examples)
+        return Batch(self.task, examples, tf.cast(rows < self.size, tf.float32))
+
+
+class ClientUpdate(Protocol):
+    def __call__(self, weights: Weights, device: Device) -> tuple[Weights, tf.Tensor]:
+        """The device's weights after training from the server's, and its loss."""
+
+
+@dataclass(frozen=True)
+class LocalSGD:
+    """Federated averaging's client."""
+
+    learning_rate: float
+
+    def __post_init__(self) -> None:
+        require_positive("The client's learning rate", self.learning_rate)
+
+    def __call__(self, weights: Weights, device: Device) -> tuple[Weights, tf.Tensor]:
+        def step(weights: Weights, batch: Batch) -> tuple[Weights, tf.Tensor]:
+            loss, gradients = batch.loss_and_gradients(weights)
+            return [
+                w - self.learning_rate * g for w, g in zip(weights, gradients, strict=True)
+            ], loss
+
+        return device.train(step, weights)

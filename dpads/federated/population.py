@@ -1,0 +1,94 @@
+"""Devices and their examples, and the packs in which a round hands them out."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dpads.data.table import digest_of
+from dpads.errors import InputError
+
+Pack = OrderedDict[str, Any]
+
+
+class Population:
+    """All devices' examples, one device after another. A device may have none.
+
+    Args:
+        examples: arrays in any nesting, with one entry for each example on their first axis.
+        sizes: each device's number of examples.
+    """
+
+    def __init__(self, examples: Any, sizes: Sequence[int] | np.ndarray) -> None:
+        self.examples = tf.nest.map_structure(_as_array, examples)
+        self.sizes = np.asarray(sizes, np.int64)
+        self._arrays = tf.nest.flatten(self.examples)
+        self._starts = np.cumsum(self.sizes) - self.sizes
+        if (self.sizes < 0).any() or any(len(a) != self.sizes.sum() for a in self._arrays):
+            raise InputError("The devices' sizes do not add up to the number of examples.")
+
+    @classmethod
+    def by_device(cls, examples: Any, devices: np.ndarray) -> "Population":
+        """Groups `examples` by the id beside each; the devices are in the order of their ids."""
+        order = np.argsort(devices, kind="stable")
+        sizes = np.unique(devices, return_counts=True)[1]
+        return cls(tf.nest.map_structure(lambda array: np.asarray(array)[order], examples), sizes)
+
+    @classmethod
+    def from_client_data(cls, client_data: Any) -> "Population":
+        """Reads TFF's `ClientData`, whose elements must be single examples of one shape."""
+        batches, sizes = [], []
+        for client in client_data.client_ids:
+            dataset = client_data.create_tf_dataset_for_client(client)
+            try:
+                own = list(dataset.batch(4096).as_numpy_iterator())
+            except tf.errors.InvalidArgumentError:
+                raise InputError(f"Client {client}'s examples differ in shape. Pad them.") from None
+            sizes.append(sum(len(tf.nest.flatten(batch)[0]) for batch in own))
+            batches += own
+        if not batches:
+            raise InputError("The ClientData has no examples.")
+        return cls(tf.nest.map_structure(lambda *parts: np.concatenate(parts), *batches), sizes)
+
+    def __len__(self) -> int:
+        return self.sizes.size
+
+    @property
+    def pack_spec(self) -> Pack:
+        arrays = [tf.TensorSpec((None, *array.shape[1:]), array.dtype) for array in self._arrays]
+        return OrderedDict(examples=arrays, sizes=tf.TensorSpec([None], tf.int32))
+
+    def digest(self) -> str:
+        return digest_of([self.sizes, *self._arrays])
+
+    def packs(
+        self, cohort: np.ndarray, count: int, max_examples: int, rng: np.random.Generator
+    ) -> list[Pack]:
+        """Deals a cohort into `count` packs of about equal work, each in the order of size.
+
+        A device's examples are shuffled and cut to `max_examples`. One that has none would send
+        zeros, so it is left out.
+        """
+        cohort = cohort[self.sizes[cohort] > 0]
+        cohort = cohort[np.argsort(self.sizes[cohort], kind="stable")]
+        return [self._pack(cohort[index::count], max_examples, rng) for index in range(count)]
+
+    def _pack(self, devices: np.ndarray, max_examples: int, rng: np.random.Generator) -> Pack:
+        sizes = self.sizes[devices]
+        owners = np.repeat(np.arange(devices.size), sizes)
+        places = np.arange(owners.size) - (np.cumsum(sizes) - sizes)[owners]
+        rows = self._starts[devices][owners] + places
+        rows = rows[np.lexsort((rng.random(owners.size), owners))][places < max_examples]
+        return OrderedDict(
+            examples=[array.take(rows, axis=0) for array in self._arrays],
+            sizes=np.minimum(sizes, max_examples).astype(np.int32),
+        )
+
+
+def _as_array(values: Any) -> np.ndarray:
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"Examples must be numbers, not {array.dtype}. Encode them first.")
+    return array.astype(np.float32) if array.dtype == np.float64 else array

@@ -1,0 +1,217 @@
+"""A federated round, written once as TensorFlow functions that both runtimes call."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, is_dataclass, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from dpads.errors import InputError
+from dpads.federated import chacha
+from dpads.federated.clients import ClientUpdate, Device, LocalWork
+from dpads.federated.mechanism import Mechanism, Tensors, flatten, unflatten
+from dpads.federated.population import Pack, Population
+from dpads.federated.task import Task
+from dpads.privacy.randomness import Key
+from dpads.privacy.round_plan import RoundPlan
+from dpads.privacy.round_statement import federated_statement
+from dpads.privacy.statement import Statement
+from dpads.runs.provenance import is_trained, model_digest
+
+_CHUNK_FLOATS = 2**20  # Devices run side by side while their weights fit in about this many,
+_LEAST_CHUNK = 16  # unless that is so few that a plain loop is faster.
+
+
+class Graphs(NamedTuple):
+    initialize: Callable[[tf.Tensor, tf.Tensor], Tensors]
+    train_pack: Callable[[tf.Tensor, Tensors, Pack], Tensors]
+    finish: Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
+
+
+class Rounds:
+    """Choose devices, train locally, clip each device, sum, add noise, step the server.
+
+    Args:
+        client: the local training, such as `LocalSGD(0.1)`.
+        server: an optimizer from `tff.learning.optimizers`.
+        seed: makes the run repeatable. The guarantee then rests on the seed staying secret.
+        vectorize: run the devices of a pack side by side; by default, for small models.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        population: Population,
+        plan: RoundPlan,
+        *,
+        client: ClientUpdate,
+        server: Any,
+        work: LocalWork | None = None,
+        seed: int | None = None,
+        vectorize: bool | None = None,
+    ) -> None:
+        self.task, self.population, self.plan = task, population, plan
+        self.client, self.server, self.work = client, server, work or LocalWork()
+        self.seeded, self.key = seed is not None, Key.new(seed)
+        self._claimed = False
+        if not task.model.built:
+            one = tf.nest.map_structure(
+                lambda a: tf.zeros((1, *a.shape[1:]), a.dtype), population.examples
+            )
+            task.batch_loss(one, tf.ones(1))
+        self._weights, self._inherits = task.model.trainable_weights, is_trained(task.model)
+        if not self._weights:
+            raise InputError("The model has no trainable weights.")
+        self.size = sum(weight.shape.num_elements() for weight in self._weights)
+        self.mechanism = Mechanism(plan, self.size)
+        self.pack_count = min(os.cpu_count() or 1, 8, plan.clients_per_round)
+        # Knowing that every device has one batch lets the local loop unroll. It changes no result.
+        largest = max(int(population.sizes.max(initial=1)), 1)
+        self._work = replace(self.work, max_examples=min(self.work.max_examples, largest))
+        self._chunk = max(_CHUNK_FLOATS // self.size, 2)
+        if not (self._chunk >= _LEAST_CHUNK if vectorize is None else vectorize):
+            self._chunk = 1
+
+    def claim(self) -> bool:
+        """True the first time only: one key serves one run."""
+        unclaimed, self._claimed = not self._claimed, True
+        return unclaimed
+
+    def cohorts(self, start: int = 0) -> Iterator[list[Pack]]:
+        """For each round from `start` on, the packs to give to the process's `next`."""
+        key = self.key.derive("schedule", repr(self.plan))
+        schedule = self.plan.participation.cohorts(key, len(self.population))
+        for index, cohort in islice(enumerate(schedule), start, None):
+            rng = self.key.derive("examples", index).generator()
+            yield self.population.packs(cohort, self.pack_count, self.work.max_examples, rng)
+
+    def statement(
+        self, assumptions: Sequence[str] = (), not_covered: Sequence[str] = ()
+    ) -> Statement:
+        if self._inherits and not not_covered:
+            not_covered = ["The first weights, which were trained before this run."]
+        return federated_statement(
+            self.plan, seeded=self.seeded, assumptions=assumptions, not_covered=not_covered
+        )
+
+    def noise_key(self) -> Key:
+        """A seed must not give the same noise to other inputs, where it would cancel."""
+        key = self.key.derive("noise")
+        if self.seeded:
+            weights = model_digest(self.task.model)
+            key = key.derive(
+                repr(self.plan), repr(self.settings()), self.population.digest(), weights
+            )
+        return key
+
+    def settings(self) -> dict[str, Any]:
+        """The public settings that the statement does not already hold."""
+        hparams = self.server.get_hparams(self.server.initialize(tf.TensorSpec(())))
+        client = self.client
+        return {
+            "rounds": self.plan.rounds,
+            "clients_per_round": self.plan.clients_per_round,
+            "trained_parameters": self.size,
+            "client": {
+                "algorithm": getattr(client, "__name__", type(client).__name__),
+                **(asdict(client) if is_dataclass(client) and not isinstance(client, type) else {}),
+                **asdict(self.work),
+            },
+            "server": {
+                "optimizer": type(self.server).__name__.strip("_"),
+                **{name: float(value) for name, value in hparams.items()},
+            },
+        }
+
+    @cached_property
+    def graphs(self) -> Graphs:
+        """The round's three functions, traced once, so that both runtimes run the same graphs."""
+
+        def trace(function: Callable, *specs: Any) -> tuple[Any, Any]:
+            graph = tf.function(function).get_concrete_function(*specs)
+            return graph, tf.nest.map_structure(
+                lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), graph.structured_outputs
+            )
+
+        weights = tf.TensorSpec([self.size])
+        initialize, state = trace(self._initialize, weights, tf.TensorSpec([8], tf.int32))
+        train, reports = trace(
+            self._train_pack, weights, state["mechanism"]["public"], self.population.pack_spec
+        )
+        if train.variables:
+            raise InputError(
+                f"The variable {train.variables[0].name} is not a plain weight of the model's "
+                "layers, so a device cannot have its own copy."
+            )
+        return Graphs(initialize, train, trace(self._finish, state, reports)[0])
+
+    def first_state(self) -> Tensors:
+        return self.graphs.initialize(flatten(self._weights), chacha.key_words(self.noise_key()))
+
+    def assign(self, state: Tensors) -> None:
+        """Puts the server's weights into the Keras model."""
+        for weight, value in zip(self._weights, self.split(state["weights"]), strict=True):
+            weight.assign(value)
+
+    def split(self, weights: tf.Tensor | np.ndarray) -> list[tf.Tensor]:
+        return unflatten(weights, [tf.TensorSpec(weight.shape) for weight in self._weights])
+
+    def _initialize(self, weights: tf.Tensor, key: tf.Tensor) -> Tensors:
+        optimizer = self.server.initialize(tf.TensorSpec([self.size]))
+        return OrderedDict(
+            weights=weights,
+            optimizer=tf.nest.map_structure(tf.convert_to_tensor, optimizer),
+            mechanism=self.mechanism.initialize(key),
+        )
+
+    def _train_pack(self, weights: tf.Tensor, public: Tensors, pack: Pack) -> Tensors:
+        """Trains a pack's devices a chunk at a time, and sums what each one sends."""
+        sizes = pack["sizes"]
+        starts = tf.cumsum(sizes, exclusive=True)
+
+        def add_chunk(first: tf.Tensor, total: Tensors) -> tuple[tf.Tensor, Tensors]:
+            chunk = slice(first, first + self._chunk)
+            updates, losses = self._train_chunk(
+                weights, pack["examples"], starts[chunk], sizes[chunk]
+            )
+            reports = self.mechanism.report(public, updates)
+            reports["loss"] = tf.reduce_sum(tf.where(tf.math.is_finite(losses), losses, 0.0))
+            return first + self._chunk, tf.nest.map_structure(tf.add, total, reports)
+
+        nothing = OrderedDict(**self.mechanism.no_reports(), loss=tf.zeros(()))
+        return tf.while_loop(
+            lambda first, _: first < tf.size(sizes), add_chunk, (0, nothing), parallel_iterations=1
+        )[1]
+
+    def _finish(self, state: Tensors, reports: Tensors) -> tuple[Tensors, Tensors]:
+        """The server's step on the sum of all reports: the next state, and the round's figures."""
+        update, mechanism = self.mechanism.release(state["mechanism"], reports)
+        optimizer, weights = self.server.next(state["optimizer"], state["weights"], update)
+        figures = self.mechanism.figures(state["mechanism"], reports)
+        figures["loss"] = tf.math.divide_no_nan(reports["loss"], reports["devices"])
+        return OrderedDict(weights=weights, optimizer=optimizer, mechanism=mechanism), figures
+
+    def _train_chunk(
+        self, weights: tf.Tensor, arrays: list[tf.Tensor], starts: tf.Tensor, sizes: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        capacity, padded, start = tf.reduce_max(sizes), self._chunk > 1, self.split(weights)
+        # A device is padded with its own last example, so no other's data can reach its update.
+        rows = starts[:, None] + tf.minimum(tf.range(capacity), sizes[:, None] - 1)
+        devices = [tf.gather(array, rows) for array in arrays], sizes
+
+        def train(device: tuple[list[tf.Tensor], tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+            examples = tf.nest.pack_sequence_as(self.population.examples, device[0])
+            trained, loss = self.client(
+                start, Device(self.task, self._work, examples, device[1], capacity, padded)
+            )
+            return weights - flatten(trained), loss
+
+        if padded:
+            return tf.vectorized_map(train, devices, warn=False)
+        update, loss = train(tf.nest.map_structure(lambda array: array[0], devices))
+        return update[None], loss[None]

@@ -1,0 +1,46 @@
+"""The two ways to run a round: in this process, or on TFF's runtime."""
+
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+
+import tensorflow as tf
+
+from dpads.federated.mechanism import Tensors
+from dpads.federated.population import Pack
+from dpads.federated.process import learning_process
+from dpads.federated.rounds import Rounds
+from dpads.federated.worker import tff_runtime
+
+NextRound = Callable[[Tensors, list[Pack]], tuple[Tensors, Tensors]]
+
+
+@contextmanager
+def _local(rounds: Rounds) -> Iterator[NextRound]:
+    """Opens no port. The packs run on threads."""
+    graphs = rounds.graphs
+    add = tf.function(lambda parts: tf.nest.map_structure(lambda *terms: tf.add_n(terms), *parts))
+    with ThreadPoolExecutor(rounds.pack_count) as pool:
+
+        def next_round(state: Tensors, packs: list[Pack]) -> tuple[Tensors, Tensors]:
+            sent = functools.partial(
+                graphs.train_pack, state["weights"], state["mechanism"]["public"]
+            )
+            reports = list(pool.map(sent, tf.nest.map_structure(tf.constant, packs)))
+            return graphs.finish(state, add(reports))
+
+        yield next_round
+
+
+@contextmanager
+def _on_tff(rounds: Rounds) -> Iterator[NextRound]:
+    process = learning_process(rounds)
+    with tff_runtime():
+        yield process.next
+
+
+RUNTIMES: dict[str, Callable[[Rounds], AbstractContextManager[NextRound]]] = {
+    "local": _local,
+    "tff": _on_tff,
+}

@@ -1,0 +1,100 @@
+"""Runs all rounds of a plan, with checkpoints and a figure for each round."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dpads.errors import InputError, require_choice
+from dpads.federated.rounds import Rounds
+from dpads.federated.runtimes import RUNTIMES
+from dpads.privacy.randomness import Key
+from dpads.progress import progress_bar
+from dpads.runs.checkpoint import Checkpoint, OpenRun
+from dpads.runs.provenance import mark_trained
+
+_SECONDS_BETWEEN_CHECKPOINTS = 30.0
+
+
+@dataclass(frozen=True)
+class History:
+    """Figures from raw data, which are not private.
+
+    Attributes:
+        clients_per_second: over the rounds of this call, without compilation and evaluation.
+    """
+
+    rounds: list[dict[str, float]]
+    clients_per_second: float | None
+
+
+def simulate(
+    rounds: Rounds,
+    *,
+    runtime: str = "local",
+    evaluate: Callable[[], Mapping[str, Any]] | None = None,
+    evaluate_every: int = 0,
+    run: OpenRun | None = None,
+    verbose: bool = True,
+) -> History:
+    """Trains `rounds.task.model` in place.
+
+    Args:
+        runtime: "local" opens no port; "tff" runs the same functions on TFF's worker.
+        evaluate: scores the model after every `evaluate_every` rounds, and after the last.
+        run: a folder to keep checkpoints in. If it has one, the run goes on from there.
+    """
+    require_choice("runtime", runtime, RUNTIMES)
+    state, history = rounds.first_state(), []
+    identity = _identity(rounds) if run else {}
+    if run and (saved := run.load(identity)):
+        rounds.key, history = Key(saved.secret), saved.history
+        state = tf.nest.pack_sequence_as(state, list(map(tf.constant, saved.arrays)))
+    elif not rounds.claim():
+        raise InputError("These rounds have run, and their noise must not be used again.")
+
+    def save() -> None:
+        if run:
+            arrays = list(map(np.asarray, tf.nest.flatten(state)))
+            run.save(Checkpoint(identity, rounds.key.secret, arrays, history))
+
+    save()
+    first, last, saved_at = len(history), rounds.plan.rounds, time.monotonic()
+    mark_trained(rounds.task.model)
+    with (
+        RUNTIMES[runtime](rounds) as next_round,
+        progress_bar("rounds", last, verbose, first) as advance,
+    ):
+        started = time.perf_counter()
+        for number, packs in enumerate(rounds.cohorts(first), first + 1):
+            state, figures = next_round(state, packs)
+            row = {"round": number, **{name: float(value) for name, value in figures.items()}}
+            row["seconds"] = time.perf_counter() - started
+            if evaluate and evaluate_every and (number % evaluate_every == 0 or number == last):
+                rounds.assign(state)
+                row.update(evaluate())
+            history.append(row)
+            if number == last or time.monotonic() - saved_at >= _SECONDS_BETWEEN_CHECKPOINTS:
+                save()
+                saved_at = time.monotonic()
+            advance()
+            started = time.perf_counter()
+    if not np.isfinite(state["weights"]).all():
+        raise InputError("Training diverged: the weights are not finite. Lower the learning rates.")
+    rounds.assign(state)
+    timed = history[first + 1 :] or history[first:]  # The first round includes compilation.
+    seconds = sum(row["seconds"] for row in timed)
+    return History(history, sum(row["devices"] for row in timed) / seconds if timed else None)
+
+
+def _identity(rounds: Rounds) -> dict[str, str]:
+    """What a resumed run must share with the run that it continues."""
+    return {
+        "data": rounds.population.digest(),
+        "privacy settings": repr(rounds.plan),
+        "training settings": repr(rounds.settings()),
+        "seed": rounds.key.derive("check").secret.hex() if rounds.seeded else "",
+    }

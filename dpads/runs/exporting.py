@@ -1,0 +1,41 @@
+"""Writes a model that runs without dpads."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from dpads.errors import InputError, require_choice
+from dpads.files import require_unused, staged, write_json
+from dpads.privacy.statement import Statement
+
+FORMATS = ("saved-model", "tflite")
+
+
+def export_function(
+    path: Path,
+    format: str,
+    function: Any,
+    privacy: Statement,
+    others: Mapping[str, Any] | None = None,
+) -> None:
+    """Exports a concrete function. A SavedModel also gets the signatures in `others`."""
+    require_choice("format", format, FORMATS)
+    require_unused(path)
+    module = tf.Module()
+    module.weights = list(function.variables)
+    with staged(path) as draft:
+        if format == "tflite":
+            draft.write_bytes(_to_lite(function, module))
+        else:
+            tf.saved_model.save(module, str(draft), {"serving_default": function, **(others or {})})
+            (draft / "assets.extra").mkdir()
+            write_json(draft / "assets.extra" / "privacy.json", privacy.to_dict())
+
+
+def _to_lite(function: Any, module: tf.Module) -> bytes:
+    try:
+        return tf.lite.TFLiteConverter.from_concrete_functions([function], module).convert()
+    except Exception as error:  # The converter's own error type is not public.
+        raise InputError(f"TensorFlow Lite cannot run this model: {str(error)[-300:]}") from None

@@ -1,0 +1,150 @@
+"""A trained keyboard model with its vocabulary and its privacy statement."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from scipy import special
+
+from dpads.data import text
+from dpads.data.text import END, START, UNKNOWN, Vocabulary
+from dpads.errors import InputError, require_count
+from dpads.models import storage
+from dpads.models.next_word import NextWordLSTM, State, cross_entropy
+from dpads.privacy.statement import Statement
+from dpads.runs import folder
+from dpads.runs.exporting import export_function
+
+TASK = "gboard"
+_BATCH_SENTENCES = 128
+
+
+@dataclass
+class LanguageModel:
+    """What `dpads.load` returns for a run of `dpads federated gboard`."""
+
+    model: NextWordLSTM
+    vocabulary: Vocabulary
+    privacy: Statement
+    settings: dict[str, Any]
+
+    def suggest(self, typed: str, count: int = 3, prefix: str = "") -> list[tuple[str, float]]:
+        """The likeliest next words that start with `prefix`, each with its probability."""
+        require_count("count", count)
+        probabilities = np.exp(self._read(text.last_sentence(typed))[0])
+        tokens, prefix = self.vocabulary.tokens, "".join(text.words_of(prefix))
+        ranked = (i for i in np.argsort(-probabilities) if i > END and tokens[i].startswith(prefix))
+        return [
+            (tokens[i], float(probabilities[i])) for i, _ in zip(ranked, range(count), strict=False)
+        ]
+
+    def complete(self, typed: str, max_words: int = 5) -> str:
+        """Goes on with the likeliest word until the sentence is likeliest to end."""
+        require_count("max_words", max_words)
+        scores, state = self._read(text.last_sentence(typed))
+        words: list[str] = []
+        while len(words) < max_words and (token := END + int(scores[END:].argmax())) != END:
+            words.append(self.vocabulary.tokens[token])
+            scores, state = self._step(token, state)
+        return " ".join(words)
+
+    def rescore(self, typed: str, candidates: Sequence[str]) -> list[tuple[str, float]]:
+        """The candidate continuations with their log probabilities, the best first.
+
+        An unknown word gets one vocabulary's worth less than the unknown token, which stands for
+        all such words together.
+        """
+        context, scored = self._read(text.last_sentence(typed)), []
+        for candidate in candidates:
+            if not (words := text.words_of(candidate)):
+                raise InputError(f"The candidate {candidate!r} has no words.")
+            (scores, state), total = context, 0.0
+            for token in self.vocabulary.ids(words):
+                total += float(scores[token]) - (token == UNKNOWN) * math.log(len(self.vocabulary))
+                scores, state = self._step(token, state)
+            scored.append((candidate, total))
+        return sorted(scored, key=lambda pair: -pair[1])
+
+    def evaluate(
+        self, data: Any, user_column: str = "user", text_column: str = "text"
+    ) -> dict[str, Any]:
+        """Accuracy and perplexity on text by user. They come from raw text, without privacy."""
+        users = text.read_user_text(data, self.vocabulary, user_column, text_column)
+        return WordScorer(self.model)(users.sentences)
+
+    def export(self, path: str | PathLike[str], format: str = "tflite") -> None:
+        """Writes one step: (token, memory, output) to (logits, memory, output)."""
+
+        def step(token: tf.Tensor, memory: tf.Tensor, output: tf.Tensor) -> dict[str, tf.Tensor]:
+            logits, (memory, output) = self.model.step(token, (memory, output))
+            return {"logits": logits, "memory": memory, "output": output}
+
+        state = map(tf.TensorSpec.from_tensor, self.model.first_state(1))
+        function = tf.function(step).get_concrete_function(tf.TensorSpec([1], tf.int32), *state)
+        export_function(Path(path), format, function, self.privacy)
+
+    def write_release(self, run: Path) -> None:
+        with folder.new_release(run, TASK, self.settings, self.privacy) as release:
+            words = "".join(f"{token}\n" for token in self.vocabulary.tokens)
+            (release / "vocabulary.txt").write_text(words, encoding="utf-8")
+            storage.save_model(self.model, release)
+
+    @classmethod
+    def from_release(cls, release: folder.Release, model: Any = None) -> "LanguageModel":
+        model = model or storage.load_architecture(release.path)
+        storage.load_weights(model, release.path)
+        tokens = (release.path / "vocabulary.txt").read_text("utf-8", "replace").split()
+        if len(tokens) != getattr(model, "vocabulary_size", None):
+            raise InputError(f"The vocabulary in {release.path} does not fit its model.")
+        return cls(model, Vocabulary(tuple(tokens)), release.privacy, release.settings)
+
+    def _read(self, words: Sequence[str]) -> tuple[np.ndarray, State]:
+        scores, state = self._step(START, self.model.first_state(1))
+        for token in self.vocabulary.ids(words):
+            scores, state = self._step(token, state)
+        return scores, state
+
+    def _step(self, token: int, state: State) -> tuple[np.ndarray, State]:
+        logits, state = self.model.step(tf.constant([token]), state)
+        return special.log_softmax(logits.numpy()[0]), state
+
+
+class WordScorer:
+    """Scores next-word prediction over the vocabulary's words: no padding, ends or unknown words."""
+
+    def __init__(self, model: NextWordLSTM) -> None:
+        @tf.function(input_signature=[tf.TensorSpec((None, text.MAX_TOKENS + 1), tf.int32)])
+        def totals(sentences: tf.Tensor) -> tf.Tensor:
+            logits, targets, _ = model.next_tokens(sentences)
+            right = tf.argmax(logits[:, END + 1 :], 1, tf.int32) + END + 1 == targets
+            losses = cross_entropy(logits, targets)
+            known = tf.cast(targets > END, tf.float32)
+            parts = (
+                known,
+                tf.cast(right, tf.float32),
+                losses * known,
+                tf.cast(targets == UNKNOWN, tf.float32),
+            )
+            return tf.cast(tf.reduce_sum(parts, 1), tf.float64)
+
+        self._totals = totals
+
+    def __call__(self, sentences: np.ndarray) -> dict[str, Any]:
+        starts = range(0, len(sentences), _BATCH_SENTENCES)
+        batches = (
+            self._totals(sentences[start : start + _BATCH_SENTENCES]).numpy() for start in starts
+        )
+        known, right, loss, unknown = sum(batches, np.zeros(4)).tolist()
+        if not known:
+            raise InputError("The evaluation text has no word of the vocabulary.")
+        return {
+            "words": int(known),
+            "accuracy": right / known,
+            "perplexity": math.exp(min(loss / known, 700)),
+            "unknown_share": unknown / (known + unknown),
+        }
