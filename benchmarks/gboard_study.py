@@ -31,7 +31,7 @@ RUNS = {
 @click.command(help=__doc__)
 @click.argument("posts")
 @click.argument("public_text")
-@click.option("--rounds", default=400, show_default=True)
+@click.option("--rounds", default=300, show_default=True)
 @click.option("--clients-per-round", default=50, show_default=True)
 @click.option("--plot", type=Path, default="docs/images/gboard.png", show_default=True)
 def main(posts: str, public_text: str, rounds: int, clients_per_round: int, plot: Path) -> None:

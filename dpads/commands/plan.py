@@ -71,7 +71,7 @@ def plan(
         result[name] = {**found, "meets_target": found["epsilon"] <= epsilon}
         if found["epsilon"] > epsilon:
             log.warning(
-                f"{name} cannot reach epsilon {epsilon:g}; its closest settings are shown. It needs "
-                "more devices, fewer rounds, or a model that bears more noise."
+                f"{name} cannot reach epsilon {epsilon:g}; its closest settings are shown. "
+                "It needs more devices, fewer rounds, or a model that bears more noise."
             )
     emit(as_json, result, *(f"{name}\n{table(settings)}" for name, settings in result.items()))

@@ -15,7 +15,7 @@ Tensors = OrderedDict[str, Any]
 
 
 class Mechanism:
-    """Works on updates flattened to `size` numbers. Every part of the state is secret but `public`."""
+    """Works on updates flattened to `size` numbers. Only `public` of its state may be sent."""
 
     def __init__(self, plan: RoundPlan, size: int) -> None:
         self.plan, self.size = plan, size
@@ -71,7 +71,9 @@ class Mechanism:
         noise, noise_state = self.noise.next(state["noise"])
         adapting = index < (plan.adaptive_clip.rounds or plan.rounds if plan.adaptive_clip else 0)
         if plan.strategy:
-            multiplier = tf.where(adapting, plan.noise_while_adapting, plan.noise_multiplier)
+            multiplier = tf.where(
+                adapting, float(plan.noise_while_adapting), float(plan.noise_multiplier)
+            )
             total += noise[:-1] * (multiplier * plan.norm_inflation * clip_norm)
 
         # Not `==`, which compares identities in the graphs that TFF builds.

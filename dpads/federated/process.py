@@ -36,7 +36,7 @@ def learning_process(rounds: Rounds) -> Any:
     state_type = first_state.type_signature.result
     pack_type = tff.types.tensorflow_to_type(rounds.population.pack_spec)
     train = _computation(
-        lambda sent, pack: graphs.train_pack(*sent, pack),
+        lambda sent, pack: graphs.train_pack(sent[0], sent[1], pack),
         (state_type.weights, state_type.mechanism.public),
         pack_type,
     )
@@ -71,8 +71,8 @@ def learning_process(rounds: Rounds) -> Any:
 class PrivateMean(tff.aggregators.UnweightedAggregationFactory):
     """A plan's mechanism for stock TFF algorithms, in which one TFF client is one device.
 
-    It divides by the plan's `clients_per_round`, and refuses a round past the plan's last. It cannot
-    see who takes part, so take each round's devices from `cohorts`.
+    It divides by the plan's `clients_per_round`, and refuses a round past the plan's last. It
+    cannot see who takes part, so take each round's devices from `cohorts`.
     """
 
     def __init__(self, plan: RoundPlan, seed: int | None = None) -> None:

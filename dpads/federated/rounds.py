@@ -143,9 +143,9 @@ class Rounds:
         train, reports = trace(
             self._train_pack, weights, state["mechanism"]["public"], self.population.pack_spec
         )
-        if train.variables:
+        if any(captured.dtype == tf.resource for captured in train.captured_inputs):
             raise InputError(
-                f"The variable {train.variables[0].name} is not a plain weight of the model's "
+                "Local training uses a variable or a table that is not a plain weight of the model's "
                 "layers, so a device cannot have its own copy."
             )
         return Graphs(initialize, train, trace(self._finish, state, reports)[0])

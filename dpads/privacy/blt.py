@@ -70,13 +70,16 @@ class Blt:
         period = min_separation + 1
         best = {(0, 0): 0.0}  # By (rounds still to wait, participations so far).
         for length in segments:
-            coefficients, following = self.coefficients(length), {}
+            coefficients = self.coefficients(length)
+            following: dict[tuple[int, int], float] = {}
             for (wait, used), score in best.items():
                 options, total = [(max(wait - length, 0), used, score)], np.zeros(length)
                 turns = range(wait, length, period)[: max_participation - used]
                 for times, start in enumerate(turns, used + 1):
                     total[start:] += coefficients[: length - start]
-                    options.append((max(start + period - length, 0), times, score + total @ total))
+                    options.append(
+                        (max(start + period - length, 0), times, score + float(total @ total))
+                    )
                 for left, times, value in options:
                     following[left, times] = max(value, following.get((left, times), 0.0))
             best = following

@@ -24,9 +24,9 @@ class Deployment:
     rounds: int
     noise_ratio: float
     delta: float
-    availability: float = 1.0
-    rounds_per_day: float = 200.0
-    simulated: Tree | Blt = Tree()
+    availability: float
+    rounds_per_day: float
+    simulated: Tree | Blt
 
     def __post_init__(self) -> None:
         require_count("population", self.population)

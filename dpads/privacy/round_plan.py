@@ -157,12 +157,13 @@ class RoundPlan:
         if (epsilon is None) == (noise_multiplier is None):
             raise InputError("Give either epsilon or noise_multiplier.")
         chosen_delta = choose_delta(delta, population)
-        if noise_multiplier is None:
+        if epsilon is not None:
             if imitate_cohort is not None:
                 raise InputError("An imitation has no budget of its own. Give noise_multiplier.")
             bare = cls(schedule, strategy, 1.0, chosen_delta, 1.0, restarts=tuple(restarts))
             noise = calibrate(lambda z: replace(bare, noise_multiplier=z).event.epsilon, epsilon)
             return plan(noise, chosen_delta)
+        noise_multiplier = float(noise_multiplier or 0)
         if imitate_cohort is None:
             return plan(noise_multiplier, chosen_delta)
         require_count("imitate_cohort", imitate_cohort, least=clients_per_round)
@@ -266,7 +267,8 @@ def _strategy(
     require_choice("mechanism", mechanism, MECHANISMS)
     if mechanism == "blt-fitted" and isinstance(who, Timer):
         return Blt.fitted(segments, who.min_separation, who.max_participation)
-    return {"tree": Tree(), "gaussian": Independent(), "none": None}.get(mechanism, Blt())
+    others: dict[str, Strategy | None] = {"tree": Tree(), "gaussian": Independent(), "none": None}
+    return others.get(mechanism, Blt())
 
 
 def _default_restarts(rounds: int, adaptive: AdaptiveClip | None) -> Sequence[int]:

@@ -72,9 +72,11 @@ def federated_statement(
         phase |= {"count_noise": plan.count_noise, "update_noise": plan.noise_while_adapting}
     if plan.secure_sum_bits:
         phase |= {"secure_sum_bits": plan.secure_sum_bits, "norm_inflation": plan.norm_inflation}
-    imitated = plan.imitated and {
-        **plan.imitated.event.describe(),
-        "clients_per_round": plan.imitated.clients_per_round,
-        "population": plan.imitated.participation.population,
-    }
+    imitated = None
+    if larger := plan.imitated:
+        imitated = {
+            **larger.event.describe(),
+            "clients_per_round": larger.clients_per_round,
+            "population": larger.participation.population,
+        }
     return replace(statement, phases=(phase,), imitated=imitated)

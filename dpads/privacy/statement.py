@@ -18,7 +18,7 @@ SECRET_DRAWS = (
 )
 IDEAL_ARITHMETIC = (
     "The analysis is of exact arithmetic; the implementation uses floating point and a "
-    "cryptographic generator (AES-256-CTR)."
+    "cryptographic generator."
 )
 TUNING = "Tuning: every other run on the same data, and any choice made between runs, costs more."
 EVALUATION = "Evaluation figures and training losses: they come from raw data, without noise."

@@ -28,7 +28,8 @@ class Tree:
     def prefix_variances(self, rounds: int) -> np.ndarray:
         """Of Honaker's estimate of each prefix sum, in units of a node's variance."""
         lengths = np.arange(1, rounds + 1)
-        return sum((lengths >> h & 1) / (2 - 2.0**-h) for h in range(rounds.bit_length()))
+        heights = np.arange(int(rounds).bit_length())
+        return (lengths[:, None] >> heights & 1) @ (1 / (2 - 2.0**-heights))
 
     def describe(self) -> dict[str, Any]:
         return {}

@@ -79,7 +79,7 @@ class OpenRun:
         for name, value in {**self.identity, **identity}.items():
             if header["identity"].get(name) != value:
                 raise InputError(
-                    f"Cannot resume {self.path} with other {name}. Repeat the command that began it."
+                    f"Cannot resume {self.path} with other {name}. Repeat its first command."
                 )
         return Checkpoint(identity, bytes.fromhex(header["secret"]), arrays, header["history"])
 

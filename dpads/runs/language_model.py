@@ -115,7 +115,7 @@ class LanguageModel:
 
 
 class WordScorer:
-    """Scores next-word prediction over the vocabulary's words: no padding, ends or unknown words."""
+    """Scores prediction of the vocabulary's words, without padding, ends or unknown words."""
 
     def __init__(self, model: NextWordLSTM) -> None:
         @tf.function(input_signature=[tf.TensorSpec((None, text.MAX_TOKENS + 1), tf.int32)])

@@ -31,7 +31,8 @@ def inherited(parent: Path | None) -> tuple[str, list[str]]:
     release = Release.open(parent)
     cost = "without privacy"
     if (epsilon := release.privacy.epsilon) is not None:
-        cost = f"at epsilon {round_up(epsilon)} and delta {release.privacy.delta:g} a {release.privacy.unit}"
+        delta, unit = release.privacy.delta, release.privacy.unit
+        cost = f"at epsilon {round_up(epsilon)} and delta {delta:g} for one {unit}"
     sentence = (
         f"The first weights, which come from an earlier run trained {cost}. This guarantee stands "
         "alone only if that run's data is public or from other devices."
@@ -51,9 +52,10 @@ def model_digest(model: tf.keras.Model) -> str:
         return value if isinstance(value, int | float) else getattr(value, "__name__", None)
 
     layers = [
-        (type(layer).__name__, getattr(layer, "trainable", None))
-        + tuple(
-            (k, describe(v)) for k, v in vars(layer).items() if k[0] != "_" and k not in _RUNNING
+        (
+            type(layer).__name__,
+            getattr(layer, "trainable", None),
+            [(k, describe(v)) for k, v in vars(layer).items() if k[0] != "_" and k not in _RUNNING],
         )
         for layer in (model, *model.submodules)
     ]

@@ -1,0 +1,154 @@
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import OrderedDict
+
+import numpy as np
+import psutil
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from dpads import federated as fed
+from tests.federated.helpers import SIZES, X, Y, make_model, make_rounds
+from tests.helpers import assert_noise, flat
+
+SGD = tff.learning.optimizers.build_sgdm
+DEVICES = {
+    f"d{index}": OrderedDict(x=X[end - size : end], y=Y[end - size : end])
+    for index, (size, end) in enumerate(zip(SIZES, np.cumsum(SIZES), strict=True))
+    if size
+}
+CLIENT_DATA = tff.simulation.datasets.TestClientData(DEVICES)
+DATASETS = [
+    CLIENT_DATA.create_tf_dataset_for_client(name).batch(16) for name in CLIENT_DATA.client_ids
+]
+
+
+def stock(units, client_rate, server, aggregator=None):
+    weights = make_model(units).get_weights()
+
+    def model_fn():
+        layers = tf.keras.layers
+        model = tf.keras.Sequential(
+            [layers.Dense(units, "tanh", input_shape=(3,)), layers.Dense(1)]
+        )
+        return tff.learning.models.from_keras_model(
+            model, tf.keras.losses.MeanSquaredError(), DATASETS[0].element_spec
+        )
+
+    process = tff.learning.algorithms.build_unweighted_fed_avg(
+        model_fn, SGD(client_rate), server, model_aggregator=aggregator
+    )
+    return process, tff.learning.models.ModelWeights(weights, [])
+
+
+def test_without_privacy_the_process_equals_tffs_own_fed_avg():
+    theirs, start = stock(4, 0.1, SGD(1.0, 0.5))
+    task = fed.Task(make_model(), tf.keras.losses.MeanSquaredError())
+    plan = fed.RoundPlan.create(11, 3, 11, mechanism="none")
+    population = fed.Population.from_client_data(CLIENT_DATA)
+    rounds = fed.Rounds(task, population, plan, client=fed.LocalSGD(0.1), server=SGD(1.0, 0.5))
+    ours = fed.learning_process(rounds)
+    assert isinstance(ours, tff.learning.templates.LearningProcess)
+    with fed.tff_runtime():
+        state, expected = (p.set_model_weights(p.initialize(), start) for p in (ours, theirs))
+        for packs in rounds.cohorts():
+            state, expected = ours.next(state, packs).state, theirs.next(expected, DATASETS).state
+        found = flat(ours.get_model_weights(state).trainable)
+        np.testing.assert_allclose(
+            found, flat(theirs.get_model_weights(expected).trainable), atol=1e-6
+        )
+        keys = [ours.initialize()["mechanism"]["noise"][0].tolist() for _ in range(2)]
+        assert keys[0] != keys[1]
+        with pytest.raises(Exception, match="exceed its budget"):
+            ours.next(state, packs)
+    assert np.abs(found - flat(start.trainable)).max() > 0.1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"mechanism": "tree", "adaptive_clip": fed.AdaptiveClip(3)},
+        {"mechanism": "blt", "restarts": [2], "secure_sum_bits": 30},
+        {"mechanism": "gaussian"},
+    ],
+    ids=lambda settings: settings["mechanism"],
+)
+def test_both_runtimes_give_the_same_weights(settings):
+    weights = []
+    for runtime in ("local", "tff"):
+        model = make_model()
+        model.layers[1].trainable = False
+        plan = fed.RoundPlan.create(12, 6, 2, noise_multiplier=0.3, **settings)
+        rounds = make_rounds(
+            plan, model, work=fed.LocalWork(2, 3), server=fed.server_optimizer("adamw", 0.01)
+        )
+        fed.simulate(rounds, runtime=runtime, verbose=False)
+        weights.append(flat(model.get_weights()))
+    np.testing.assert_allclose(*weights, atol=1e-5)
+
+
+@pytest.mark.parametrize("mechanism", ["tree", "blt"])
+def test_the_mechanisms_work_inside_stock_fed_avg(mechanism):
+    plan = fed.RoundPlan.create(
+        11, 7, 2, mechanism=mechanism, noise_multiplier=50, clip_norm=0.001, restarts=[3]
+    )
+    aggregator = fed.PrivateMean(plan, seed=0)
+    process, start = stock(2000, 0.1, SGD(1.0), aggregator)
+    with fed.tff_runtime():
+        state = process.set_model_weights(process.initialize(), start)
+        for cohort in aggregator.cohorts():
+            state, metrics = process.next(state, [DATASETS[device] for device in cohort])
+        moved = flat(process.get_model_weights(state).trainable) - flat(start.trainable)
+    assert metrics["aggregator"]["clipped_share"] == 1
+    variances = plan.strategy.prefix_variances(4)
+    assert_noise(moved, 50 * 0.001 / 2 * math.sqrt(variances[2] + variances[3]))
+    assert aggregator.statement().epsilon == plan.event.epsilon
+
+
+def test_the_local_runtime_opens_no_port_and_starts_no_process():
+    me = psutil.Process()
+
+    def opened():
+        return {
+            "ports": [c for c in me.net_connections() if c.status == "LISTEN"],
+            "children": me.children(),
+        }
+
+    before = opened()
+    rounds = make_rounds(fed.RoundPlan.create(12, 1, 2, mechanism="none"))
+    (during,) = fed.simulate(rounds, evaluate=opened, evaluate_every=1).rounds
+    assert (during["ports"], during["children"]) == (before["ports"], before["children"])
+
+
+def workers(parent):
+    return [child for child in parent.children() if child.name() == "worker_binary"]
+
+
+@pytest.mark.parametrize("ending", [ValueError, KeyboardInterrupt])
+def test_no_worker_is_left_after_an_error_or_an_interrupt(ending, caplog):
+    with pytest.raises(ending), fed.tff_runtime():
+        assert workers(psutil.Process())
+        raise ending
+    assert not workers(psutil.Process())
+    assert "every interface" in caplog.text
+
+
+def test_no_worker_outlives_a_killed_parent_or_holds_its_pipe():
+    script = "import dpads.federated as f\nwith f.tff_runtime(): print(1, flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as parent:
+        parent.stdout.readline()
+        (worker,) = workers(psutil.Process(parent.pid))
+        os.kill(parent.pid, signal.SIGKILL)
+        parent.communicate(timeout=20)
+    for _ in range(100):
+        if not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE:
+            return
+        time.sleep(0.05)
+    worker.kill()
+    pytest.fail("The worker is still running.")
