@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dpads.models.ads import FactorizationMachine, TwoTowerMLP
     from dpads.models.tower import Tower
     from dpads.privacy.statement import Statement
+    from dpads.runs.app_model import AppModel
     from dpads.runs.language_model import LanguageModel
     from dpads.runs.loading import load
     from dpads.runs.run import Run
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DPSGD",
+    "AppModel",
     "Column",
     "FactorizationMachine",
     "Hybrid",
@@ -43,6 +45,7 @@ _MODULES = {
     "models.ads": ("FactorizationMachine", "TwoTowerMLP"),
     "models.tower": ("Tower",),
     "privacy.statement": ("Statement",),
+    "runs.app_model": ("AppModel",),
     "runs.language_model": ("LanguageModel",),
     "runs.loading": ("load",),
     "runs.run": ("Run",),

@@ -25,15 +25,15 @@ def main(posts: str, public_text: str, vocabulary_size: int, **privacy: Any) -> 
     public = fed.read_public_text(public_text)
     vocabulary = fed.Vocabulary.from_public(public, vocabulary_size)
     task = fed.NextWordTask(fed.NextWordLSTM.preset("small", len(vocabulary)))
-    task.pretrain(vocabulary.encode(public))
+    fed.train_centrally(task, vocabulary.encode(public))
 
     users = fed.read_user_text(posts, vocabulary)
     devices = fed.Population(users.sentences, users.sizes)
     rounds = fed.Rounds(
         task,
         devices,
-        fed.RoundPlan.create(len(devices), clip_norm=1.0, **privacy),
-        client=fed.LocalSGD(0.5),
+        fed.RoundPlan.create(len(devices), clip_norm=0.5, **privacy),
+        client=fed.LocalSGD(0.25),
         server=tff.learning.optimizers.build_sgdm(1.0, momentum=0.9),
     )
 

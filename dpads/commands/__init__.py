@@ -6,7 +6,18 @@ Each command imports what it needs when it runs, so that `--help` loads nothing 
 import click
 
 from dpads import __version__
-from dpads.commands import account, data, demo, federated, gboard, plan, release, train
+from dpads.commands import (
+    account,
+    apps,
+    data,
+    demo,
+    federated,
+    federated_ads,
+    gboard,
+    plan,
+    release,
+    train,
+)
 from dpads.commands.shell import Shell
 
 __all__ = ["main"]
@@ -22,6 +33,7 @@ for _command in (
     demo.demo,
     data.synth,
     data.inspect,
+    apps.convert,
     train.train,
     release.evaluate,
     release.predict,
@@ -32,3 +44,5 @@ for _command in (
     gboard.text_commands,
 ):
     main.add_command(_command)
+for _command in (gboard.gboard, apps.apps, federated_ads.ads):
+    federated.federated.add_command(_command)

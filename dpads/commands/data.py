@@ -1,6 +1,7 @@
 """`dpads synth` and `dpads inspect`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -10,18 +11,30 @@ from dpads.files import require_unused, staged
 
 
 @click.command()
-@click.argument("name", type=click.Choice(["display-ads", "sponsored-search", "attribution"]))
+@click.argument(
+    "name", type=click.Choice(["display-ads", "sponsored-search", "attribution", "apps"])
+)
 @click.option("--rows", type=int, default=100_000, show_default=True)
 @click.option(
-    "--out", type=options.PATH, required=True, help="A .tsv, .csv (+ .gz) or .parquet file."
+    "--out",
+    type=options.PATH,
+    required=True,
+    help="A .tsv, .csv or .parquet file; for apps, .jsonl or .parquet.",
 )
 @click.option("--seed", type=int, default=0, show_default=True)
+@click.option("--day", type=int, help="For apps: the first day; habits drift over a year.")
+@click.option("--requests-per-user", type=int, help="For apps. [default: 1]")
 @options.as_json
-def synth(name: str, rows: int, out: Path, seed: int, as_json: bool) -> None:
+def synth(name: str, rows: int, out: Path, seed: int, as_json: bool, **more: Any) -> None:
     """Generate synthetic data. Files with different seeds share one hidden model."""
-    from dpads.data.synth.ads import write_log
+    from dpads.data.app_records import write_records
+    from dpads.data.synth import ads, apps
 
-    write_log(name, out, rows, seed)
+    if name == "apps":
+        write_records(out, apps.generate(rows, seed, **options.take(more, *more)))
+    else:
+        options.refuse_unused(more, name)
+        ads.write_log(name, out, rows, seed)
     emit(as_json, {"rows": rows, "out": str(out)}, f"Wrote {rows:,} synthetic rows to {out}.")
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from dpads.commands import options
 from dpads.commands.output import emit, saved, table
 
 if TYPE_CHECKING:
-    from dpads.federated import Population, Task
+    from dpads.federated import Population, Rounds, Task
     from dpads.privacy.round_plan import RoundPlan
     from dpads.privacy.statement import Statement
 
@@ -31,10 +31,10 @@ class Defaults:
     rounds: int
     clients_per_round: int
     mechanism: str
-    client_learning_rate: float
+    client_learning_rate: float | None
     server_optimizer: str
     server_learning_rate: float
-    clip_norm: float
+    clip_norm: float | None
     local_epochs: int = 1
     local_batch_size: int = 16
     max_examples: int = 256
@@ -63,7 +63,9 @@ class Defaults:
             click.option(
                 "--imitate-cohort", type=int, help="Scale the noise down from this cohort."
             ),
-            click.option("--clip-norm", type=float, help=shown(self.clip_norm, "")),
+            click.option(
+                "--clip-norm", type=float, help=shown(self.clip_norm, "[default: by model]")
+            ),
             click.option("--adaptive-clip", is_flag=True, help="Follow the updates' median norm."),
             click.option("--estimate-clip", type=int, metavar="ROUNDS", help="Adapt, then fix it."),
             click.option(
@@ -116,13 +118,20 @@ class Defaults:
 class Job:
     """One federated run from the command line. `settings` are the values of the shared options."""
 
-    def __init__(self, defaults: Defaults, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, defaults: Defaults, settings: dict[str, Any], central: float | None = None
+    ) -> None:
         from dpads.runs.checkpoint import is_checkpointed, require_openable
 
-        self.defaults, self.settings = defaults, settings
+        self.defaults, self.settings, self.central = defaults, settings, central
         self.out: Path = settings["out"]
         require_openable(self.out, settings["resume"])
         self.continues = is_checkpointed(self.out)
+        if central is not None:
+            options.refuse_given(
+                set(settings) - {"out", "seed", "init_from", "as_json"}, "--central"
+            )
+            settings.update(mechanism="none", clients_per_round=1)
         given = settings["epsilon"] is not None or settings["noise_multiplier"] is not None
         if settings["mechanism"] == "none":
             options.refuse_unused({"delta": settings["delta"]}, "--mechanism none")
@@ -135,6 +144,13 @@ class Job:
                 epsilon=settings["epsilon"], noise_multiplier=settings["noise_multiplier"]
             )
         import dpads.federated  # noqa: F401  (Says how to install TFF before any slow work.)
+
+    def choose(self, client_learning_rate: float, clip_norm: float) -> None:
+        """Sets the defaults that depend on the model."""
+        self.settings["client_learning_rate"] = (
+            self.settings["client_learning_rate"] or client_learning_rate
+        )
+        self.defaults = replace(self.defaults, clip_norm=clip_norm)
 
     def plan(self, devices: int) -> "RoundPlan":
         from dpads.privacy.participation import Poisson
@@ -168,46 +184,44 @@ class Job:
         *,
         evaluate: Callable[[], dict[str, Any]] | None,
         release: Callable[["Statement", dict[str, Any]], Any],
-        identity: Mapping[str, str],
+        finish: Callable[[], None] = lambda: None,
+        identity: Mapping[str, str] | None = None,
         assumptions: Sequence[str] = (),
         baselines: Mapping[str, Any] | None = None,
     ) -> None:
-        """Trains, evaluates, writes what `release` makes of the statement, and prints."""
+        """Trains, calls `finish`, evaluates, writes what `release` makes, and prints."""
         from dpads import federated as fed
         from dpads.files import write_json
         from dpads.runs.provenance import inherited
 
-        given = self.settings
-        work = fed.LocalWork(
-            given["local_epochs"], given["local_batch_size"], given["max_examples"]
-        )
-        rounds = fed.Rounds(
-            task,
-            population,
-            plan,
-            client=fed.LocalSGD(given["client_learning_rate"]),
-            server=fed.server_optimizer(
-                given["server_optimizer"], given["server_learning_rate"], given["server_momentum"]
-            ),
-            work=work,
-            seed=given["seed"],
-        )
+        given, rounds = self.settings, self._rounds(task, population, plan)
         parent, not_covered = inherited(given["init_from"])
-        with fed.open_run(self.out, given["resume"], {**identity, "first weights": parent}) as run:
-            history = fed.simulate(
-                rounds,
-                runtime=given["runtime"],
-                evaluate=evaluate,
-                evaluate_every=given["eval_every"],
-                run=run,
-            )
+        with fed.open_run(
+            self.out, given["resume"], {**(identity or {}), "first weights": parent}
+        ) as run:
+            figures: dict[str, Any] = {}
+            if self.central is None:
+                history = fed.simulate(
+                    rounds,
+                    runtime=given["runtime"],
+                    evaluate=evaluate,
+                    evaluate_every=given["eval_every"],
+                    run=run,
+                )
+                settings = rounds.settings()
+                figures["clients_per_second"] = history.clients_per_second
+                if plan.adaptive_clip:
+                    figures["clip_norm"] = history.rounds[-1]["clip_norm"]
+            else:
+                fed.train_centrally(
+                    task, population.examples, self.central, 256, seed=given["seed"]
+                )
+                settings = {"central_epochs": self.central}
+            finish()
             metrics = {**evaluate(), **(baselines or {})} if evaluate else None
-            figures = {"clients_per_second": history.clients_per_second}
-            if plan.adaptive_clip:
-                figures["clip_norm"] = history.rounds[-1]["clip_norm"]
             write_json(self.out / "private" / "figures.json", {"metrics": metrics, **figures})
             privacy = rounds.statement(assumptions, not_covered)
-            release(privacy, rounds.settings()).write_release(self.out)
+            release(privacy, settings).write_release(self.out)
         result = {"run": str(self.out), "metrics": metrics, "privacy": privacy.to_dict(), **figures}
         emit(
             given["as_json"],
@@ -215,6 +229,24 @@ class Job:
             privacy,
             table({**(metrics or {}), **figures}),
             saved(self.out, privacy),
+        )
+
+    def _rounds(self, task: "Task", population: "Population", plan: "RoundPlan") -> "Rounds":
+        from dpads import federated as fed
+
+        given = self.settings
+        return fed.Rounds(
+            task,
+            population,
+            plan,
+            client=fed.LocalSGD(given["client_learning_rate"]),
+            server=fed.server_optimizer(
+                given["server_optimizer"], given["server_learning_rate"], given["server_momentum"]
+            ),
+            work=fed.LocalWork(
+                given["local_epochs"], given["local_batch_size"], given["max_examples"]
+            ),
+            seed=given["seed"],
         )
 
 

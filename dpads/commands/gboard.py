@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from dpads.commands import options
-from dpads.commands.federated import Defaults, Job, federated
+from dpads.commands.federated import Defaults, Job
 from dpads.commands.output import emit
 from dpads.commands.release import load
 from dpads.errors import InputError
@@ -19,14 +19,14 @@ DEFAULTS = Defaults(
     rounds=200,
     clients_per_round=100,
     mechanism="tree",
-    client_learning_rate=0.5,
+    client_learning_rate=0.25,
     server_optimizer="sgd",
     server_learning_rate=1.0,
-    clip_norm=1.0,
+    clip_norm=0.5,
 )
 
 
-@federated.command()
+@click.command()
 @options.data
 @click.option(
     "--public-text", type=options.PATH, multiple=True, help="For vocabulary and pre-training."
@@ -62,7 +62,7 @@ def gboard(
     from dpads.data.sources import require_apart
     from dpads.data.table import digest_of
     from dpads.data.users import is_held_out
-    from dpads.federated import NextWordTask, Population
+    from dpads.federated import NextWordTask, Population, train_centrally
     from dpads.models.next_word import PRESETS, NextWordLSTM
     from dpads.models.ngram import Trigram
     from dpads.runs.language_model import LanguageModel, WordScorer
@@ -71,7 +71,7 @@ def gboard(
     require_apart(data, public_text, "is both private and public text")
     public = text.read_public_text(public_text) if public_text else []
     if settings["init_from"]:
-        parent = load(settings["init_from"], task="gboard")
+        parent = load(settings["init_from"], "gboard")
         model, vocabulary = parent.model, parent.vocabulary
     else:
         preset = sizes.get("preset", "small")
@@ -101,7 +101,7 @@ def gboard(
         log.warning("The evaluation users have no word of the vocabulary, so there are no metrics.")
     epochs = 0 if settings["init_from"] else sizes.get("pretrain_epochs", 1.0)
     if epochs and not job.continues:
-        task.pretrain(sentences, epochs, settings["seed"])
+        train_centrally(task, sentences, epochs, seed=settings["seed"])
     job.run(
         task,
         Population(train.sentences, train.sizes),

@@ -1,10 +1,11 @@
 """Options and argument types that several commands take."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from dpads.errors import InputError
 from dpads.files import read_toml
@@ -115,6 +116,12 @@ def refuse_unused(options: dict[str, Any], reason: str) -> None:
     for name, value in options.items():
         if is_given(value):
             raise InputError(f"--{name.replace('_', '-')} does not apply to {reason}.")
+
+
+def refuse_given(names: Iterable[str], reason: str) -> None:
+    """Like `refuse_unused`, for options that have defaults."""
+    source = click.get_current_context().get_parameter_source
+    refuse_unused({n: source(n) is not ParameterSource.DEFAULT for n in sorted(names)}, reason)
 
 
 def require_one(**options: object) -> None:

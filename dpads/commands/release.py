@@ -38,18 +38,22 @@ def predict(
     public_only: bool,
     as_json: bool,
 ) -> None:
-    """Write a probability for each row of DATA, in order."""
+    """Write a prediction for each row of DATA, in order."""
     from dpads.runs.predictions import require_replaceable, write_predictions
+
+    def predicted() -> Any:
+        if public_only:
+            return load(run, "ads").predict_blocks(data, keep, public_only=True)
+        return load(run, "ads", "apps").predict_blocks(data, keep)
 
     if out is None or str(out) == "-":
         if as_json:
             raise InputError("--json needs --out, because the predictions are CSV.")
-        write_predictions(sys.stdout, load(run, "ads").score_blocks(data, public_only, keep), keep)
+        write_predictions(sys.stdout, predicted(), keep)
         return
     require_replaceable(out, inputs=data)
-    scored = load(run, "ads").score_blocks(data, public_only, keep)
     with staged(out) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        rows = write_predictions(file, scored, keep)
+        rows = write_predictions(file, predicted(), keep)
     emit(as_json, {"rows": rows, "out": str(out)}, f"Wrote {rows:,} predictions to {out}.")
 
 
@@ -73,12 +77,14 @@ def export(run: Path, out: Path, format: str, public_only: bool, as_json: bool) 
     emit(as_json, {"out": str(out), "format": format}, f"Wrote {out}.")
 
 
-def load(run: Path, task: str | None = None) -> Any:
+def load(run: Path, *tasks: str) -> Any:
     from dpads.runs.folder import Release
 
     found = Release.open(run).task  # Reports a wrong path before TensorFlow is loaded.
-    if task not in (None, found):
-        raise InputError(f"This needs a run of the task {task}, and {run} is of {found}.")
+    if tasks and found not in tasks:
+        raise InputError(
+            f"This needs a run of the task {' or '.join(tasks)}, and {run} is of {found}."
+        )
     from dpads.runs import loading
 
     return loading.load(run)

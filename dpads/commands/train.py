@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 model_options = options.stack(
-    click.option("--model", type=click.Choice(["mlp", "fm"]), default="mlp", show_default=True),
+    click.option("--model", type=click.Choice(["mlp", "fm"]), help="[default: mlp]"),
     click.option("--embedding-dim", type=int, help="[default: 8]"),
     click.option("--buckets", type=int, help="Rows of each column's table. [default: by size]"),
     click.option(
@@ -98,7 +98,7 @@ def make_model(schema: "Schema", settings: dict[str, Any]) -> "TwoTowerModel":
 
     sizes = options.take(settings, "embedding_dim", "buckets")
     layers = options.take(settings, "tower_units", "common_units")
-    if settings.pop("model") == "mlp":
+    if settings.pop("model") != "fm":
         return TwoTowerMLP(schema, **sizes, **layers)
     options.refuse_unused(layers, "--model fm, which has no dense layers")
     return FactorizationMachine(schema, **sizes)

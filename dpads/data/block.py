@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from dpads.errors import InputError
@@ -17,6 +18,11 @@ class CellError(Exception):
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(cause)
         self.row = row
+
+
+def refuse_rows(bad: np.ndarray, cause: str) -> None:
+    if bad.any():
+        raise CellError(int(bad.argmax()), cause)
 
 
 @dataclass(frozen=True)

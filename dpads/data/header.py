@@ -1,7 +1,7 @@
 """Matches the names in a header with the columns that are wanted."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from dpads.data.schema import MAX_COLUMNS, name_key
 from dpads.errors import InputError
@@ -13,6 +13,11 @@ class Wanted:
 
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
+    other_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return (*self.required, *(name for names in self.other_names.values() for name in names))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -41,6 +46,10 @@ def positions(header: Sequence[object], wanted: Wanted, where: str) -> dict[str,
     places: dict[str, list[int]] = {}
     for index, name in enumerate(header):
         places.setdefault(name_key(name), []).append(index)
+    for name, others in wanted.other_names.items():
+        for key in map(name_key, others):
+            if key in places:
+                places.setdefault(name_key(name), places[key])
     if missing := [name for name in wanted.required if name_key(name) not in places]:
         raise MissingColumnsError(where, missing)
     found = {name: places[name_key(name)] for name in wanted.names if name_key(name) in places}

@@ -14,6 +14,7 @@ from dpads.data.encoding import encode
 from dpads.data.schema import BUILT_IN_NAMES, Schema
 from dpads.data.sources import Data, Source, describe, find_sources, read_typed, typed_columns
 from dpads.data.table import Digest, Table
+from dpads.data.users import user_ids
 from dpads.errors import InputError
 
 
@@ -21,6 +22,19 @@ def read_table(data: Data, schema: Schema, wanted: header.Wanted | None = None) 
     """All rows, encoded; by default their label and every feature."""
     blocks = read_blocks(data, schema, wanted or columns_for(schema))
     return Table.concatenate(encode(block, schema) for block in blocks)
+
+
+def read_by_user(data: Data, schema: Schema) -> tuple[Table, np.ndarray]:
+    """All rows, and each one's user. A row without a user is refused."""
+    if (user := schema.find("user")) is None:
+        raise InputError(
+            f"Training by user needs a user column, and the schema {schema.name} has none."
+        )
+    tables, users = [], []
+    for block in read_blocks(data, schema, columns_for(schema)):
+        tables.append(encode(block, schema))
+        users.append(block.convert(user.name, lambda raw: user_ids(raw, schema.missing)))
+    return Table.concatenate(tables), np.concatenate(users)
 
 
 def summarize(data: Data, schema: Schema) -> dict[str, Any]:

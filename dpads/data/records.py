@@ -6,11 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from dpads.data import header, layout, textfile
 from dpads.data.block import Block
 from dpads.data.delimited import read_delimited
+from dpads.data.nested import to_array
 from dpads.data.sources import Data, Source, describe, find_sources, read_typed, typed_columns
 from dpads.errors import InputError
 
@@ -36,7 +35,7 @@ def _read_source(source: Source, wanted: header.Wanted) -> Iterator[Block]:
     if start.startswith(("{", "```json", "//")):
         return _read_json_lines(source, wanted)
     sample = layout.take_sample(source)
-    found = layout.named_layout(sample, wanted.required)
+    found = layout.named_layout(sample, wanted.spellings)
     if found is None:
         first = sample.table_rows[0]
         header.positions(first.cells, wanted, f"{source}, line {first.line}")
@@ -65,7 +64,7 @@ def _read_json_lines(path: Path, wanted: header.Wanted) -> Iterator[Block]:
 
         if lines:
             yield Block(
-                {name: _array(values) for name, values in columns.items()}, len(lines), locate
+                {name: to_array(values) for name, values in columns.items()}, len(lines), locate
             )
 
 
@@ -88,12 +87,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(record) < len(pairs):
         raise ValueError("an object has the same key twice")
     return record
-
-
-def _array(values: list[Any]) -> pa.Array:
-    """Typed if the values share a type, and otherwise as text."""
-    try:
-        return pa.array(values)
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        texts = [v if isinstance(v, str | None) else json.dumps(v) for v in values]
-        return pa.array([text and text.encode(errors="replace").decode() for text in texts])

@@ -1,10 +1,13 @@
 """Text files, however they were compressed, encoded and ended, in blocks of whole lines."""
 
 import io
+import tarfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 import pyarrow as pa
@@ -32,20 +35,35 @@ _NOT_TEXT = {
 @contextmanager
 def open_text(path: Path, encoding: str = "utf-8") -> Iterator[TextIO]:
     """Opens by content, not by name. Every kind of line end reads as a newline."""
-    with path.open("rb") as file:
-        codec = _match(file.read(8), _CODECS)
     try:
-        with pa.input_stream(path, compression=codec) as stream:
+        with _open_bytes(path) as stream:
             head = stream.read(512)
         if problem := _match(head, _NOT_TEXT):
             raise InputError(f"{path} is {problem}.")
-        if head[257:263] in (b"ustar\0", b"ustar "):
-            raise InputError(f"{path} is a tar archive. Unpack it with `tar xf`.")
         encoding = _match(head, _MARKS) or _unmarked_utf16(head) or encoding
-        with pa.input_stream(path, compression=codec) as stream:
+        with _open_bytes(path) as stream:
             yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-    except (OSError, UnicodeError) as error:
+    except (OSError, UnicodeError, EOFError, tarfile.TarError, zlib.error) as error:
         raise InputError(f"{path} is damaged or cut short: {error}.") from None
+
+
+@contextmanager
+def _open_bytes(path: Path) -> Iterator[Any]:
+    """The file's content, unpacked if it is compressed or is a tar archive of one file."""
+    with path.open("rb") as file:
+        codec = _match(file.read(8), _CODECS)
+    with pa.input_stream(path, compression=codec) as stream:
+        is_archive = stream.read(263)[257:] in (b"ustar\0", b"ustar ")
+    if not is_archive:
+        with pa.input_stream(path, compression=codec) as stream:
+            yield stream
+        return
+    with tarfile.open(path) as archive:
+        visible = (m for m in archive if m.isfile() and not Path(m.name).name.startswith("."))
+        members = list(islice(visible, 2))
+        if len(members) != 1:
+            raise InputError(f"{path} is a tar archive of several files. Unpack it with `tar xf`.")
+        yield archive.extractfile(members[0])
 
 
 def read_blocks(

@@ -5,17 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from dpads.data.block import CellError
+from dpads.data.block import refuse_rows
 from dpads.data.encoding import fingerprints
 
 
 def user_ids(cells: pa.Array, missing: Sequence[str] = ()) -> np.ndarray:
     """Refuses a row with no user: nothing would bound what its owner contributes."""
     users = fingerprints(cells, missing)
-    if not users.all():
-        raise CellError(
-            int(users.argmin()), "the row has no user, so no user's guarantee covers it."
-        )
+    refuse_rows(users == 0, "the row has no user, so no user's guarantee covers it.")
     return users
 
 

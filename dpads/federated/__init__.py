@@ -3,16 +3,19 @@
 from dpads.federated.libraries import tff  # noqa: F401  (First, to explain its absence.)
 
 # isort: split
+from dpads.data.app_records import read_requests
 from dpads.data.text import Vocabulary, read_public_text, read_user_text
+from dpads.federated.central import train_centrally
 from dpads.federated.clients import LocalSGD, LocalWork
-from dpads.federated.gboard import NextWordTask
 from dpads.federated.population import Population
 from dpads.federated.process import PrivateMean, learning_process
 from dpads.federated.rounds import Rounds
 from dpads.federated.servers import server_optimizer
 from dpads.federated.simulation import simulate
 from dpads.federated.task import Task
+from dpads.federated.tasks import AdsTask, AppTask, NextWordTask
 from dpads.federated.worker import tff_runtime
+from dpads.models.app_selector import AppSelector
 from dpads.models.next_word import NextWordLSTM
 from dpads.privacy.blt import Blt
 from dpads.privacy.round_plan import AdaptiveClip, RoundPlan
@@ -20,6 +23,9 @@ from dpads.runs.checkpoint import open_run
 
 __all__ = [
     "AdaptiveClip",
+    "AdsTask",
+    "AppSelector",
+    "AppTask",
     "Blt",
     "LocalSGD",
     "LocalWork",
@@ -34,8 +40,10 @@ __all__ = [
     "learning_process",
     "open_run",
     "read_public_text",
+    "read_requests",
     "read_user_text",
     "server_optimizer",
     "simulate",
     "tff_runtime",
+    "train_centrally",
 ]

@@ -145,8 +145,8 @@ class Rounds:
         )
         if any(captured.dtype == tf.resource for captured in train.captured_inputs):
             raise InputError(
-                "Local training uses a variable or a table that is not a plain weight of the model's "
-                "layers, so a device cannot have its own copy."
+                "Local training uses a variable or a table that is not a plain weight of the "
+                "model's layers, so a device cannot have its own copy."
             )
         return Graphs(initialize, train, trace(self._finish, state, reports)[0])
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from dpads.errors import InputError
 from dpads.files import read_json, write_json
-from dpads.models import ads, next_word  # noqa: F401  (Registers the classes that a stored model names.)
+from dpads.models import ads, app_selector, next_word  # noqa: F401  (Registers the classes that a stored model names.)
 
 FILES = ("model.json", "weights.npz")
 

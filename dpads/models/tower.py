@@ -125,17 +125,18 @@ class Tower(tf.keras.layers.Layer):
                 )
 
     def call(self, slots: tf.Tensor) -> tf.Tensor:
-        numbers = tf.gather(slots, self._numbers, axis=-1)
-        embeddings = self._embed(slots, numbers)
+        only_numbers = self._numbers.size == self._width
+        numbers = slots if only_numbers else tf.gather(slots, self._numbers, axis=-1)
         if not self._flat:
-            return embeddings
-        shape = tf.concat([tf.shape(slots)[:-1], [self.field_count * self._dim]], 0)
-        hidden = tf.reshape(embeddings, shape)
-        if self._gain != 1:
-            hidden *= self._gain
-        if self._numbers.size:
-            hidden = tf.concat([hidden, numbers * _NUMBER_SCALE], -1)
-        hidden = tf.ensure_shape(hidden, slots.shape[:-1].concatenate([self._flat_width]))
+            return self._embed(slots, numbers)
+        hidden = numbers * _NUMBER_SCALE
+        if self.field_count:
+            shape = tf.concat([tf.shape(slots)[:-1], [self.field_count * self._dim]], 0)
+            embeddings = tf.reshape(self._embed(slots, numbers), shape)
+            hidden = tf.concat(
+                [embeddings * self._gain if self._gain != 1 else embeddings, hidden], -1
+            )
+            hidden = tf.ensure_shape(hidden, slots.shape[:-1].concatenate([self._flat_width]))
         for layer in self.dense_layers:
             hidden = layer(hidden)
         return hidden

@@ -7,11 +7,15 @@ from typing import Any
 import tensorflow as tf
 
 from dpads.errors import InputError
-from dpads.runs import language_model, run
+from dpads.runs import app_model, language_model, run
 from dpads.runs.folder import Release
 from dpads.runs.provenance import mark_trained
 
-_TASKS: dict[str, Any] = {run.TASK: run.Run, language_model.TASK: language_model.LanguageModel}
+_TASKS: dict[str, Any] = {
+    run.TASK: run.Run,
+    language_model.TASK: language_model.LanguageModel,
+    app_model.TASK: app_model.AppModel,
+}
 
 
 def load(path: str | PathLike[str], model: tf.keras.Model | None = None) -> Any:
@@ -22,7 +26,7 @@ def load(path: str | PathLike[str], model: tf.keras.Model | None = None) -> Any:
             needs it, because a release does not hold their code.
 
     Returns:
-        A `Run` for an ad model, or a `LanguageModel`.
+        A `Run` for an ad model, a `LanguageModel` or an `AppModel`.
     """
     release = Release.open(Path(path))
     if release.task not in _TASKS:

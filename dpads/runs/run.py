@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 
 from dpads.data.block import Block
@@ -51,20 +52,26 @@ class Run:
 
     def predict(self, data: Data, public_only: bool = False) -> np.ndarray:
         """A probability for each row, in order. `public_only` reads no sensitive column."""
-        return np.concatenate([scores for _, scores in self.score_blocks(data, public_only)])
+        return np.concatenate([scores for _, scores in self._score_blocks(data, public_only)])
 
     def evaluate(self, data: Data, public_only: bool = False) -> dict[str, Any]:
         """AUC, log loss and calibration. They are computed from raw labels, without privacy."""
         labels, scores = [], []
-        for block, block_scores in self.score_blocks(data, public_only, [self.schema.label.name]):
+        for block, block_scores in self._score_blocks(data, public_only, [self.schema.label.name]):
             labels.append(block.convert(self.schema.label.name, to_labels))
             scores.append(block_scores)
         return binary_metrics(np.concatenate(labels), np.concatenate(scores))
 
-    def score_blocks(
+    def predict_blocks(
+        self, data: Data, keep: Sequence[str] = (), public_only: bool = False
+    ) -> Iterator[tuple[Block, pd.DataFrame]]:
+        """Streams blocks of raw rows, with the columns in `keep`, beside their predictions."""
+        for block, scores in self._score_blocks(data, public_only, keep):
+            yield block, pd.DataFrame({"probability": scores})
+
+    def _score_blocks(
         self, data: Data, public_only: bool = False, keep: Sequence[str] = ()
     ) -> Iterator[tuple[Block, np.ndarray]]:
-        """Streams blocks of raw rows, with the columns in `keep`, beside their probabilities."""
         scorer = self._scorer(public_only)
         features = columns_for(self.schema, label=False, sensitive=scorer.sensitive).required
         wanted = columns_for(self.schema, label=False, sensitive=scorer.sensitive, also=keep)

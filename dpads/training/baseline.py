@@ -7,12 +7,12 @@ import tensorflow as tf
 
 from dpads.data.holdout import Split
 from dpads.data.schema import Schema
+from dpads.models.probe import gradient_scale
 from dpads.privacy.randomness import Key
 from dpads.privacy.statement import Statement
 from dpads.runs.provenance import mark_trained
 from dpads.training import phases
 from dpads.training.monitor import Monitor
-from dpads.training.probe import gradient_scale
 from dpads.training.settings import Optimization
 from dpads.training.trainer import Outcome, Trainer
 

@@ -6,8 +6,8 @@ import tensorflow as tf
 from dpads.data.schema import Schema
 from dpads.errors import InputError
 from dpads.models.ads import FactorizationMachine, TwoTowerMLP
+from dpads.models.probe import made_up_rows
 from dpads.training.engines import recording
-from dpads.training.probe import made_up_rows
 from dpads.training.rules import RULES
 
 _PROBE_ROWS = 13

@@ -10,6 +10,7 @@ from dpads.data.holdout import Split
 from dpads.data.schema import Schema
 from dpads.data.table import Table, digest_of
 from dpads.errors import InputError, require_between, require_choice, require_positive
+from dpads.models.probe import gradient_scale
 from dpads.privacy.budget import Adjacency, choose_delta, require_delta
 from dpads.privacy.events import RandomizedResponse
 from dpads.privacy.ledger import Ledger
@@ -20,7 +21,6 @@ from dpads.training.checks import require_separate_rows, require_unfitted
 from dpads.training.engines import ENGINES
 from dpads.training.monitor import Monitor
 from dpads.training.phases import DpSgdPhase, LabelDpPhase
-from dpads.training.probe import gradient_scale
 from dpads.training.settings import Optimization, default_clip_norm
 from dpads.training.statement import semi_sensitive_statement
 from dpads.training.trainer import Outcome, Trainer

@@ -47,6 +47,16 @@ def inspect(tmp_path):
     return run
 
 
+def tar_of(*contents):
+    out = io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w:gz") as archive:
+        for index, content in enumerate(contents):
+            info = tarfile.TarInfo(f"day_{index}")
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return out.getvalue()
+
+
 CLEAN, HEADED = text(ROWS), text([NAMES, *ROWS], ",")
 SPELLINGS = {
     "header": HEADED,
@@ -57,6 +67,7 @@ SPELLINGS = {
     "utf-16": HEADED.encode("utf-16"),
     "gzip in two members": gzip.compress(CLEAN[:999].encode())
     + gzip.compress(CLEAN[999:].encode()),
+    "tar of one file": tar_of(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "title": "Clicks, March\n\n" + HEADED,
     "title without header": "Clicks of March\n" + CLEAN,
@@ -120,15 +131,6 @@ def test_frames_parquet_and_folders_read_like_the_file(inspect, tmp_path):
         assert summarize(data, choose_schema(data, None)) == expected
 
 
-def tar_of(content):
-    out = io.BytesIO()
-    with tarfile.open(fileobj=out, mode="w:gz") as archive:
-        info = tarfile.TarInfo("train.txt")
-        info.size = len(content)
-        archive.addfile(info, io.BytesIO(content))
-    return out.getvalue()
-
-
 BROKEN = {
     r"line 7, column I3: 'abc' is not a number": text(edited(7, 3, "abc")),
     r"line 1, column label: '2' is not a label": text(edited(1, 0, "2")),
@@ -153,7 +155,7 @@ BROKEN = {
     r"is empty": "\n\n",
     r"has no rows": text([NAMES]),
     r"damaged or cut short": gzip.compress(CLEAN.encode())[:-200],
-    r"tar archive": tar_of(CLEAN.encode()),
+    r"tar archive of several": tar_of(b"Read me", CLEAN.encode()),
     r"Excel workbook": b"PK\x03\x04rest",
     r"damaged Parquet": b"PAR1rest",
 }

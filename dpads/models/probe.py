@@ -1,4 +1,4 @@
-"""What can be learned about a model from made-up rows, at no cost in privacy."""
+"""What can be learned about a model from made-up rows, without touching any data."""
 
 import math
 

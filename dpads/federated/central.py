@@ -1,0 +1,45 @@
+"""Ordinary training of a federated task: pre-training on public data, and the central baseline."""
+
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dpads.errors import require_count, require_positive
+from dpads.federated.task import Task
+from dpads.privacy.randomness import Key
+from dpads.progress import progress_bar
+
+
+def train_centrally(
+    task: Task,
+    examples: Any,
+    epochs: float = 1.0,
+    batch_size: int = 64,
+    learning_rate: float = 0.005,
+    seed: int | None = None,
+    verbose: bool = True,
+) -> None:
+    """Trains the task's model in place, with Adam on a cosine schedule and with no privacy."""
+    require_positive("epochs", epochs)
+    rows = len(tf.nest.flatten(examples)[0])
+    require_count("The number of examples", rows)
+    steps = math.ceil(epochs * rows / batch_size)
+    optimizer = tf.keras.optimizers.legacy.Adam(
+        tf.keras.optimizers.schedules.CosineDecay(learning_rate, steps)
+    )
+    spec = tf.nest.map_structure(lambda a: tf.TensorSpec((None, *a.shape[1:]), a.dtype), examples)
+
+    @tf.function(input_signature=[spec])
+    def step(batch: Any) -> None:
+        mask = tf.ones(tf.shape(tf.nest.flatten(batch)[0])[0])
+        optimizer.minimize(lambda: task.batch_loss(batch, mask), task.model.trainable_weights)
+
+    rng = Key.new(seed).derive("central").generator()
+    order = np.concatenate([rng.permutation(rows) for _ in range(math.ceil(epochs))])
+    with progress_bar("central", steps, verbose) as advance:
+        for start in range(0, steps * batch_size, batch_size):
+            chosen = order[start : start + batch_size]
+            step(tf.nest.pack_sequence_as(examples, [a[chosen] for a in tf.nest.flatten(examples)]))
+            advance()
