@@ -11,7 +11,15 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/ads.md", "docs/privacy.md", "docs/federated.md", "docs/gboard.md"]
+    "page",
+    [
+        "README.md",
+        "docs/ads.md",
+        "docs/privacy.md",
+        "docs/federated.md",
+        "docs/gboard.md",
+        "docs/apps.md",
+    ],
 )
 def test_the_examples_run(cli, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

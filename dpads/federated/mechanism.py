@@ -56,7 +56,7 @@ class Mechanism:
         return OrderedDict(
             update=total,
             votes=tf.reduce_sum(counted * tf.where(norms <= public["estimate"], 0.5, -0.5)),
-            devices=tf.reduce_sum(counted),
+            devices=tf.reduce_sum(tf.cast(finite, tf.float32)),
             clipped=tf.reduce_sum(counted * tf.cast(norms > clip_norm, tf.float32)),
         )
 

@@ -23,7 +23,7 @@ from dpads.privacy.round_statement import federated_statement
 from dpads.privacy.statement import Statement
 from dpads.runs.provenance import is_trained, model_digest
 
-_CHUNK_FLOATS = 2**20  # Devices run side by side while their weights fit in about this many,
+_CHUNK_FLOATS = 2**19  # Devices run side by side while their weights fit in about this many,
 _LEAST_CHUNK = 16  # unless that is so few that a plain loop is faster.
 
 

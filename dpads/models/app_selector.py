@@ -63,12 +63,12 @@ class AppSelector(tf.keras.Model):
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         context, candidates, present = inputs
         hidden = self.candidate_tower(_prepare_candidates(candidates, present))
-        hidden += self.context_tower(_prepare_context(context))[:, None]
+        hidden += tf.expand_dims(self.context_tower(_prepare_context(context)), 1)
         absent = (1 - present) * _FAR_BELOW
         hidden += self.mixer(hidden + self._attend(hidden, absent))
         fit, misfit = tf.unstack(self.top(hidden), axis=-1)
         nothing = tf.reduce_sum(misfit * present, 1) / tf.maximum(tf.reduce_sum(present, 1), 1)
-        return tf.nn.softmax(tf.concat([nothing[:, None], fit + absent], 1))
+        return tf.nn.softmax(tf.concat([tf.expand_dims(nothing, 1), fit + absent], 1))
 
     def decide(
         self, context: tf.Tensor, candidates: tf.Tensor, present: tf.Tensor
@@ -82,7 +82,7 @@ class AppSelector(tf.keras.Model):
         )
         aleatoric = second / tf.maximum(first, 1e-30)
         ask, several = epistemic > self.thresholds[0], aleatoric > self.thresholds[1]
-        least = tf.minimum(second, _OFFERED_SHARE * first)[:, None]
+        least = tf.expand_dims(tf.minimum(second, _OFFERED_SHARE * first), 1)
         return {
             "action": tf.where(
                 ask, int(Action.ASK), tf.where(several, int(Action.LIST), int(Action.LAUNCH))
@@ -109,9 +109,9 @@ class AppSelector(tf.keras.Model):
         """Multi-head attention across the candidates. It knows no order, and skips padding."""
         size = self.units // self.heads
         parts = tf.split(self.attention(hidden), 3 * self.heads, axis=-1)
-        heads = []
+        heads, skip = [], tf.expand_dims(absent, 1)
         for query, key, value in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
-            scores = tf.matmul(query, key, transpose_b=True) / math.sqrt(size) + absent[:, None]
+            scores = tf.matmul(query, key, transpose_b=True) / math.sqrt(size) + skip
             heads.append(tf.matmul(tf.nn.softmax(scores), value))
         return tf.concat(heads, -1)
 
@@ -129,12 +129,14 @@ def _prepare_context(raw: tf.Tensor) -> tf.Tensor:
 
 
 def _prepare_candidates(raw: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
-    counts = tf.where((raw[..., :4] > 0) & (present[..., None] > 0), raw[..., :4], 0.0)
+    counts, others = tf.split(raw, [4, 3], axis=-1)
+    real = tf.expand_dims(present, -1) > 0
+    counts = tf.where(real & (counts > 0), counts, 0.0)
     shares = (counts + 0.5) / (tf.reduce_sum(counts, 1, keepdims=True) + 1)
-    idle, is_last, match = tf.unstack(raw[..., 4:], axis=-1)
+    idle, is_last, match = tf.unstack(others, axis=-1)
     others = tf.stack([_recency(idle), is_last, 4 * (tf.minimum(match, 1) - 0.7)], -1)
     features = [tf.math.log1p(counts) / 2 - 1, tf.math.log(shares) / 1.5 + 1, others]
-    return _as_slots(tf.where(present[..., None] > 0, tf.concat(features, -1), 0.0))
+    return _as_slots(tf.where(real, tf.concat(features, -1), 0.0))
 
 
 def _recency(seconds: tf.Tensor) -> tf.Tensor:
