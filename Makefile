@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/dpads demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

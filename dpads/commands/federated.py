@@ -147,9 +147,8 @@ class Job:
 
     def choose(self, client_learning_rate: float, clip_norm: float) -> None:
         """Sets the defaults that depend on the model."""
-        self.settings["client_learning_rate"] = (
-            self.settings["client_learning_rate"] or client_learning_rate
-        )
+        if self.settings["client_learning_rate"] is None:
+            self.settings["client_learning_rate"] = client_learning_rate
         self.defaults = replace(self.defaults, clip_norm=clip_norm)
 
     def plan(self, devices: int) -> "RoundPlan":

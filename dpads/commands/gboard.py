@@ -109,7 +109,10 @@ def gboard(
         evaluate=evaluate,
         baselines=baselines,
         release=lambda privacy, run: LanguageModel(
-            model, vocabulary, privacy, {**run, "pretrain_epochs": epochs}
+            model,
+            vocabulary,
+            privacy,
+            {**run, "pretrain_epochs": epochs, "columns": [user_column, text_column]},
         ),
         identity={"public text": repr((digest_of([sentences]), vocabulary.digest(), epochs))},
         assumptions=["The text for the vocabulary and for pre-training is public."],

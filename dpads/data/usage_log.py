@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dpads.data import cells
 from dpads.data.app_records import FORMAT_VERSION, RECORD
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 _HOUR, _DAY = 3600, 86_400
 _HALF_LIFE = 7 * _DAY
 _OTHER_NAMES = {"user": ("user_id",), "time": ("timestamp",), "app": ("app_name",)}
-_LAUNCH = "opened"  # LSApp also logs closings and interactions.
+_EVENTS = ("opened", "closed", "user interaction", "broken")  # LSApp's; the first is a launch.
 
 
 @dataclass
@@ -131,9 +132,15 @@ def _launches(block: Block) -> tuple[pd.DataFrame, int]:
     columns = {name: block.convert(name, _filled) for name in ("user", "app")}
     frame = pd.DataFrame({**columns, "time": block.convert("time", _seconds)})
     if "event_type" in block.columns:
-        kinds = block.convert("event_type", cells.to_tokens).to_pandas()
-        frame = frame[kinds.fillna("").str.lower().isin([_LAUNCH, ""])]
+        frame = frame[block.convert("event_type", _is_launch)]
     return frame, block.rows
+
+
+def _is_launch(raw: pa.Array) -> np.ndarray:
+    kinds = pc.utf8_lower(cells.to_tokens(raw)).to_numpy(zero_copy_only=False)
+    known = f"the event is not one of {', '.join(_EVENTS)}. Drop the column to use every row."
+    refuse_rows(~np.isin(kinds, _EVENTS), known)
+    return kinds == _EVENTS[0]
 
 
 def _filled(raw: pa.Array) -> np.ndarray:
@@ -148,4 +155,8 @@ def _seconds(raw: pa.Array) -> np.ndarray:
     refuse_rows(
         np.abs(times) > 1e11, "the number is too large for Unix seconds. Is it milliseconds?"
     )
+    if times.min() > 30_000 and times.max() < 60_000:
+        refuse_rows(
+            times % 1 != 0, "these look like a spreadsheet's day numbers. Save them as dates."
+        )
     return times

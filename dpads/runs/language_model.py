@@ -70,11 +70,9 @@ class LanguageModel:
             scored.append((candidate, total))
         return sorted(scored, key=lambda pair: -pair[1])
 
-    def evaluate(
-        self, data: Any, user_column: str = "user", text_column: str = "text"
-    ) -> dict[str, Any]:
-        """Accuracy and perplexity on text by user. They come from raw text, without privacy."""
-        users = text.read_user_text(data, self.vocabulary, user_column, text_column)
+    def evaluate(self, data: Any) -> dict[str, Any]:
+        """Accuracy and perplexity on text with the training data's columns. Not private."""
+        users = text.read_user_text(data, self.vocabulary, *self.settings.get("columns", ()))
         return WordScorer(self.model)(users.sentences)
 
     def export(self, path: str | PathLike[str], format: str = "tflite") -> None:

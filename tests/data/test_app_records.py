@@ -91,6 +91,19 @@ def test_lsapps_layout_gives_habits_worked_by_hand(tmp_path):
     }  # fmt: skip
 
 
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        ({"event_type": "Launched"}, "not one of"),
+        ({"time": 43120.2}, "day numbers"),
+        ({"time": 1.7e12}, "milliseconds"),
+    ],
+)
+def test_a_log_that_would_be_misread_is_refused(column, message):
+    with pytest.raises(InputError, match=f"row 1, .*{message}"):
+        converted(pd.DataFrame({"user": ["u"], "time": 1, "app": "a", **column}))
+
+
 EVENTS = st.lists(
     st.tuples(st.sampled_from("uv"), st.integers(0, 5), st.sampled_from("abc")), min_size=1
 )
