@@ -42,7 +42,7 @@ def main(posts: str, public_text: str, rounds: int, clients_per_round: int, plot
     train, test = users.select(~held), users.select(held).sentences
     devices = fed.Population(train.sentences, train.sizes)
     task = fed.NextWordTask(fed.NextWordLSTM.preset("small", len(vocabulary)))
-    fed.train_centrally(task, sentences)
+    fed.train_centrally(task, sentences, public=True)
     start, score = task.model.get_weights(), WordScorer(task.model)
     levels = {
         "n-gram, public text": Trigram(sentences, len(vocabulary)).accuracy(test),

@@ -25,7 +25,7 @@ def main(posts: str, public_text: str, vocabulary_size: int, **privacy: Any) -> 
     public = fed.read_public_text(public_text)
     vocabulary = fed.Vocabulary.from_public(public, vocabulary_size)
     task = fed.NextWordTask(fed.NextWordLSTM.preset("small", len(vocabulary)))
-    fed.train_centrally(task, vocabulary.encode(public))
+    fed.train_centrally(task, vocabulary.encode(public), public=True)
 
     users = fed.read_user_text(posts, vocabulary)
     devices = fed.Population(users.sentences, users.sizes)

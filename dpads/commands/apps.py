@@ -87,9 +87,7 @@ def apps(
         evaluate = partial(decider.evaluate, test)
         baselines["most_used_accuracy"] = app_metrics(test.choice, most_used(test))["accuracy"]
     job.run(
-        AppTask(model),
-        population,
-        job.plan(len(population)),
+        job.rounds(AppTask(model), population, job.plan(len(population))),
         evaluate=evaluate,
         baselines=baselines,
         finish=set_thresholds,

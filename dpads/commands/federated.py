@@ -177,9 +177,7 @@ class Job:
 
     def run(
         self,
-        task: "Task",
-        population: "Population",
-        plan: "RoundPlan",
+        rounds: "Rounds",
         *,
         evaluate: Callable[[], dict[str, Any]] | None,
         release: Callable[["Statement", dict[str, Any]], Any],
@@ -193,12 +191,15 @@ class Job:
         from dpads.files import write_json
         from dpads.runs.provenance import inherited
 
-        given, rounds = self.settings, self._rounds(task, population, plan)
+        given, figures = self.settings, dict[str, Any]()
         parent, not_covered = inherited(given["init_from"])
+        privacy, settings = rounds.statement(assumptions, not_covered), rounds.settings()
+        if self.central is not None:
+            examples, settings = rounds.population.examples, {"central_epochs": self.central}
+            fed.train_centrally(rounds.task, examples, self.central, 256, seed=given["seed"])
         with fed.open_run(
             self.out, given["resume"], {**(identity or {}), "first weights": parent}
         ) as run:
-            figures: dict[str, Any] = {}
             if self.central is None:
                 history = fed.simulate(
                     rounds,
@@ -207,19 +208,12 @@ class Job:
                     evaluate_every=given["eval_every"],
                     run=run,
                 )
-                settings = rounds.settings()
                 figures["clients_per_second"] = history.clients_per_second
-                if plan.adaptive_clip:
+                if rounds.plan.adaptive_clip:
                     figures["clip_norm"] = history.rounds[-1]["clip_norm"]
-            else:
-                fed.train_centrally(
-                    task, population.examples, self.central, 256, seed=given["seed"]
-                )
-                settings = {"central_epochs": self.central}
             finish()
             metrics = {**evaluate(), **(baselines or {})} if evaluate else None
             write_json(self.out / "private" / "figures.json", {"metrics": metrics, **figures})
-            privacy = rounds.statement(assumptions, not_covered)
             release(privacy, settings).write_release(self.out)
         result = {"run": str(self.out), "metrics": metrics, "privacy": privacy.to_dict(), **figures}
         emit(
@@ -230,7 +224,7 @@ class Job:
             saved(self.out, privacy),
         )
 
-    def _rounds(self, task: "Task", population: "Population", plan: "RoundPlan") -> "Rounds":
+    def rounds(self, task: "Task", population: "Population", plan: "RoundPlan") -> "Rounds":
         from dpads import federated as fed
 
         given = self.settings

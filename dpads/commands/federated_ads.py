@@ -74,9 +74,7 @@ def ads(
     scale = float(f"{gradient_scale(model, chosen):.2g}")
     job.choose(client_learning_rate=_RATE / scale**2, clip_norm=_CLIP * _RATE / scale)
     job.run(
-        AdsTask(model),
-        population,
-        job.plan(len(population)),
+        job.rounds(AdsTask(model), population, job.plan(len(population))),
         evaluate=partial(Scorer(model, chosen, sensitive=True).evaluate, test)
         if len(test)
         else None,

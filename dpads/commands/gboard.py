@@ -101,11 +101,9 @@ def gboard(
         log.warning("The evaluation users have no word of the vocabulary, so there are no metrics.")
     epochs = 0 if settings["init_from"] else sizes.get("pretrain_epochs", 1.0)
     if epochs and not job.continues:
-        train_centrally(task, sentences, epochs, seed=settings["seed"])
+        train_centrally(task, sentences, epochs, public=True, seed=settings["seed"])
     job.run(
-        task,
-        Population(train.sentences, train.sizes),
-        plan,
+        job.rounds(task, Population(train.sentences, train.sizes), plan),
         evaluate=evaluate,
         baselines=baselines,
         release=lambda privacy, run: LanguageModel(

@@ -6,6 +6,7 @@ csv module, which knows the line of every row, so nothing is dropped or shifted 
 
 import csv
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,11 +126,16 @@ class _Parser:
         """Two stray quotes can swallow the rows between them, sensitive cells and all."""
         separators = len(self.layout.names) - 1
         counts = [text.count(self.layout.separator) for text in lines]
-        if not self.layout.prose and min(counts[0], counts[-1]) >= separators:
-            raise InputError(
-                f"{self.path}, line {line}: a quote joins this row with those up to line "
-                f"{line + len(lines) - 1}. Remove stray quotes, or save the file as Parquet."
-            )
+        problem = (
+            f"{self.path}, line {line}: a quote joins this row with those up to line "
+            f"{line + len(lines) - 1}. Remove stray quotes, or save the file as Parquet."
+        )
+        if min(counts[0], counts[-1]) >= separators and not self.layout.prose:
+            raise InputError(problem)
+        # Prose has line breaks and commas of its own, so there it is only a suspicion.
+        like_row = re.compile(rf"\S+{re.escape(self.layout.separator)}\S")
+        if min(counts) >= separators and all(map(like_row.match, lines)):
+            log.warning(problem)
 
     def _fit(self, cells: list[str], line: int, padded: bool) -> None:
         """Pads a row that lost its trailing tabs, and refuses any other of the wrong width."""

@@ -10,6 +10,7 @@ from dpads.errors import require_count, require_positive
 from dpads.federated.task import Task
 from dpads.privacy.randomness import Key
 from dpads.progress import progress_bar
+from dpads.runs.provenance import mark_trained
 
 
 def train_centrally(
@@ -18,10 +19,14 @@ def train_centrally(
     epochs: float = 1.0,
     batch_size: int = 64,
     learning_rate: float = 0.005,
+    public: bool = False,
     seed: int | None = None,
     verbose: bool = True,
 ) -> None:
-    """Trains the task's model in place, with Adam on a cosine schedule and with no privacy."""
+    """Trains the task's model in place, with Adam on a cosine schedule and with no privacy.
+
+    Unless the examples are declared `public`, a later statement lists these weights as not covered.
+    """
     require_positive("epochs", epochs)
     rows = len(tf.nest.flatten(examples)[0])
     require_count("The number of examples", rows)
@@ -33,9 +38,10 @@ def train_centrally(
 
     @tf.function(input_signature=[spec])
     def step(batch: Any) -> None:
-        mask = tf.ones(tf.shape(tf.nest.flatten(batch)[0])[0])
-        optimizer.minimize(lambda: task.batch_loss(batch, mask), task.model.trainable_weights)
+        optimizer.minimize(lambda: task.batch_loss(batch), task.model.trainable_weights)
 
+    if not public:
+        mark_trained(task.model)
     rng = Key.new(seed).derive("central").generator()
     order = np.concatenate([rng.permutation(rows) for _ in range(math.ceil(epochs))])
     with progress_bar("central", steps, verbose) as advance:

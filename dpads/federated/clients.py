@@ -31,26 +31,26 @@ class LocalWork:
 class Batch:
     task: Task
     examples: Any
-    mask: tf.Tensor
 
     def loss_and_gradients(self, weights: Weights) -> tuple[tf.Tensor, Weights]:
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
+        with tf.GradientTape(watch_accessed_variables=False) as tape, self.task.weights_as(weights):
             tape.watch(weights)
-            loss = self.task.loss_at(weights, self.examples, self.mask)
+            loss = self.task.batch_loss(self.examples)
         gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
         return loss, [tf.convert_to_tensor(gradient) for gradient in gradients]
 
 
 @dataclass(frozen=True)
 class Device:
-    """One device's `size` examples, padded to `capacity` when it runs beside larger ones."""
+    """One device's `size` examples for this round."""
 
     task: Task
     work: LocalWork
     examples: Any
     size: tf.Tensor
-    capacity: tf.Tensor
-    padded: bool
+
+    def all_examples(self) -> Batch:
+        return Batch(self.task, self.examples)
 
     def train(
         self, step: Callable[[S, Batch], tuple[S, tf.Tensor]], state: S
@@ -61,35 +61,24 @@ class Device:
         """
         epochs, width = self.work.epochs, self.work.batch_size
         if self.work.max_examples <= width and epochs <= _MOST_UNROLLED:
-            batch, losses = self._batch(0), []
+            losses = []
             for _ in range(epochs):
-                state, loss = step(state, batch)
+                state, loss = step(state, self.all_examples())
                 losses.append(loss)
             return state, tf.add_n(losses) / epochs
 
-        per_epoch = (self.capacity + width - 1) // width
+        batches = (self.size + width - 1) // width
 
         def body(index: tf.Tensor, state: S, total: tf.Tensor) -> tuple[tf.Tensor, S, tf.Tensor]:
-            start = index % per_epoch * width
-            new, loss = step(state, self._batch(start))
-            if self.padded:  # A batch of padding alone is no step.
-                new = tf.nest.map_structure(
-                    lambda a, b: tf.where(start < self.size, a, b), new, state
-                )
-            return index + 1, new, total + loss
+            rows = tf.range(self.size)[index % batches * width :][:width]
+            examples = tf.nest.map_structure(lambda array: tf.gather(array, rows), self.examples)
+            state, loss = step(state, Batch(self.task, examples))
+            return index + 1, state, total + loss
 
-        _, state, total = tf.while_loop(
-            lambda index, *_: index < epochs * per_epoch,
-            body,
-            (0, state, 0.0),
-            parallel_iterations=1,
+        steps, state, total = tf.while_loop(
+            lambda index, *_: index < epochs * batches, body, (0, state, 0.0), parallel_iterations=1
         )
-        return state, total / tf.cast(epochs * ((self.size + width - 1) // width), tf.float32)
-
-    def _batch(self, start: tf.Tensor | int) -> Batch:
-        rows = tf.range(start, tf.minimum(start + self.work.batch_size, self.capacity))
-        examples = tf.nest.map_structure(lambda array: tf.gather(array, rows), self.examples)
-        return Batch(self.task, examples, tf.cast(rows < self.size, tf.float32))
+        return state, total / tf.cast(steps, tf.float32)
 
 
 class ClientUpdate(Protocol):

@@ -81,8 +81,8 @@ class PrivateMean(tff.aggregators.UnweightedAggregationFactory):
 
     def cohorts(self, devices: int | None = None) -> Any:
         """For each round, the indices of the devices that take part."""
-        who = self._plan.participation
-        return who.cohorts(self._key.derive("schedule"), devices or who.population)
+        devices = devices or self._plan.participation.population
+        return self._plan.cohorts(self._key.derive("schedule"), devices)
 
     def statement(self) -> Statement:
         assumptions = [

@@ -21,7 +21,13 @@ from dpads.privacy.randomness import Key
 from dpads.privacy.round_plan import RoundPlan
 from dpads.privacy.round_statement import federated_statement
 from dpads.privacy.statement import Statement
-from dpads.runs.provenance import is_trained, model_digest
+from dpads.runs.provenance import (
+    FIRST_WEIGHTS,
+    graph_digest,
+    is_trained,
+    mark_trained,
+    model_digest,
+)
 
 _CHUNK_FLOATS = 2**19  # Devices run side by side while their weights fit in about this many,
 _LEAST_CHUNK = 16  # unless that is so few that a plain loop is faster.
@@ -40,7 +46,7 @@ class Rounds:
         client: the local training, such as `LocalSGD(0.1)`.
         server: an optimizer from `tff.learning.optimizers`.
         seed: makes the run repeatable. The guarantee then rests on the seed staying secret.
-        vectorize: run the devices of a pack side by side; by default, for small models.
+        vectorize: run a pack's devices of equal size side by side; by default, for small models.
     """
 
     def __init__(
@@ -57,13 +63,12 @@ class Rounds:
     ) -> None:
         self.task, self.population, self.plan = task, population, plan
         self.client, self.server, self.work = client, server, work or LocalWork()
-        self.seeded, self.key = seed is not None, Key.new(seed)
         self._claimed = False
         if not task.model.built:
             one = tf.nest.map_structure(
                 lambda a: tf.zeros((1, *a.shape[1:]), a.dtype), population.examples
             )
-            task.batch_loss(one, tf.ones(1))
+            task.batch_loss(one)
         self._weights, self._inherits = task.model.trainable_weights, is_trained(task.model)
         if not self._weights:
             raise InputError("The model has no trainable weights.")
@@ -74,8 +79,17 @@ class Rounds:
         largest = max(int(population.sizes.max(initial=1)), 1)
         self._work = replace(self.work, max_examples=min(self.work.max_examples, largest))
         self._chunk = max(_CHUNK_FLOATS // self.size, 2)
-        if not (self._chunk >= _LEAST_CHUNK if vectorize is None else vectorize):
+        if vectorize is None:
+            vectorize = task.vectorizable and self._chunk >= _LEAST_CHUNK
+        if not vectorize:
             self._chunk = 1
+        self.seed, self.key = seed, Key.new(seed)
+        if self.seeded:  # Runs that share a seed must not share their samples.
+            self.key = self.key.derive(repr(plan), repr(self.settings()), model_digest(task.model))
+
+    @property
+    def seeded(self) -> bool:
+        return self.seed is not None
 
     def claim(self) -> bool:
         """True the first time only: one key serves one run."""
@@ -84,8 +98,8 @@ class Rounds:
 
     def cohorts(self, start: int = 0) -> Iterator[list[Pack]]:
         """For each round from `start` on, the packs to give to the process's `next`."""
-        key = self.key.derive("schedule", repr(self.plan))
-        schedule = self.plan.participation.cohorts(key, len(self.population))
+        mark_trained(self.task.model)
+        schedule = self.plan.cohorts(self.key.derive("schedule"), len(self.population))
         for index, cohort in islice(enumerate(schedule), start, None):
             rng = self.key.derive("examples", index).generator()
             yield self.population.packs(cohort, self.pack_count, self.work.max_examples, rng)
@@ -93,8 +107,8 @@ class Rounds:
     def statement(
         self, assumptions: Sequence[str] = (), not_covered: Sequence[str] = ()
     ) -> Statement:
-        if self._inherits and not not_covered:
-            not_covered = ["The first weights, which were trained before this run."]
+        if self._inherits and not any(line.startswith(FIRST_WEIGHTS) for line in not_covered):
+            not_covered = [*not_covered, f"{FIRST_WEIGHTS}, which were trained before this run."]
         return federated_statement(
             self.plan, seeded=self.seeded, assumptions=assumptions, not_covered=not_covered
         )
@@ -103,10 +117,7 @@ class Rounds:
         """A seed must not give the same noise to other inputs, where it would cancel."""
         key = self.key.derive("noise")
         if self.seeded:
-            weights = model_digest(self.task.model)
-            key = key.derive(
-                repr(self.plan), repr(self.settings()), self.population.digest(), weights
-            )
+            key = key.derive(self.population.digest(), graph_digest(self.graphs.train_pack))
         return key
 
     def settings(self) -> dict[str, Any]:
@@ -170,18 +181,22 @@ class Rounds:
         )
 
     def _train_pack(self, weights: tf.Tensor, public: Tensors, pack: Pack) -> Tensors:
-        """Trains a pack's devices a chunk at a time, and sums what each one sends."""
+        """Trains a pack's devices a chunk at a time, and sums what each one sends.
+
+        A chunk's devices have one size. Padding would let one device's size reach another's loss.
+        """
         sizes = pack["sizes"]
         starts = tf.cumsum(sizes, exclusive=True)
 
         def add_chunk(first: tf.Tensor, total: Tensors) -> tuple[tf.Tensor, Tensors]:
-            chunk = slice(first, first + self._chunk)
-            updates, losses = self._train_chunk(
-                weights, pack["examples"], starts[chunk], sizes[chunk]
-            )
+            alike = tf.cast(sizes[first:][: self._chunk] == sizes[first], tf.int32)
+            end = first + tf.reduce_sum(tf.math.cumprod(alike))
+            rows = starts[first:end, None] + tf.range(sizes[first])
+            examples = [tf.gather(array, rows) for array in pack["examples"]]
+            updates, losses = self._train_chunk(weights, examples, sizes[first])
             reports = self.mechanism.report(public, updates)
             reports["loss"] = tf.reduce_sum(tf.where(tf.math.is_finite(losses), losses, 0.0))
-            return first + self._chunk, tf.nest.map_structure(tf.add, total, reports)
+            return end, tf.nest.map_structure(tf.add, total, reports)
 
         nothing = OrderedDict(**self.mechanism.no_reports(), loss=tf.zeros(()))
         return tf.while_loop(
@@ -197,21 +212,16 @@ class Rounds:
         return OrderedDict(weights=weights, optimizer=optimizer, mechanism=mechanism), figures
 
     def _train_chunk(
-        self, weights: tf.Tensor, arrays: list[tf.Tensor], starts: tf.Tensor, sizes: tf.Tensor
+        self, weights: tf.Tensor, arrays: list[tf.Tensor], size: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        capacity, padded, start = tf.reduce_max(sizes), self._chunk > 1, self.split(weights)
-        # A device is padded with its own last example, so no other's data can reach its update.
-        rows = starts[:, None] + tf.minimum(tf.range(capacity), sizes[:, None] - 1)
-        devices = [tf.gather(array, rows) for array in arrays], sizes
+        start = self.split(weights)
 
-        def train(device: tuple[list[tf.Tensor], tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-            examples = tf.nest.pack_sequence_as(self.population.examples, device[0])
-            trained, loss = self.client(
-                start, Device(self.task, self._work, examples, device[1], capacity, padded)
-            )
+        def train(own: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+            examples = tf.nest.pack_sequence_as(self.population.examples, own)
+            trained, loss = self.client(start, Device(self.task, self._work, examples, size))
             return weights - flatten(trained), loss
 
-        if padded:
-            return tf.vectorized_map(train, devices, warn=False)
-        update, loss = train(tf.nest.map_structure(lambda array: array[0], devices))
+        if self._chunk > 1:
+            return tf.vectorized_map(train, arrays, warn=False)
+        update, loss = train([array[0] for array in arrays])
         return update[None], loss[None]

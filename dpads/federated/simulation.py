@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dpads.data.table import digest_of
 from dpads.errors import InputError, require_choice
 from dpads.federated.rounds import Rounds
 from dpads.federated.runtimes import RUNTIMES
 from dpads.privacy.randomness import Key
 from dpads.progress import progress_bar
 from dpads.runs.checkpoint import Checkpoint, OpenRun
-from dpads.runs.provenance import mark_trained
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30.0
 
@@ -48,13 +48,13 @@ def simulate(
         run: a folder to keep checkpoints in. If it has one, the run goes on from there.
     """
     require_choice("runtime", runtime, RUNTIMES)
+    if not rounds.claim():
+        raise InputError("These rounds have run, and their noise must not be used again.")
     state, history = rounds.first_state(), []
     identity = _identity(rounds) if run else {}
     if run and (saved := run.load(identity)):
         rounds.key, history = Key(saved.secret), saved.history
         state = tf.nest.pack_sequence_as(state, list(map(tf.constant, saved.arrays)))
-    elif not rounds.claim():
-        raise InputError("These rounds have run, and their noise must not be used again.")
 
     def save() -> None:
         if run:
@@ -63,7 +63,6 @@ def simulate(
 
     save()
     first, last, saved_at = len(history), rounds.plan.rounds, time.monotonic()
-    mark_trained(rounds.task.model)
     with (
         RUNTIMES[runtime](rounds) as next_round,
         progress_bar("rounds", last, verbose, first) as advance,
@@ -96,5 +95,6 @@ def _identity(rounds: Rounds) -> dict[str, str]:
         "data": rounds.population.digest(),
         "privacy settings": repr(rounds.plan),
         "training settings": repr(rounds.settings()),
-        "seed": rounds.key.derive("check").secret.hex() if rounds.seeded else "",
+        "seed": Key.new(rounds.seed).derive("check").secret.hex() if rounds.seeded else "",
+        "frozen weights": digest_of(w.numpy() for w in rounds.task.model.non_trainable_weights),
     }

@@ -28,33 +28,31 @@ class Task:
         self.model = model
         self.loss = loss.call if isinstance(loss, tf.keras.losses.Loss) else loss
 
-    def batch_loss(self, examples: Any, mask: tf.Tensor) -> tf.Tensor:
-        """The mean loss over the examples whose `mask` is 1; the others are padding."""
+    @property
+    def vectorizable(self) -> bool:
+        """Whether devices gain from running side by side. Convolutions do not."""
+        return not any(hasattr(layer, "kernel_size") for layer in self.model.submodules)
+
+    def batch_loss(self, examples: Any) -> tf.Tensor:
+        """The mean loss over a batch of one device's examples."""
         if self.loss is None:
             raise InputError("A task needs a loss, or its own batch_loss.")
         inputs, labels = (
             (examples["x"], examples["y"]) if isinstance(examples, Mapping) else examples
         )
-        losses = self.loss(labels, self.model(inputs, training=True))
-        if losses.shape.rank == 0:
-            raise InputError("The loss must give one value for each example, not their mean.")
-        return masked_mean(tf.reduce_mean(losses, list(range(1, losses.shape.rank))), mask)
+        return tf.reduce_mean(self.loss(labels, self.model(inputs, training=True)))
 
-    def loss_at(self, weights: Sequence[tf.Tensor], examples: Any, mask: tf.Tensor) -> tf.Tensor:
-        """`batch_loss` with `weights` in place of the model's trainable ones."""
+    @contextmanager
+    def weights_as(self, weights: Sequence[tf.Tensor]) -> Iterator[None]:
+        """Inside the block, the model computes with `weights` in place of its trainable ones."""
         with tf.init_scope():
             frozen = [(weight, weight.numpy()) for weight in self.model.non_trainable_weights]
         values = {id(weight): tf.constant(value) for weight, value in frozen}
         values.update(zip(map(id, self.model.trainable_weights), weights, strict=True))
         with _substituted(self.model, values):
-            loss = self.batch_loss(examples, mask)
+            yield
         if self.model.losses:
             raise InputError("The model has regularizers or added losses; put them in batch_loss.")
-        return loss
-
-
-def masked_mean(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(values * mask) / tf.maximum(tf.reduce_sum(mask), 1)
 
 
 @contextmanager

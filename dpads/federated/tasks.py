@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from dpads.data.signals import Requests
-from dpads.federated.task import Task, masked_mean
+from dpads.federated.task import Task
 from dpads.models.logits import logits_of
 from dpads.models.next_word import cross_entropy
 
@@ -13,25 +13,26 @@ from dpads.models.next_word import cross_entropy
 class NextWordTask(Task):
     """For a `NextWordLSTM` on rows of `Vocabulary.encode`: the mean over a batch's tokens."""
 
-    def batch_loss(self, examples: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-        logits, targets, sentences = self.model.next_tokens(examples)
-        return masked_mean(cross_entropy(logits, targets), tf.gather(mask, sentences))
+    vectorizable = False  # Each device skips another number of padded positions.
+
+    def batch_loss(self, examples: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(cross_entropy(*self.model.next_tokens(examples)))
 
 
 class AppTask(Task):
     """For an `AppSelector` on `Requests`: the squared error of its probabilities."""
 
-    def batch_loss(self, examples: Requests, mask: tf.Tensor) -> tf.Tensor:
+    def batch_loss(self, examples: Requests) -> tf.Tensor:
         outcomes = self.model(examples[:3])
         truth = tf.one_hot(examples.choice + 1, tf.shape(outcomes)[1])
         # Summed over the outcomes, so that padding does not change it.
-        return masked_mean(tf.reduce_sum(tf.square(outcomes - truth), 1), mask)
+        return tf.reduce_mean(tf.reduce_sum(tf.square(outcomes - truth), 1))
 
 
 class AdsTask(Task):
     """For any ad model on (public, sensitive, labels): cross-entropy."""
 
-    def batch_loss(self, examples: Any, mask: tf.Tensor) -> tf.Tensor:
+    def batch_loss(self, examples: Any) -> tf.Tensor:
         public, sensitive, labels = examples
         logits = logits_of(self.model, public, sensitive, training=True)
-        return masked_mean(tf.nn.softplus(logits) - labels * logits, mask)
+        return tf.reduce_mean(tf.nn.softplus(logits) - labels * logits)

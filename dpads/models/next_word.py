@@ -64,12 +64,12 @@ class NextWordLSTM(tf.keras.Model):
         state = self._cell(state, self._gate_inputs(token))
         return self.words(state[1]), state
 
-    def next_tokens(self, sentences: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """The logits, the true token and the sentence of every position that is not padding."""
+    def next_tokens(self, sentences: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The logits and the true token of every position that is not padding."""
         targets = tf.transpose(sentences[:, 1:])
         places = tf.where(tf.not_equal(targets, PAD))
         logits = self.words(tf.gather_nd(self._outputs(sentences[:, :-1]), places))
-        return logits, tf.gather_nd(targets, places), places[:, 1]
+        return logits, tf.gather_nd(targets, places)
 
     def get_config(self) -> dict[str, Any]:
         names = ("vocabulary_size", "embedding_dim", "units", "name")

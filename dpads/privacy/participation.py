@@ -84,8 +84,8 @@ class Timer(Participation):
                 self.population * self.max_participation / self.rounds,
             )
         )
-        if goal > fit:
-            separation, times = self.widest(self.population, goal, self.rounds, self.availability)
+        separation, times = self.widest(self.population, goal, self.rounds, self.availability)
+        if waiting > separation or self.population * self.max_participation < goal * self.rounds:
             other = f", or clients_per_round {fit:,} with these limits" if fit else ""
             raise InputError(
                 f"{self.population:,} devices cannot fill {self.rounds:,} rounds of {goal:,} with "

@@ -1,8 +1,10 @@
 """The plan of a federated run: its schedule, its clip, its noise and their accounting."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from dpads.errors import (
     InputError,
@@ -16,6 +18,7 @@ from dpads.privacy.budget import Adjacency, choose_delta
 from dpads.privacy.calibration import calibrate
 from dpads.privacy.events import SampledGaussian
 from dpads.privacy.participation import Participation, Poisson, Timer
+from dpads.privacy.randomness import Key
 from dpads.privacy.tree import Tree
 from dpads.privacy.zcdp import Independent, ScheduledGaussian, Strategy, segments_of
 
@@ -87,6 +90,15 @@ class RoundPlan:
                 f"Adaptive clipping needs count_noise above {self.noise_multiplier / 2:g}, half of "
                 "the noise multiplier."
             )
+        if self.adaptive_clip:
+            last, correlated = self.adaptive_clip.rounds, isinstance(self.strategy, Tree | Blt)
+            if (last or 0) >= self.rounds or (
+                correlated and max(self.restarts, default=0) < (last or 1)
+            ):
+                raise InputError(
+                    "The estimated clip norm would never be used. Stop estimating before the last "
+                    "round and, with tree or BLT noise, restart at or after that point."
+                )
         if self.secure_sum_bits is not None:
             require_count("secure_sum_bits", self.secure_sum_bits)
             least = (16 * self._largest_cohort).bit_length()
@@ -188,6 +200,12 @@ class RoundPlan:
     def clients_per_round(self) -> int:
         return self.participation.clients_per_round
 
+    def cohorts(self, key: Key, devices: int) -> Iterator[np.ndarray]:
+        """For each round, the indices of the devices that report."""
+        if self.secure_sum_bits and devices > self.participation.population:
+            raise InputError("A secure sum could wrap: there are more devices than the population.")
+        return self.participation.cohorts(key, devices)
+
     @property
     def event(self) -> SampledGaussian | ScheduledGaussian:
         who, noise = self.participation, self.noise_multiplier
@@ -276,5 +294,5 @@ def _default_restarts(rounds: int, adaptive: AdaptiveClip | None) -> Sequence[in
     if adaptive is None:
         return ()
     if adaptive.rounds:
-        return [adaptive.rounds] if adaptive.rounds < rounds else []
+        return [adaptive.rounds] * (adaptive.rounds < rounds)
     return range(min(128, max(rounds // 4, 1)), rounds, 1024)

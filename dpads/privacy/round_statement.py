@@ -62,7 +62,7 @@ def federated_statement(
             "Personal models, and anything else that stays on a device.",
             "That a device exists, when it took part, and the number of devices."
             if isinstance(who, Timer)
-            else "The population figure from which the sampling rate and delta were set.",
+            else "The population figure behind the sampling rate, delta and any default size.",
             *not_covered,
         ],
         seeded=seeded,
@@ -70,6 +70,8 @@ def federated_statement(
     phase = {**statement.phases[0], "clients_per_round": plan.clients_per_round}
     if plan.adaptive_clip:
         phase |= {"count_noise": plan.count_noise, "update_noise": plan.noise_while_adapting}
+    else:
+        phase["clip_norm"] = plan.clip_norm
     if plan.secure_sum_bits:
         phase |= {"secure_sum_bits": plan.secure_sum_bits, "norm_inflation": plan.norm_inflation}
     imitated = None

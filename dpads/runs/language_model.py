@@ -118,7 +118,7 @@ class WordScorer:
     def __init__(self, model: NextWordLSTM) -> None:
         @tf.function(input_signature=[tf.TensorSpec((None, text.MAX_TOKENS + 1), tf.int32)])
         def totals(sentences: tf.Tensor) -> tf.Tensor:
-            logits, targets, _ = model.next_tokens(sentences)
+            logits, targets = model.next_tokens(sentences)
             right = tf.argmax(logits[:, END + 1 :], 1, tf.int32) + END + 1 == targets
             losses = cross_entropy(logits, targets)
             known = tf.cast(targets > END, tf.float32)

@@ -2,6 +2,7 @@
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -9,9 +10,10 @@ import tensorflow as tf
 from dpads.data.table import digest_of
 from dpads.errors import InputError
 from dpads.privacy.randomness import Key
-from dpads.privacy.statement import round_up
+from dpads.privacy.statement import SEEDED, round_up
 from dpads.runs.folder import Release
 
+FIRST_WEIGHTS = "The first weights"
 _MARK = "_dpads_trained"
 _RUNNING = ("built", "stop_training", "history")
 
@@ -33,11 +35,17 @@ def inherited(parent: Path | None) -> tuple[str, list[str]]:
     if (epsilon := release.privacy.epsilon) is not None:
         delta, unit = release.privacy.delta, release.privacy.unit
         cost = f"at epsilon {round_up(epsilon)} and delta {delta:g} for one {unit}"
+        if SEEDED in release.privacy.assumptions:
+            cost += ", with a seed that must stay secret"
+    older = [line for line in release.privacy.not_covered if line.startswith(FIRST_WEIGHTS)]
     sentence = (
-        f"The first weights, which come from an earlier run trained {cost}. This guarantee stands "
+        f"{FIRST_WEIGHTS}, which come from an earlier run trained {cost}. This guarantee stands "
         "alone only if that run's data is public or from other devices."
     )
-    return hashlib.sha256((release.path / "weights.npz").read_bytes()).hexdigest(), [sentence]
+    return hashlib.sha256((release.path / "weights.npz").read_bytes()).hexdigest(), [
+        *older,
+        sentence,
+    ]
 
 
 def mark_trained(model: tf.keras.Model) -> None:
@@ -60,6 +68,18 @@ def model_digest(model: tf.keras.Model) -> str:
         for layer in (model, *model.submodules)
     ]
     return digest_of([np.frombuffer(repr(layers).encode(), np.uint8), *model.get_weights()])
+
+
+def graph_digest(function: Any) -> str:
+    """Tells concrete functions apart by their ops and constants, but not by their names."""
+    graph = function.graph.as_graph_def()
+    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    parts = (
+        node.op.encode() + node.attr["value"].SerializeToString() * (node.op == "Const")
+        for node in nodes
+        if node.attr["dtype"].type != tf.string.as_datatype_enum
+    )
+    return hashlib.sha256(b"".join(sorted(parts))).hexdigest()
 
 
 def is_trained(model: tf.keras.Model) -> bool:

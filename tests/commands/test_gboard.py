@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import dpads
 from dpads.federated import simulation
+from dpads.runs.provenance import inherited
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +87,7 @@ def test_a_run_from_an_earlier_one_says_so(cli, files, trained, tmp_path):
     more = ["--rounds", 1, "--epsilon", 2, "--mechanism", "gaussian", "--init-from", files / "run"]
     privacy = cli(*command(files, tmp_path / "run", *more))["privacy"]
     assert "earlier run trained at epsilon" in privacy["not_covered"][-1]
+    assert inherited(tmp_path / "run")[1][0] == privacy["not_covered"][-1]  # A grandchild's too.
 
 
 def test_a_resume_on_tff_through_a_pipe_ends_as_the_unbroken_local_run(
@@ -101,6 +103,8 @@ def test_a_resume_on_tff_through_a_pipe_ends_as_the_unbroken_local_run(
     with pytest.raises(ZeroDivisionError):
         cli(*command(files, tmp_path / "run", *more))
     assert "--resume" in cli(*command(files, tmp_path / "run", *more), code=2).stderr
+    changed = command(files, tmp_path / "run", *more, "--resume", "--pretrain-epochs", 2)
+    assert "other public text" in cli(*changed, code=2).stderr
     arguments = map(str, command(files, tmp_path / "run", *more, "--resume", "--runtime", "tff"))
     done = subprocess.run(
         [sys.executable, "-m", "dpads", *arguments], capture_output=True, text=True, timeout=200

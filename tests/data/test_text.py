@@ -49,6 +49,12 @@ def test_every_container_gives_the_same_users_and_a_wordless_user_stays(tmp_path
     )
 
 
+def test_stray_quotes_that_join_users_are_reported(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text('user,text\nu1,"a b\nu2,b\nu3,a is 5"\nu4,"Hi,\nthanks, b"\n')
+    read(tmp_path / "a.csv")
+    assert [message.split(", ")[1][:6] for message in caplog.messages] == ["line 2"]
+
+
 def test_tffs_client_data_reads_like_a_file():
     import tensorflow_federated as tff
 

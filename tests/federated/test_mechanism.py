@@ -66,6 +66,12 @@ def test_each_device_is_clipped_by_itself_and_a_non_finite_one_counts_as_zero():
     updates = [[3, 4, 0], [0, 0.3, 0.4], [np.nan, 1, 1], [np.inf, 0, 0], [1e30, 0, 0], [0, 0, 0]]
     ((total, _),) = run(RoundPlan.create(9, 1, 9, mechanism="none", clip_norm=1.0), 3, updates)
     np.testing.assert_allclose(total, [0.6, 1.1, 0.4], rtol=1e-6)
+    coded = RoundPlan.create(9, 1, 9, mechanism="none", clip_norm=1.0, secure_sum_bits=24)
+    np.testing.assert_allclose(next(run(coded, 3, updates))[0], total, atol=1e-4)
+    mechanism = Mechanism(coded, 3)
+    public = mechanism.initialize(WORDS)["public"]
+    votes = [mechanism.report(public, tf.constant([u], tf.float32))["votes"] for u in updates]
+    assert votes == [-0.5, 0.5, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,19 @@ def test_a_packed_round_equals_a_plain_loop_over_ragged_devices(vectorize, work)
     np.testing.assert_allclose(change(rounds), np.minimum(1, 1 / norms) @ updates / 12, atol=1e-6)
 
 
+def test_one_device_moves_the_sum_by_at_most_the_clip_whatever_the_loss():
+    """Privacy rule 1, with a loss that uses a statistic of its batch."""
+    plan = fed.RoundPlan.create(21, 1, 21, mechanism="none", clip_norm=0.01)
+    sums = []
+    for size in (0, 8):
+        task = fed.Task(make_model(), lambda y, output: tf.square(y - tf.reduce_mean(y) - output))
+        devices = fed.Population((X[: 40 + size], Y[: 40 + size]), [2] * 20 + [size])
+        sums.append(
+            21 * change(fed.Rounds(task, devices, plan, client=fed.LocalSGD(1.0), server=PLAIN))
+        )
+    assert np.linalg.norm(sums[0] - sums[1]) == pytest.approx(0.01, rel=1e-3)
+
+
 def test_a_device_with_bad_data_sends_zeros_and_spoils_no_other():
     """Privacy rule 4."""
     plan = fed.RoundPlan.create(12, 1, 12, mechanism="none", clip_norm=1.0)
@@ -111,6 +124,50 @@ def test_keys_are_fresh_unless_seeded_and_a_seed_gives_other_inputs_other_noise(
     assert "trained before" in str(make_rounds(plan, used.task.model).statement().not_covered)
 
 
+def test_unseeded_runs_share_neither_noise_nor_samples_and_nor_does_a_seeded_sweep():
+    """Privacy rule 8."""
+    plan = fed.RoundPlan.create(12, 8, 4, mechanism="gaussian", epsilon=1)
+
+    def draws(**options):
+        rounds = make_rounds(plan, **options)
+        key = rounds.first_state()["mechanism"]["noise"][0].numpy().tobytes()
+        return key, repr([pack["sizes"] for packs in rounds.cohorts() for pack in packs])
+
+    other_start = make_model()
+    other_start.weights[-1].assign([1.0])
+    keys, samples = zip(
+        draws(seed=None),
+        draws(seed=None),
+        draws(),
+        draws(client=fed.LocalSGD(0.2)),
+        draws(model=other_start),
+        strict=True,
+    )
+    assert len(set(keys)) == len(set(samples)) == 5
+    assert repr(list(fed.PrivateMean(plan).cohorts())) != repr(
+        list(fed.PrivateMean(plan).cohorts())
+    )
+    absolute = fed.Rounds(
+        fed.Task(make_model(), tf.keras.losses.mae),
+        fed.Population((X, Y), SIZES),
+        plan,
+        client=fed.LocalSGD(0.1),
+        server=fed.server_optimizer("sgd", 1.0, 0.5),
+        seed=0,
+    )
+    assert absolute.noise_key() != make_rounds(plan).noise_key()
+
+
+@pytest.mark.parametrize("public", [True, False])
+def test_central_training_is_listed_unless_its_data_is_declared_public(public):
+    task = fed.Task(make_model(), tf.keras.losses.mse)
+    fed.train_centrally(task, (X, Y), public=public)
+    statement = make_rounds(fed.RoundPlan.create(12, 2, 4, epsilon=1), task.model).statement(
+        not_covered=["Other."]
+    )
+    assert ("trained before" in str(statement.not_covered)) != public
+
+
 def test_batch_normalization_is_refused():
     with pytest.raises(InputError, match="batch normalization"):
         fed.Task(tf.keras.Sequential([tf.keras.layers.BatchNormalization()]))
@@ -133,8 +190,12 @@ def test_an_unseeded_resume_continues_the_same_noise(mechanism, tmp_path, monkey
         make_rounds(plan, make_model(6000), client=idle, server=PLAIN, seed=None) for _ in range(2)
     )
     interrupted(first, tmp_path / "run", 11, monkeypatch)
+    schedule = repr(list(first.cohorts()))
     with fed.open_run(tmp_path / "run", resume=True) as run:
         found = change(second, run=run)
+    assert repr(list(second.cohorts())) == schedule  # So the timers go on too.
+    with pytest.raises(InputError, match="must not be used again"):
+        fed.simulate(second)
     variances = plan.strategy.prefix_variances(16)
     assert_noise(found, math.sqrt(variances[3] + variances[15]))
     lines = (tmp_path / "run/private/rounds.csv").read_text().splitlines()

@@ -59,7 +59,7 @@ def test_padding_changes_neither_a_decision_nor_the_gradient(decider, filling):
     gradients = []
     for each in (few, padded):
         with tf.GradientTape() as tape:
-            loss = fed.AppTask(decider.model).batch_loss(each, tf.ones(200))
+            loss = fed.AppTask(decider.model).batch_loss(each)
         gradients.append(tape.gradient(loss, decider.model.attention.kernel))
     np.testing.assert_allclose(*gradients, atol=1e-6)
 

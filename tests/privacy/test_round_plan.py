@@ -43,6 +43,21 @@ def test_the_widest_separation_is_reached_and_still_fills_every_round():
     assert np.diff(np.flatnonzero(table[:, 0])).tolist() == [5] * 7
 
 
+@given(st.integers(30, 900), st.integers(1, 30), st.sampled_from([0.15, 0.3, 1]))
+def test_the_default_limits_always_fit(population, goal, availability):
+    goal = min(goal, int(population * availability))
+    assert (
+        RoundPlan.create(population, 50, goal, mechanism="none", availability=availability).rounds
+        == 50
+    )
+
+
+def test_a_secure_sum_refuses_more_devices_than_it_has_room_for():
+    plan = RoundPlan.create(100, 5, 50, mechanism="gaussian", epsilon=1, secure_sum_bits=16)
+    with pytest.raises(InputError, match="could wrap"):
+        plan.cohorts(Key.new(), 1000)
+
+
 def test_dropouts_are_not_replaced_and_poisson_is_never_topped_up():
     assert taking_part(Timer(900, 50, 100, 1, 0.2, 3, 50)).sum(1).mean() == pytest.approx(40, abs=1)
     sizes = taking_part(Poisson(400, 40, 1000)).sum(1)
@@ -66,6 +81,8 @@ def test_a_population_too_small_is_refused_with_settings_that_fit():
         ({"mechanism": "tree", "sampling": "poisson"}, "cannot be accounted"),
         ({"mechanism": "blt-fitted", "sampling": "poisson"}, "cannot be accounted"),
         ({"adaptive_clip": AdaptiveClip(count_noise=0.5)}, "count_noise above"),
+        ({"adaptive_clip": AdaptiveClip(20)}, "never be used"),
+        ({"adaptive_clip": AdaptiveClip(10), "restarts": [5]}, "never be used"),
         ({"secure_sum_bits": 6}, "secure_sum_bits"),
         ({"epsilon": 1}, "either"),
         ({"mechanism": "none"}, "no noise"),
