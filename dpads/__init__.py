@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dpads.models.tower import Tower
     from dpads.privacy.statement import Statement
     from dpads.runs.app_model import AppModel
+    from dpads.runs.image_model import ImageModel
     from dpads.runs.language_model import LanguageModel
     from dpads.runs.loading import load
     from dpads.runs.run import Run
@@ -25,6 +26,7 @@ __all__ = [
     "Column",
     "FactorizationMachine",
     "Hybrid",
+    "ImageModel",
     "InputError",
     "LabelDP",
     "LanguageModel",
@@ -46,6 +48,7 @@ _MODULES = {
     "models.tower": ("Tower",),
     "privacy.statement": ("Statement",),
     "runs.app_model": ("AppModel",),
+    "runs.image_model": ("ImageModel",),
     "runs.language_model": ("LanguageModel",),
     "runs.loading": ("load",),
     "runs.run": ("Run",),

@@ -5,6 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -19,6 +20,7 @@ ROOT = Path(__file__).parents[1]
         "docs/federated.md",
         "docs/gboard.md",
         "docs/apps.md",
+        "docs/personalized.md",
     ],
 )
 def test_the_examples_run(cli, page, tmp_path, monkeypatch):
@@ -27,6 +29,13 @@ def test_the_examples_run(cli, page, tmp_path, monkeypatch):
     (tmp_path / "books" / "one.txt").write_text("Thank you for your time. I would like to go.")
     posts = (json.dumps({"user": user, "text": "See you. Thank you."}) for user in range(50))
     (tmp_path / "posts.jsonl").write_text("\n".join(posts))
+    digits = np.arange(200)
+    np.savez(
+        "digits.npz",
+        images=np.zeros((200, 28, 28), np.uint8),
+        labels=digits % 10,
+        writer=digits // 10,
+    )
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     for language, code in blocks:

@@ -14,6 +14,7 @@ from dpads.commands import (
     federated,
     federated_ads,
     gboard,
+    personalized,
     plan,
     release,
     train,
@@ -44,5 +45,5 @@ for _command in (
     gboard.text_commands,
 ):
     main.add_command(_command)
-for _command in (gboard.gboard, apps.apps, federated_ads.ads):
+for _command in (gboard.gboard, apps.apps, federated_ads.ads, personalized.personalized):
     federated.federated.add_command(_command)

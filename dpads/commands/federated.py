@@ -35,6 +35,7 @@ class Defaults:
     server_optimizer: str
     server_learning_rate: float
     clip_norm: float | None
+    server_momentum: float = 0.9
     local_epochs: int = 1
     local_batch_size: int = 16
     max_examples: int = 256
@@ -92,7 +93,7 @@ class Defaults:
             option("--max-examples", int, "Of one device in one round."),
             option("--server-optimizer", click.Choice(["sgd", "adamw"])),
             option("--server-learning-rate", float),
-            click.option("--server-momentum", default=0.9, show_default=True),
+            option("--server-momentum", float),
             click.option("--init-from", type=options.PATH, help="Start from this run's model."),
             click.option(
                 "--eval-every",
@@ -185,6 +186,7 @@ class Job:
         identity: Mapping[str, str] | None = None,
         assumptions: Sequence[str] = (),
         baselines: Mapping[str, Any] | None = None,
+        privacy: "Statement | None" = None,
     ) -> None:
         """Trains, calls `finish`, evaluates, writes what `release` makes, and prints."""
         from dpads import federated as fed
@@ -193,7 +195,7 @@ class Job:
 
         given, figures = self.settings, dict[str, Any]()
         parent, not_covered = inherited(given["init_from"])
-        privacy, settings = rounds.statement(assumptions, not_covered), rounds.settings()
+        privacy, settings = privacy or rounds.statement(assumptions, not_covered), rounds.settings()
         if self.central is not None:
             examples, settings = rounds.population.examples, {"central_epochs": self.central}
             fed.train_centrally(rounds.task, examples, self.central, 256, seed=given["seed"])
@@ -224,7 +226,9 @@ class Job:
             saved(self.out, privacy),
         )
 
-    def rounds(self, task: "Task", population: "Population", plan: "RoundPlan") -> "Rounds":
+    def rounds(
+        self, task: "Task", population: "Population", plan: "RoundPlan", client: Any = None
+    ) -> "Rounds":
         from dpads import federated as fed
 
         given = self.settings
@@ -232,7 +236,7 @@ class Job:
             task,
             population,
             plan,
-            client=fed.LocalSGD(given["client_learning_rate"]),
+            client=client or fed.LocalSGD(given["client_learning_rate"]),
             server=fed.server_optimizer(
                 given["server_optimizer"], given["server_learning_rate"], given["server_momentum"]
             ),

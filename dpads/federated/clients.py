@@ -42,12 +42,13 @@ class Batch:
 
 @dataclass(frozen=True)
 class Device:
-    """One device's `size` examples for this round."""
+    """One device's `size` examples for this round, and the vector that it `kept` from its last."""
 
     task: Task
     work: LocalWork
     examples: Any
     size: tf.Tensor
+    kept: tf.Tensor
 
     def all_examples(self) -> Batch:
         return Batch(self.task, self.examples)
@@ -103,3 +104,25 @@ class LocalSGD:
             ], loss
 
         return device.train(step, weights)
+
+
+@dataclass(frozen=True)
+class Personalized:
+    """A client update that keeps a vector on the device. It is never sent, and starts at zero."""
+
+    learning_rate: float
+
+    def __post_init__(self) -> None:
+        require_positive("The client's learning rate", self.learning_rate)
+
+    def kept_size(self, sizes: list[int]) -> int:
+        """The vector's length, for trainable tensors of these sizes."""
+        raise NotImplementedError
+
+    def train(self, weights: Weights, device: Device) -> tuple[Weights, tf.Tensor, tf.Tensor]:
+        """The weights whose difference from the server's is sent, the loss, and what to keep."""
+        raise NotImplementedError
+
+    def own_weights(self, weights: Weights, device: Device) -> Weights:
+        """The model that the device uses, given the server's."""
+        raise NotImplementedError

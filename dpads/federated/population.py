@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dpads.data.partition import held_out_within
 from dpads.data.table import digest_of
 from dpads.errors import InputError
 
@@ -58,7 +59,22 @@ class Population:
     @property
     def pack_spec(self) -> Pack:
         arrays = [tf.TensorSpec((None, *array.shape[1:]), array.dtype) for array in self._arrays]
-        return OrderedDict(examples=arrays, sizes=tf.TensorSpec([None], tf.int32))
+        return OrderedDict(
+            examples=arrays,
+            sizes=tf.TensorSpec([None], tf.int32),
+            devices=tf.TensorSpec([None], tf.int32),
+        )
+
+    def split(self, fraction: float) -> tuple["Population", "Population"]:
+        """The same devices twice: without, and with only, `fraction` of each one's examples."""
+        owners = np.repeat(np.arange(len(self)), self.sizes)
+        held = held_out_within(owners, fraction)
+
+        def part(rows: np.ndarray) -> Population:
+            examples = tf.nest.map_structure(lambda array: array[rows], self.examples)
+            return Population(examples, np.bincount(owners[rows], minlength=len(self)))
+
+        return part(~held), part(held)
 
     def digest(self) -> str:
         return digest_of([self.sizes, *self._arrays])
@@ -73,9 +89,9 @@ class Population:
         """
         cohort = cohort[self.sizes[cohort] > 0]
         cohort = cohort[np.argsort(self.sizes[cohort], kind="stable")]
-        return [self._pack(cohort[index::count], max_examples, rng) for index in range(count)]
+        return [self.pack(cohort[index::count], max_examples, rng) for index in range(count)]
 
-    def _pack(self, devices: np.ndarray, max_examples: int, rng: np.random.Generator) -> Pack:
+    def pack(self, devices: np.ndarray, max_examples: int, rng: np.random.Generator) -> Pack:
         sizes = self.sizes[devices]
         owners = np.repeat(np.arange(devices.size), sizes)
         places = np.arange(owners.size) - (np.cumsum(sizes) - sizes)[owners]
@@ -84,6 +100,7 @@ class Population:
         return OrderedDict(
             examples=[array.take(rows, axis=0) for array in self._arrays],
             sizes=np.minimum(sizes, max_examples).astype(np.int32),
+            devices=devices.astype(np.int32),
         )
 
 

@@ -34,7 +34,7 @@ def learning_process(rounds: Rounds) -> Any:
         return graphs.initialize(tf.constant(start), _fresh(key, rounds.seeded))
 
     state_type = first_state.type_signature.result
-    pack_type = tff.types.tensorflow_to_type(rounds.population.pack_spec)
+    pack_type = tff.types.tensorflow_to_type(rounds.pack_spec)
     train = _computation(
         lambda sent, pack: graphs.train_pack(sent[0], sent[1], pack),
         (state_type.weights, state_type.mechanism.public),
@@ -43,7 +43,7 @@ def learning_process(rounds: Rounds) -> Any:
     finish = _computation(
         lambda state, reports: graphs.finish(state, reports),
         state_type,
-        train.type_signature.result,
+        train.type_signature.result[0],
     )
 
     @tff.federated_computation(
@@ -51,10 +51,11 @@ def learning_process(rounds: Rounds) -> Any:
     )
     def next_round(state: Any, packs: Any) -> Any:
         sent = tff.federated_broadcast(tff.federated_zip((state.weights, state.mechanism.public)))
-        reports = tff.federated_sum(tff.federated_map(train, (sent, packs)))
-        return tff.learning.templates.LearningProcessOutput(
-            *tff.federated_map(finish, (state, reports))
-        )
+        reports, kept = tff.federated_map(train, (sent, packs))
+        state, figures = tff.federated_map(finish, (state, tff.federated_sum(reports)))
+        if rounds.kept_size:
+            figures = _with_personal(figures, packs.devices, kept)
+        return tff.learning.templates.LearningProcessOutput(state, figures)
 
     @_computation(state_type)
     def get_weights(state: Tensors) -> Any:
@@ -126,6 +127,26 @@ class PrivateMean(tff.aggregators.UnweightedAggregationFactory):
 
         initialize = tff.federated_computation(lambda: tff.federated_eval(first_state, tff.SERVER))
         return tff.templates.AggregationProcess(initialize, next_round)
+
+
+def _with_personal(figures: Any, devices: Any, kept: Any) -> Any:
+    """Hands what the devices keep back to the simulation, which stands in for their storage."""
+    parts = tff.federated_zip((devices, kept))
+    kind, width = parts.type_signature.member, kept.type_signature.member.shape[1]
+
+    @_computation
+    def nothing() -> tuple[tf.Tensor, tf.Tensor]:
+        unsized = tf.compat.v1.placeholder_with_default
+        return unsized(tf.zeros(0, tf.int32), [None]), unsized(tf.zeros((0, width)), (None, width))
+
+    join = _computation(
+        lambda a, b: (tf.concat([a[0], b[0]], 0), tf.concat([a[1], b[1]], 0)), kind, kind
+    )
+    joined = tff.federated_aggregate(
+        parts, nothing(), join, join, _computation(lambda both: both, kind)
+    )
+    add = _computation(lambda figures, personal: OrderedDict(figures, personal=personal))
+    return tff.federated_map(add, (figures, joined))
 
 
 def _fresh(key: Key, seeded: bool) -> tf.Tensor:

@@ -13,7 +13,8 @@ import tensorflow as tf
 
 from dpads.errors import InputError
 from dpads.federated import chacha
-from dpads.federated.clients import ClientUpdate, Device, LocalWork
+from dpads.federated.clients import ClientUpdate, Device, LocalWork, Personalized
+from dpads.federated.device_states import DeviceStates
 from dpads.federated.mechanism import Mechanism, Tensors, flatten, unflatten
 from dpads.federated.population import Pack, Population
 from dpads.federated.task import Task
@@ -35,7 +36,7 @@ _LEAST_CHUNK = 16  # unless that is so few that a plain loop is faster.
 
 class Graphs(NamedTuple):
     initialize: Callable[[tf.Tensor, tf.Tensor], Tensors]
-    train_pack: Callable[[tf.Tensor, Tensors, Pack], Tensors]
+    train_pack: Callable[[tf.Tensor, Tensors, Pack], tuple[Tensors, tf.Tensor]]
     finish: Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 
 
@@ -55,7 +56,7 @@ class Rounds:
         population: Population,
         plan: RoundPlan,
         *,
-        client: ClientUpdate,
+        client: ClientUpdate | Personalized,
         server: Any,
         work: LocalWork | None = None,
         seed: int | None = None,
@@ -72,7 +73,10 @@ class Rounds:
         self._weights, self._inherits = task.model.trainable_weights, is_trained(task.model)
         if not self._weights:
             raise InputError("The model has no trainable weights.")
-        self.size = sum(weight.shape.num_elements() for weight in self._weights)
+        sizes = [weight.shape.num_elements() for weight in self._weights]
+        self.size = sum(sizes)
+        self.kept_size = client.kept_size(sizes) if isinstance(client, Personalized) else 0
+        self.states = DeviceStates(len(population), self.kept_size)
         self.mechanism = Mechanism(plan, self.size)
         self.pack_count = min(os.cpu_count() or 1, 8, plan.clients_per_round)
         # Knowing that every device has one batch lets the local loop unroll. It changes no result.
@@ -102,7 +106,22 @@ class Rounds:
         schedule = self.plan.cohorts(self.key.derive("schedule"), len(self.population))
         for index, cohort in islice(enumerate(schedule), start, None):
             rng = self.key.derive("examples", index).generator()
-            yield self.population.packs(cohort, self.pack_count, self.work.max_examples, rng)
+            packs = self.population.packs(cohort, self.pack_count, self.work.max_examples, rng)
+            yield [OrderedDict(pack, kept=self.states.read(pack["devices"])) for pack in packs]
+
+    def remember(self, figures: Tensors) -> Tensors:
+        """Stores what a round's devices keep, and returns the round's other figures.
+
+        With a `Personalized` client, call it on each round's metrics before taking the next packs.
+        """
+        figures = OrderedDict(figures)
+        if "personal" in figures:
+            self.states.write(*map(np.asarray, figures.pop("personal")))
+        return figures
+
+    @property
+    def pack_spec(self) -> Pack:
+        return OrderedDict(self.population.pack_spec, kept=tf.TensorSpec((None, self.kept_size)))
 
     def statement(
         self, assumptions: Sequence[str] = (), not_covered: Sequence[str] = ()
@@ -152,14 +171,14 @@ class Rounds:
         weights = tf.TensorSpec([self.size])
         initialize, state = trace(self._initialize, weights, tf.TensorSpec([8], tf.int32))
         train, reports = trace(
-            self._train_pack, weights, state["mechanism"]["public"], self.population.pack_spec
+            self._train_pack, weights, state["mechanism"]["public"], self.pack_spec
         )
         if any(captured.dtype == tf.resource for captured in train.captured_inputs):
             raise InputError(
                 "Local training uses a variable or a table that is not a plain weight of the "
                 "model's layers, so a device cannot have its own copy."
             )
-        return Graphs(initialize, train, trace(self._finish, state, reports)[0])
+        return Graphs(initialize, train, trace(self._finish, state, reports[0])[0])
 
     def first_state(self) -> Tensors:
         return self.graphs.initialize(flatten(self._weights), chacha.key_words(self.noise_key()))
@@ -180,28 +199,37 @@ class Rounds:
             mechanism=self.mechanism.initialize(key),
         )
 
-    def _train_pack(self, weights: tf.Tensor, public: Tensors, pack: Pack) -> Tensors:
-        """Trains a pack's devices a chunk at a time, and sums what each one sends.
+    def _train_pack(
+        self, weights: tf.Tensor, public: Tensors, pack: Pack
+    ) -> tuple[Tensors, tf.Tensor]:
+        """Trains a pack in chunks. Returns the sum of what devices send, and what each keeps.
 
         A chunk's devices have one size. Padding would let one device's size reach another's loss.
         """
         sizes = pack["sizes"]
         starts = tf.cumsum(sizes, exclusive=True)
 
-        def add_chunk(first: tf.Tensor, total: Tensors) -> tuple[tf.Tensor, Tensors]:
+        def add_chunk(first: tf.Tensor, total: Tensors, kept: tf.TensorArray) -> tuple:
             alike = tf.cast(sizes[first:][: self._chunk] == sizes[first], tf.int32)
             end = first + tf.reduce_sum(tf.math.cumprod(alike))
             rows = starts[first:end, None] + tf.range(sizes[first])
             examples = [tf.gather(array, rows) for array in pack["examples"]]
-            updates, losses = self._train_chunk(weights, examples, sizes[first])
+            updates, losses, keep = self._train_chunk(
+                weights, examples, pack["kept"][first:end], sizes[first]
+            )
             reports = self.mechanism.report(public, updates)
             reports["loss"] = tf.reduce_sum(tf.where(tf.math.is_finite(losses), losses, 0.0))
-            return end, tf.nest.map_structure(tf.add, total, reports)
+            return end, tf.nest.map_structure(tf.add, total, reports), kept.write(kept.size(), keep)
 
         nothing = OrderedDict(**self.mechanism.no_reports(), loss=tf.zeros(()))
-        return tf.while_loop(
-            lambda first, _: first < tf.size(sizes), add_chunk, (0, nothing), parallel_iterations=1
-        )[1]
+        kept = tf.TensorArray(
+            tf.float32, 0, True, infer_shape=False, element_shape=pack["kept"].shape
+        )
+        start = 0, nothing, kept.write(0, pack["kept"][:0])
+        _, total, kept = tf.while_loop(
+            lambda first, *_: first < tf.size(sizes), add_chunk, start, parallel_iterations=1
+        )
+        return total, kept.concat()
 
     def _finish(self, state: Tensors, reports: Tensors) -> tuple[Tensors, Tensors]:
         """The server's step on the sum of all reports: the next state, and the round's figures."""
@@ -212,16 +240,21 @@ class Rounds:
         return OrderedDict(weights=weights, optimizer=optimizer, mechanism=mechanism), figures
 
     def _train_chunk(
-        self, weights: tf.Tensor, arrays: list[tf.Tensor], size: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+        self, weights: tf.Tensor, arrays: list[tf.Tensor], kept: tf.Tensor, size: tf.Tensor
+    ) -> tuple[tf.Tensor, ...]:
+        """Each device's update, its loss, and what it keeps."""
         start = self.split(weights)
 
-        def train(own: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-            examples = tf.nest.pack_sequence_as(self.population.examples, own)
-            trained, loss = self.client(start, Device(self.task, self._work, examples, size))
-            return weights - flatten(trained), loss
+        def train(own: list[tf.Tensor]) -> tuple[tf.Tensor, ...]:
+            examples = tf.nest.pack_sequence_as(self.population.examples, own[1:])
+            device = Device(self.task, self._work, examples, size, own[0])
+            if isinstance(self.client, Personalized):
+                trained, loss, keep = self.client.train(start, device)
+                keep = tf.where(tf.reduce_all(tf.math.is_finite(keep)), keep, device.kept)
+            else:
+                (trained, loss), keep = self.client(start, device), device.kept
+            return weights - flatten(trained), loss, keep
 
         if self._chunk > 1:
-            return tf.vectorized_map(train, arrays, warn=False)
-        update, loss = train([array[0] for array in arrays])
-        return update[None], loss[None]
+            return tf.vectorized_map(train, [kept, *arrays], warn=False)
+        return tuple(result[None] for result in train([array[0] for array in (kept, *arrays)]))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 
+import numpy as np
 import tensorflow as tf
 
 from dpads.federated.mechanism import Tensors
@@ -27,8 +28,16 @@ def _local(rounds: Rounds) -> Iterator[NextRound]:
             sent = functools.partial(
                 graphs.train_pack, state["weights"], state["mechanism"]["public"]
             )
-            reports = list(pool.map(sent, tf.nest.map_structure(tf.constant, packs)))
-            return graphs.finish(state, add(reports))
+            reports, kept = zip(
+                *pool.map(sent, tf.nest.map_structure(tf.constant, packs)), strict=True
+            )
+            state, figures = graphs.finish(state, add(reports))
+            if rounds.kept_size:
+                figures["personal"] = (
+                    np.concatenate([pack["devices"] for pack in packs]),
+                    np.concatenate(kept),
+                )
+            return state, figures
 
         yield next_round
 

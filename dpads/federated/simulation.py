@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from dpads.data.table import digest_of
 from dpads.errors import InputError, require_choice
+from dpads.federated.device_states import DeviceStates
 from dpads.federated.rounds import Rounds
 from dpads.federated.runtimes import RUNTIMES
 from dpads.privacy.randomness import Key
@@ -50,15 +51,21 @@ def simulate(
     require_choice("runtime", runtime, RUNTIMES)
     if not rounds.claim():
         raise InputError("These rounds have run, and their noise must not be used again.")
-    state, history = rounds.first_state(), []
+    state, history, slots = rounds.first_state(), [], None
     identity = _identity(rounds) if run else {}
     if run and (saved := run.load(identity)):
         rounds.key, history = Key(saved.secret), saved.history
-        state = tf.nest.pack_sequence_as(state, list(map(tf.constant, saved.arrays)))
+        arrays = list(saved.arrays)
+        slots = arrays.pop() if rounds.kept_size else None
+        state = tf.nest.pack_sequence_as(state, list(map(tf.constant, arrays)))
+    if run and rounds.kept_size:
+        path = run.path / "private" / "device_states.bin"
+        rounds.states = DeviceStates(len(rounds.population), rounds.kept_size, path, slots)
 
     def save() -> None:
         if run:
             arrays = list(map(np.asarray, tf.nest.flatten(state)))
+            arrays += [rounds.states.checkpoint()] if rounds.kept_size else []
             run.save(Checkpoint(identity, rounds.key.secret, arrays, history))
 
     save()
@@ -70,7 +77,10 @@ def simulate(
         started = time.perf_counter()
         for number, packs in enumerate(rounds.cohorts(first), first + 1):
             state, figures = next_round(state, packs)
-            row = {"round": number, **{name: float(value) for name, value in figures.items()}}
+            row = {
+                "round": number,
+                **{name: float(value) for name, value in rounds.remember(figures).items()},
+            }
             row["seconds"] = time.perf_counter() - started
             if evaluate and evaluate_every and (number % evaluate_every == 0 or number == last):
                 rounds.assign(state)

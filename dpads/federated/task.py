@@ -42,6 +42,10 @@ class Task:
         )
         return tf.reduce_mean(self.loss(labels, self.model(inputs, training=True)))
 
+    def batch_scores(self, examples: Any) -> dict[str, tf.Tensor]:
+        """The figures by which a device's own model is judged."""
+        return {"held_out_loss": self.batch_loss(examples)}
+
     @contextmanager
     def weights_as(self, weights: Sequence[tf.Tensor]) -> Iterator[None]:
         """Inside the block, the model computes with `weights` in place of its trainable ones."""

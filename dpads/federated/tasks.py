@@ -36,3 +36,16 @@ class AdsTask(Task):
         public, sensitive, labels = examples
         logits = logits_of(self.model, public, sensitive, training=True)
         return tf.reduce_mean(tf.nn.softplus(logits) - labels * logits)
+
+
+class ImageTask(Task):
+    """For a model from images to logits, on (images, labels): cross-entropy."""
+
+    def batch_loss(self, examples: Any) -> tf.Tensor:
+        logits = self.model(tf.cast(examples[0], tf.float32), training=True)
+        truth = tf.one_hot(examples[1], logits.shape[-1])
+        return -tf.reduce_mean(tf.reduce_sum(truth * tf.nn.log_softmax(logits), 1))
+
+    def batch_scores(self, examples: Any) -> dict[str, tf.Tensor]:
+        guesses = tf.argmax(self.model(tf.cast(examples[0], tf.float32)), 1, examples[1].dtype)
+        return {"accuracy": tf.reduce_mean(tf.cast(guesses == examples[1], tf.float32))}

@@ -37,6 +37,13 @@ def save_model(model: tf.keras.Model, folder: Path) -> None:
     np.savez(folder / FILES[1], *model.get_weights())
 
 
+def load_model(folder: Path, model: tf.keras.Model | None = None) -> tf.keras.Model:
+    """The stored model, or `model` with the stored weights."""
+    model = model or load_architecture(folder)
+    load_weights(model, folder)
+    return model
+
+
 def load_architecture(folder: Path) -> tf.keras.Model:
     architecture = read_json(folder / FILES[0])
     if not isinstance(architecture, dict) or not _is_plain(architecture):

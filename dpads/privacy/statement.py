@@ -70,6 +70,12 @@ class Statement:
         return cls(None, None, unit="none", adjacency="none", not_covered=(everything,))
 
     @classmethod
+    def nothing_sent(cls) -> Self:
+        """For a run whose devices train alone, so that the released weights are the first ones."""
+        personal = "Personal models, and anything else that stays on a device."
+        return cls(0.0, 0.0, "device", "add-remove", not_covered=(EVALUATION, personal))
+
+    @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         fields: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()

@@ -73,9 +73,7 @@ class AppModel:
 
     @classmethod
     def from_release(cls, release: folder.Release, model: Any = None) -> "AppModel":
-        model = model or storage.load_architecture(release.path)
-        storage.load_weights(model, release.path)
-        return cls(model, release.privacy, release.settings)
+        return cls(storage.load_model(release.path, model), release.privacy, release.settings)
 
 
 class Decider:

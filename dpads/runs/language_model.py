@@ -94,8 +94,7 @@ class LanguageModel:
 
     @classmethod
     def from_release(cls, release: folder.Release, model: Any = None) -> "LanguageModel":
-        model = model or storage.load_architecture(release.path)
-        storage.load_weights(model, release.path)
+        model = storage.load_model(release.path, model)
         tokens = (release.path / "vocabulary.txt").read_text("utf-8", "replace").split()
         if len(tokens) != getattr(model, "vocabulary_size", None):
             raise InputError(f"The vocabulary in {release.path} does not fit its model.")

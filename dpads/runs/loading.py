@@ -7,13 +7,14 @@ from typing import Any
 import tensorflow as tf
 
 from dpads.errors import InputError
-from dpads.runs import app_model, language_model, run
+from dpads.runs import app_model, image_model, language_model, run
 from dpads.runs.folder import Release
 from dpads.runs.provenance import mark_trained
 
 _TASKS: dict[str, Any] = {
     run.TASK: run.Run,
     language_model.TASK: language_model.LanguageModel,
+    image_model.TASK: image_model.ImageModel,
     app_model.TASK: app_model.AppModel,
 }
 
@@ -26,7 +27,7 @@ def load(path: str | PathLike[str], model: tf.keras.Model | None = None) -> Any:
             needs it, because a release does not hold their code.
 
     Returns:
-        A `Run` for an ad model, a `LanguageModel` or an `AppModel`.
+        A `Run` for an ad model, a `LanguageModel`, an `AppModel` or an `ImageModel`.
     """
     release = Release.open(Path(path))
     if release.task not in _TASKS:

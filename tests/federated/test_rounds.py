@@ -80,7 +80,7 @@ def test_the_schedule_ignores_the_data(monkeypatch):
     """Privacy rule 10: devices with nothing to send are scheduled like any other."""
     seen = []
     monkeypatch.setattr(
-        fed.Population, "packs", lambda self, cohort, *_: seen.append(cohort.tolist())
+        fed.Population, "packs", lambda self, cohort, *_: seen.append(cohort.tolist()) or []
     )
     plan, task = fed.RoundPlan.create(12, 6, 4, epsilon=1), fed.Task(make_model())
     for sizes in (SIZES, [sum(SIZES)] + [0] * 11):

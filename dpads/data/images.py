@@ -1,0 +1,152 @@
+"""Reads labelled images: .npz, SVHN's .mat, and FEMNIST as LEAF JSON or in TFF's forms."""
+
+import logging
+import math
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.io import matlab
+
+from dpads.data.sources import find_sources
+from dpads.errors import InputError
+from dpads.files import read_json
+
+log = logging.getLogger(__name__)
+
+_DIGITS, _FEMNIST_CLASSES = 10, 62
+
+
+class Images(NamedTuple):
+    """Bytes of shape [images, height, width, channels], with labels and, if known, writers.
+
+    `classes` is the format's usual number. It is not counted from the labels, which are private.
+    """
+
+    images: np.ndarray
+    labels: np.ndarray
+    writers: np.ndarray | None
+    classes: int
+
+
+def read_images(data: Any) -> Images:
+    """Reads files, a folder of them, or TFF's `ClientData` of EMNIST."""
+    if hasattr(data, "client_ids"):
+        return _checked(_client_data(data), "The ClientData")
+    parts = [_read_file(Path(path)) for path in find_sources(data)]
+    if len({(part.images.shape[1:], part.writers is None) for part in parts}) > 1:
+        raise InputError("The files differ in their images' size, or in whether they name writers.")
+    images, labels, writers, classes = zip(*parts, strict=True)
+    named = None if writers[0] is None else np.concatenate(writers)
+    return Images(np.concatenate(images), np.concatenate(labels), named, max(classes))
+
+
+def _read_file(path: Path) -> Images:
+    with path.open("rb") as file:
+        head = file.read(128)
+    readers = {b"PK": _npz, b"MATLAB": _svhn, b"\x89HDF": _hdf5}
+    read = next((read for mark, read in readers.items() if head.startswith(mark)), None)
+    if read is None and b"{" not in head:
+        raise InputError(f"{path} is not an .npz, a MATLAB, an HDF5 or a LEAF JSON file.")
+    try:
+        return _checked((read or _leaf)(path), str(path))
+    except InputError:
+        raise
+    except KeyError as error:
+        raise InputError(f"{path} lacks a part: {error}. See docs/personalized.md.") from None
+    except (
+        ValueError,
+        TypeError,
+        OSError,
+        EOFError,
+        NotImplementedError,
+        zipfile.BadZipFile,
+        zlib.error,
+        matlab.MatReadError,
+    ) as error:
+        raise InputError(f"{path} cannot be read: {error}") from None
+
+
+def _npz(path: Path) -> Images:
+    with np.load(path, allow_pickle=False) as arrays:
+        found = Images(arrays["images"], arrays["labels"], arrays.get("writer"), _DIGITS)
+        if "is_test" not in arrays:
+            return found
+        train = np.flatnonzero(arrays["is_test"] == 0)
+    log.info(f"{path}: the {len(found.labels) - train.size:,} images marked is_test are not used.")
+    writers = None if found.writers is None else found.writers[train]
+    return Images(found.images[train], found.labels[train], writers, _DIGITS)
+
+
+def _svhn(path: Path) -> Images:
+    arrays = matlab.loadmat(path, variable_names=("X", "y"))
+    labels = arrays["y"].ravel()
+    return Images(np.moveaxis(arrays["X"], -1, 0), np.where(labels == 10, 0, labels), None, _DIGITS)
+
+
+def _leaf(path: Path) -> Images:
+    users = read_json(path)["user_data"]
+    return _by_writer((user, users[user]["x"], users[user]["y"]) for user in users)
+
+
+def _hdf5(path: Path) -> Images:
+    import h5py
+
+    with h5py.File(path) as file:
+        return _by_writer(
+            (name, own["pixels"], own["label"]) for name, own in file["examples"].items()
+        )
+
+
+def _client_data(data: Any) -> Images:
+    def own(client: str) -> tuple[str, list, list]:
+        rows = list(data.create_tf_dataset_for_client(client).as_numpy_iterator())
+        return client, [row["pixels"] for row in rows], [row["label"] for row in rows]
+
+    return _by_writer(map(own, data.client_ids))
+
+
+def _by_writer(writers: Iterable[tuple[str, Any, Any]]) -> Images:
+    """FEMNIST has pixels from 0 to 1 with a white page, which is turned black as in MNIST."""
+    images, labels, names = [], [], []
+    for name, pixels, own in writers:
+        if len(pixels) != len(own):
+            raise ValueError(f"writer {name} has {len(pixels)} images and {len(own)} labels.")
+        if len(own):
+            images.append(255 - _bytes(np.asarray(pixels, np.float32)))
+            labels.append(np.asarray(own))
+            names += [name] * len(own)
+    return Images(np.concatenate(images), np.concatenate(labels), np.array(names), _FEMNIST_CLASSES)
+
+
+def _checked(found: Images, where: str) -> Images:
+    images, labels = _bytes(found.images), np.ravel(found.labels)
+    if images.ndim == 2 and math.isqrt(images.shape[1]) ** 2 == images.shape[1]:
+        images = images.reshape(len(images), math.isqrt(images.shape[1]), -1)
+    if images.ndim == 3:
+        images = images[..., None]
+    if images.ndim != 4 or images.shape[3] > 4 or not len(images):
+        raise InputError(
+            f"{where}: expected [images, height, width, channels], not {images.shape}."
+        )
+    writers = None if found.writers is None else np.ravel(found.writers)
+    if any(len(column) != len(images) for column in (labels, writers) if column is not None):
+        raise InputError(f"{where}: each of the {len(images):,} images needs one label and writer.")
+    if labels.dtype.kind not in "biuf" or not np.all(
+        (labels >= 0) & (labels % 1 == 0) & (labels < 2**20)
+    ):
+        raise InputError(f"{where}: labels must be whole numbers from 0.")
+    return Images(images, labels.astype(np.int32), writers, found.classes)
+
+
+def _bytes(pixels: np.ndarray) -> np.ndarray:
+    """Whole numbers are taken as 0 to 255, and fractions as 0 to 1."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    scaled = pixels * 255.0 if pixels.dtype.kind in "fb" else pixels
+    if not np.all((scaled >= 0) & (scaled <= 255)):
+        raise ValueError("pixels must be floats from 0 to 1, or integers from 0 to 255.")
+    return np.round(scaled).astype(np.uint8)

@@ -1,0 +1,74 @@
+import json
+
+import h5py
+import numpy as np
+import pytest
+from scipy.io import savemat
+
+from dpads import InputError
+from dpads.data.images import read_images
+from dpads.data.partition import dirichlet_devices, held_out_within
+
+IMAGES = np.random.default_rng(0).integers(0, 256, (6, 28, 28), np.uint8)
+LABELS, WRITERS = np.array([0, 1, 2, 9, 0, 3]), np.array(list("aaabbc"))
+
+
+def test_every_format_gives_the_same_images(tmp_path):
+    import tensorflow_federated as tff
+
+    white = 1 - IMAGES / 255
+    own = {w: {"pixels": white[w == WRITERS], "label": LABELS[w == WRITERS]} for w in "abc"}
+    np.savez(tmp_path / "a.npz", images=IMAGES, labels=LABELS, writer=WRITERS)
+    np.savez(
+        tmp_path / "b.npz",
+        images=(IMAGES / 255).reshape(6, -1),
+        labels=LABELS * 1.0,
+        writer=WRITERS,
+    )
+    leaf = {
+        w: {"x": d["pixels"].reshape(-1, 784).tolist(), "y": d["label"].tolist()}
+        for w, d in own.items()
+    }
+    (tmp_path / "c.json").write_text(json.dumps({"users": list("abc"), "user_data": leaf}))
+    with h5py.File(tmp_path / "d.h5", "w") as file:
+        for writer, parts in own.items():
+            file.create_group(f"examples/{writer}").update(parts)
+    for data in (*tmp_path.iterdir(), tff.simulation.datasets.TestClientData(own)):
+        np.testing.assert_equal(read_images(data)[:3], (IMAGES[..., None], LABELS, WRITERS))
+
+
+def test_svhn_has_its_images_last_and_calls_zero_ten(tmp_path):
+    colour = np.stack([IMAGES] * 3, -1)
+    savemat(
+        tmp_path / "a.mat",
+        {"X": colour.transpose(1, 2, 3, 0), "y": np.where(LABELS, LABELS, 10)[:, None]},
+    )
+    np.testing.assert_equal(tuple(read_images(tmp_path / "a.mat")), (colour, LABELS, None, 10))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"images": IMAGES}, "lacks a part"),
+        ({"images": IMAGES, "labels": LABELS[:5]}, "one label"),
+        ({"images": IMAGES, "labels": LABELS - 0.5}, "whole numbers"),
+        ({"images": IMAGES * 1.0, "labels": LABELS}, "from 0 to 1"),
+        ({"images": IMAGES.astype(object), "labels": LABELS}, "pickle"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, arrays, message):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(InputError, match=f"a.npz.*{message}"):
+        read_images(tmp_path / "a.npz")
+
+
+def test_a_low_concentration_skews_labels_and_each_device_holds_out_its_share():
+    labels = np.arange(5000) % 10
+
+    def labels_a_device(concentration):
+        owners = dirichlet_devices(labels, 20, concentration)
+        return np.unique(owners * 10 + labels).size / 20
+
+    assert labels_a_device(0.05) < 4 < 9.9 < labels_a_device(100)
+    owners = np.repeat([2, 0, 1], [10, 4, 25])
+    assert np.bincount(owners[held_out_within(owners, 0.2)]).tolist() == [0, 5, 2]
