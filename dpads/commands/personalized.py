@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from dpads.commands import options
-from dpads.commands.federated import Defaults, Job
+from dpads.commands.federated import Job
+from dpads.commands.federated_options import Defaults
 from dpads.commands.release import load
 from dpads.errors import InputError
 

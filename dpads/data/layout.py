@@ -104,6 +104,8 @@ def schema_layout(sample: Sample, schema: Schema, *, quiet: bool = False) -> Lay
     if layout := named_layout(sample, [column.name for column in schema.columns]):
         return replace(layout, padded=_may_pad(sample, schema, layout.names, layout.first_line))
     rows = sample.table_rows
+    if len(rows) > 1 and _is_numbering(rows[0].cells):
+        rows = rows[1:]
     where = f"{sample.path}, line {rows[0].line}"
     if schema.needs_header:
         raise InputError(f"{where}: the schema {schema.name} needs a header with its names.")
@@ -124,6 +126,12 @@ def schema_layout(sample: Sample, schema: Schema, *, quiet: bool = False) -> Lay
     if rows[0] is not sample.rows[0] and not quiet:
         log.warning(f"{sample.path}: the text above line {rows[0].line} was read as a title.")
     return Layout(sample.separator, rows[0].line, [column.name for column in order], may_pad(order))
+
+
+def _is_numbering(cells: Sequence[str]) -> bool:
+    """Whether a row is the header 0, 1, 2, ... that pandas writes for columns without names."""
+    numbers = [cell for cell in cells if cell]
+    return len(numbers) > 5 and numbers == list(map(str, range(len(numbers))))
 
 
 def _may_pad(sample: Sample, schema: Schema, names: Sequence[str], first_line: int) -> bool:

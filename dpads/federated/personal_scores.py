@@ -26,14 +26,19 @@ class PersonalScorer:
         if len(held_out) != len(rounds.population):
             raise InputError("The held-out examples must be of the same devices.")
         self.rounds, self.held_out = rounds, held_out
-        task, spec = rounds.task, rounds.pack_spec["examples"]
-        signature = [tf.TensorSpec([rounds.size]), tf.TensorSpec([rounds.kept_size]), spec, spec]
+        task, spec = rounds.task, rounds.graphs.pack_spec["examples"]
+        signature = [
+            tf.TensorSpec([rounds.graphs.size]),
+            tf.TensorSpec([rounds.graphs.kept_size]),
+            spec,
+            spec,
+        ]
 
         @tf.function(input_signature=signature)
         def score(
             shared: tf.Tensor, kept: tf.Tensor, seen: list, unseen: list
         ) -> dict[str, tf.Tensor]:
-            size, weights = tf.shape(seen[0])[0], rounds.split(shared)
+            size, weights = tf.shape(seen[0])[0], rounds.graphs.split(shared)
             examples, tests = (
                 tf.nest.pack_sequence_as(held_out.examples, a) for a in (seen, unseen)
             )

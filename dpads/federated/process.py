@@ -26,22 +26,28 @@ def learning_process(rounds: Rounds) -> Any:
     the noise's key, so it is as secret as the data; the model's weights are not.
     """
     model, key, graphs = rounds.task.model, rounds.noise_key(), rounds.graphs
+    # Traced here, outside TFF's own graphs.
+    initialize_graph, train_graph, finish_graph = (
+        graphs.initialize,
+        graphs.train_pack,
+        graphs.finish,
+    )
     start = flatten(model.trainable_weights).numpy()
     frozen = [weight.numpy() for weight in model.non_trainable_weights]
 
     @_computation
     def first_state() -> Tensors:
-        return graphs.initialize(tf.constant(start), _fresh(key, rounds.seeded))
+        return initialize_graph(tf.constant(start), _fresh(key, rounds.seeded))
 
     state_type = first_state.type_signature.result
-    pack_type = tff.types.tensorflow_to_type(rounds.pack_spec)
+    pack_type = tff.types.tensorflow_to_type(graphs.pack_spec)
     train = _computation(
-        lambda sent, pack: graphs.train_pack(sent[0], sent[1], pack),
+        lambda sent, pack: train_graph(sent[0], sent[1], pack),
         (state_type.weights, state_type.mechanism.public),
         pack_type,
     )
     finish = _computation(
-        lambda state, reports: graphs.finish(state, reports),
+        lambda state, reports: finish_graph(state, reports),
         state_type,
         train.type_signature.result[0],
     )
@@ -53,13 +59,13 @@ def learning_process(rounds: Rounds) -> Any:
         sent = tff.federated_broadcast(tff.federated_zip((state.weights, state.mechanism.public)))
         reports, kept = tff.federated_map(train, (sent, packs))
         state, figures = tff.federated_map(finish, (state, tff.federated_sum(reports)))
-        if rounds.kept_size:
+        if graphs.kept_size:
             figures = _with_personal(figures, packs.devices, kept)
         return tff.learning.templates.LearningProcessOutput(state, figures)
 
     @_computation(state_type)
     def get_weights(state: Tensors) -> Any:
-        return tff.learning.models.ModelWeights(rounds.split(state["weights"]), frozen)
+        return tff.learning.models.ModelWeights(graphs.split(state["weights"]), frozen)
 
     @_computation(state_type, get_weights.type_signature.result)
     def set_weights(state: Tensors, weights: Any) -> Tensors:

@@ -20,19 +20,17 @@ NextRound = Callable[[Tensors, list[Pack]], tuple[Tensors, Tensors]]
 @contextmanager
 def _local(rounds: Rounds) -> Iterator[NextRound]:
     """Opens no port. The packs run on threads."""
-    graphs = rounds.graphs
+    train_pack, finish = rounds.graphs.train_pack, rounds.graphs.finish
     add = tf.function(lambda parts: tf.nest.map_structure(lambda *terms: tf.add_n(terms), *parts))
     with ThreadPoolExecutor(rounds.pack_count) as pool:
 
         def next_round(state: Tensors, packs: list[Pack]) -> tuple[Tensors, Tensors]:
-            sent = functools.partial(
-                graphs.train_pack, state["weights"], state["mechanism"]["public"]
-            )
+            sent = functools.partial(train_pack, state["weights"], state["mechanism"]["public"])
             reports, kept = zip(
                 *pool.map(sent, tf.nest.map_structure(tf.constant, packs)), strict=True
             )
-            state, figures = graphs.finish(state, add(reports))
-            if rounds.kept_size:
+            state, figures = finish(state, add(reports))
+            if rounds.graphs.kept_size:
                 figures["personal"] = (
                     np.concatenate([pack["devices"] for pack in packs]),
                     np.concatenate(kept),

@@ -56,16 +56,16 @@ def simulate(
     if run and (saved := run.load(identity)):
         rounds.key, history = Key(saved.secret), saved.history
         arrays = list(saved.arrays)
-        slots = arrays.pop() if rounds.kept_size else None
+        slots = arrays.pop() if rounds.graphs.kept_size else None
         state = tf.nest.pack_sequence_as(state, list(map(tf.constant, arrays)))
-    if run and rounds.kept_size:
+    if run and rounds.graphs.kept_size:
         path = run.path / "private" / "device_states.bin"
-        rounds.states = DeviceStates(len(rounds.population), rounds.kept_size, path, slots)
+        rounds.states = DeviceStates(len(rounds.population), rounds.graphs.kept_size, path, slots)
 
     def save() -> None:
         if run:
             arrays = list(map(np.asarray, tf.nest.flatten(state)))
-            arrays += [rounds.states.checkpoint()] if rounds.kept_size else []
+            arrays += [rounds.states.checkpoint()] if rounds.graphs.kept_size else []
             run.save(Checkpoint(identity, rounds.key.secret, arrays, history))
 
     save()

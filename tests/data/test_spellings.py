@@ -77,6 +77,8 @@ SPELLINGS = {
     "letter case": text([[name.swapcase() + " " for name in NAMES], *ROWS], ","),
     "reordered": text([row[::-1] for row in (NAMES, *ROWS)], ","),
     "pandas index": text([["", *NAMES], *([i, *row] for i, row in enumerate(ROWS))], ","),
+    "numbered columns": text([["", *range(40)], *([i, *row] for i, row in enumerate(ROWS))], ","),
+    "numbered, no index": text([range(40), *ROWS], ","),
     "index without header": text([i, *row] for i, row in enumerate(ROWS)),
     "trailing id": text([*row, 1000 + i] for i, row in enumerate(ROWS)),
     "floats": text([v and v + ".0" for v in row[:14]] + row[14:] for row in ROWS),

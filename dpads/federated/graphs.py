@@ -1,0 +1,154 @@
+"""A federated round as three TensorFlow graphs: initialize, train a pack, finish.
+
+Each is traced once, on first use, so that both runtimes run the very same graphs.
+"""
+
+from collections import OrderedDict
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import tensorflow as tf
+
+from dpads.errors import InputError
+from dpads.federated.clients import ClientUpdate, Device, LocalWork, Personalized
+from dpads.federated.mechanism import Mechanism, Tensors, flatten, unflatten
+from dpads.federated.population import Pack, Population
+from dpads.federated.task import Task
+from dpads.privacy.round_plan import RoundPlan
+
+_CHUNK_FLOATS = 2**19  # Devices run side by side while their weights fit in about this many,
+_LEAST_CHUNK = 16  # unless that is so few that a plain loop is faster.
+
+
+class RoundGraphs:
+    """The trainable weights travel as one vector of `size` numbers."""
+
+    def __init__(
+        self,
+        task: Task,
+        population: Population,
+        plan: RoundPlan,
+        client: ClientUpdate | Personalized,
+        server: Any,
+        work: LocalWork,
+        vectorize: bool | None,
+    ) -> None:
+        self._task, self._population, self._client, self._server = task, population, client, server
+        self._shapes = [tf.TensorSpec(weight.shape) for weight in task.model.trainable_weights]
+        if not self._shapes:
+            raise InputError("The model has no trainable weights.")
+        sizes = [spec.shape.num_elements() for spec in self._shapes]
+        self.size = sum(sizes)
+        self.kept_size = client.kept_size(sizes) if isinstance(client, Personalized) else 0
+        self.pack_spec = OrderedDict(
+            population.pack_spec, kept=tf.TensorSpec((None, self.kept_size))
+        )
+        self._mechanism = Mechanism(plan, self.size)
+        # Knowing that every device has one batch lets the local loop unroll. It changes no result.
+        largest = max(int(population.sizes.max(initial=1)), 1)
+        self._work = replace(work, max_examples=min(work.max_examples, largest))
+        fitting = _CHUNK_FLOATS // self.size
+        if vectorize is None:
+            vectorize = task.vectorizable and fitting >= _LEAST_CHUNK
+        self._chunk = max(fitting, 2) if vectorize else 1
+
+    @cached_property
+    def initialize(self) -> Any:
+        """From the weights and the noise's key to the server's state."""
+        specs = tf.TensorSpec([self.size]), tf.TensorSpec([8], tf.int32)
+        return tf.function(self._initialize).get_concrete_function(*specs)
+
+    @cached_property
+    def train_pack(self) -> Any:
+        state = _output_specs(self.initialize)
+        specs = state["weights"], state["mechanism"]["public"], self.pack_spec
+        graph = tf.function(self._train_pack).get_concrete_function(*specs)
+        if any(captured.dtype == tf.resource for captured in graph.captured_inputs):
+            raise InputError(
+                "Local training uses a variable or a table that is not a plain weight of the "
+                "model's layers, so a device cannot have its own copy."
+            )
+        return graph
+
+    @cached_property
+    def finish(self) -> Any:
+        specs = _output_specs(self.initialize), _output_specs(self.train_pack)[0]
+        return tf.function(self._finish).get_concrete_function(*specs)
+
+    def split(self, weights: tf.Tensor) -> list[tf.Tensor]:
+        return unflatten(weights, self._shapes)
+
+    def _initialize(self, weights: tf.Tensor, key: tf.Tensor) -> Tensors:
+        optimizer = self._server.initialize(tf.TensorSpec([self.size]))
+        return OrderedDict(
+            weights=weights,
+            optimizer=tf.nest.map_structure(tf.convert_to_tensor, optimizer),
+            mechanism=self._mechanism.initialize(key),
+        )
+
+    def _train_pack(
+        self, weights: tf.Tensor, public: Tensors, pack: Pack
+    ) -> tuple[Tensors, tf.Tensor]:
+        """Trains a pack in chunks. Returns the sum of what devices send, and what each keeps.
+
+        A chunk's devices have one size. Padding would let one device's size reach another's loss.
+        """
+        sizes = pack["sizes"]
+        starts = tf.cumsum(sizes, exclusive=True)
+
+        def add_chunk(first: tf.Tensor, total: Tensors, kept: tf.TensorArray) -> tuple:
+            alike = tf.cast(sizes[first:][: self._chunk] == sizes[first], tf.int32)
+            end = first + tf.reduce_sum(tf.math.cumprod(alike))
+            rows = starts[first:end, None] + tf.range(sizes[first])
+            examples = [tf.gather(array, rows) for array in pack["examples"]]
+            updates, losses, keep = self._train_chunk(
+                weights, examples, pack["kept"][first:end], sizes[first]
+            )
+            reports = self._mechanism.report(public, updates)
+            reports["loss"] = tf.reduce_sum(tf.where(tf.math.is_finite(losses), losses, 0.0))
+            return end, tf.nest.map_structure(tf.add, total, reports), kept.write(kept.size(), keep)
+
+        nothing = OrderedDict(**self._mechanism.no_reports(), loss=tf.zeros(()))
+        kept = tf.TensorArray(
+            tf.float32, 0, True, infer_shape=False, element_shape=pack["kept"].shape
+        )
+        start = 0, nothing, kept.write(0, pack["kept"][:0])
+        _, total, kept = tf.while_loop(
+            lambda first, *_: first < tf.size(sizes), add_chunk, start, parallel_iterations=1
+        )
+        return total, kept.concat()
+
+    def _finish(self, state: Tensors, reports: Tensors) -> tuple[Tensors, Tensors]:
+        """The server's step on the sum of all reports: the next state, and the round's figures."""
+        update, mechanism = self._mechanism.release(state["mechanism"], reports)
+        optimizer, weights = self._server.next(state["optimizer"], state["weights"], update)
+        figures = self._mechanism.figures(state["mechanism"], reports)
+        figures["loss"] = tf.math.divide_no_nan(reports["loss"], reports["devices"])
+        return OrderedDict(weights=weights, optimizer=optimizer, mechanism=mechanism), figures
+
+    def _train_chunk(
+        self, weights: tf.Tensor, arrays: list[tf.Tensor], kept: tf.Tensor, size: tf.Tensor
+    ) -> tuple[tf.Tensor, ...]:
+        """Each device's update, its loss, and what it keeps."""
+        start = self.split(weights)
+
+        def train(own: list[tf.Tensor]) -> tuple[tf.Tensor, ...]:
+            examples = tf.nest.pack_sequence_as(self._population.examples, own[1:])
+            device = Device(self._task, self._work, examples, size, own[0])
+            if isinstance(self._client, Personalized):
+                trained, loss, keep = self._client.train(start, device)
+                keep = tf.where(tf.reduce_all(tf.math.is_finite(keep)), keep, device.kept)
+            else:
+                (trained, loss), keep = self._client(start, device), device.kept
+            return weights - flatten(trained), loss, keep
+
+        if self._chunk > 1:
+            return tf.vectorized_map(train, [kept, *arrays], warn=False)
+        return tuple(result[None] for result in train([array[0] for array in (kept, *arrays)]))
+
+
+def _output_specs(graph: Any) -> Any:
+    return tf.nest.map_structure(
+        lambda t: tf.TensorSpec(t.shape, t.dtype), graph.structured_outputs
+    )
