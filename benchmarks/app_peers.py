@@ -28,7 +28,7 @@ def flat_model() -> tf.keras.Model:
 def pfl_rate(x: np.ndarray, y: np.ndarray, cohort: int) -> float:
     from pfl.aggregate.simulate import SimulatedBackend
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
-    from pfl.callback import TrainingProcessCallback
+    from pfl.callback.base import TrainingProcessCallback
     from pfl.data import FederatedDataset, get_user_sampler
     from pfl.hyperparam import NNTrainHyperParams
     from pfl.metrics import Metrics

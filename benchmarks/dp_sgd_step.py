@@ -90,7 +90,7 @@ def main(buckets: int, turns: int) -> None:
     plain = keras_model(buckets, tf.keras.Model)
     reference = "TF Privacy, fast clipping"
     contenders = {
-        "dpads, MLP": dpads_step(mlp, table),
+        "dpads": dpads_step(mlp, table),
         reference: keras_step(fast, sgd(0.01, 0.9), table, BATCH),
         "Keras, not private": keras_step(plain, sgd(0.01, 0.9), table, BATCH),
     }
