@@ -98,7 +98,7 @@ class BlurLus(LocalSGD):
         start = flatten(weights)
 
         def penalty(current: tf.Tensor) -> tf.Tensor:
-            return tf.where(_norm(current - start) > self.clip_norm, self.penalty, 0.0) * (
+            return tf.where(_norm(current - start) > self.clip_norm, float(self.penalty), 0.0) * (
                 current - start
             )
 
@@ -176,7 +176,9 @@ class FedSAM(LocalSGD):
         def step(weights: Weights, batch: Batch) -> Trained:
             loss, gradients = batch.loss_and_gradients(weights)
             uphill = _moved(
-                weights, gradients, tf.math.divide_no_nan(self.radius, _norm(flatten(gradients)))
+                weights,
+                gradients,
+                tf.math.divide_no_nan(float(self.radius), _norm(flatten(gradients))),
             )
             return _moved(weights, batch.loss_and_gradients(uphill)[1], -self.learning_rate), loss
 
