@@ -1,5 +1,9 @@
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import dpads
 from dpads import federated as fed
@@ -56,3 +60,23 @@ def test_local_training_releases_the_first_weights_at_epsilon_zero(cli, images, 
 )
 def test_settings_that_do_not_fit_are_refused(cli, images, tmp_path, more, message):
     assert message in run(cli, images, tmp_path / "run", "--epsilon", 8, *more, code=2).stderr
+
+
+def test_the_script_makes_its_table_and_keeps_finished_runs(images, tmp_path, monkeypatch):
+    main = runpy.run_path(str(Path(__file__).parents[2] / "federated" / "feddpa.py"))["main"]
+    script = main.callback.__globals__
+    methods = {name: script["METHODS"][name] for name in ("local only", "DP-FedAvg", "FedDPA")}
+    script.update(GRID=[(0.1, 1.0)], EPSILONS=(8,), METHODS=methods)
+    arguments = [
+        str(images),
+        f"--out={tmp_path}",
+        "--rounds=2",
+        "--clients-per-round=10",
+        "--repeats=1",
+    ]
+    table = CliRunner().invoke(main, arguments, catch_exceptions=False).stdout
+    assert "| DP-FedAvg, then fine-tuned |" in table
+    assert "| FedDPA, Fisher only |" in table
+    assert (tmp_path / "curves.png").exists()
+    monkeypatch.delattr(fed, "simulate")
+    assert CliRunner().invoke(main, arguments, catch_exceptions=False).stdout == table
