@@ -108,8 +108,6 @@ class Trainer:
 
     def _read(self, data: Data, validation_data: Data | None, holdout: Holdout | None) -> Split:
         def read(source: Data, *also: str) -> Table:
-            if isinstance(source, Table):
-                return source
             wanted = columns_for(self.schema, sensitive=self.reads_sensitive, also=also)
             return read_table(source, self.schema, wanted)
 
