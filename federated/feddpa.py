@@ -31,7 +31,7 @@ METHODS = {
     "DP-FedSAM": lambda rate, clip: fed.FedSAM(rate),
     "FedDPA": fed.FedDPA,
 }
-ABLATION = {  # With FedDPA's tuned settings.
+ABLATION = {  # With FedDPA's tuned settings, at the tuning epsilon alone.
     "FedDPA, Fisher only": lambda rate, clip: fed.FedDPA(rate, clip, constraint=False),
     "FedDPA, constraint only": lambda rate, clip: fed.FedDPA(rate, clip, fisher=False),
 }
@@ -56,6 +56,7 @@ class Study:
         }
         if method == "local only":
             privacy, epsilon = {"mechanism": "none", "sampling": "poisson"}, 0
+            setting = (setting[0], 0)
         done = json.loads(self.log.read_text()) if self.log.exists() else {}
         key = repr((split, method, epsilon, setting, seed, self.rounds, self.cohort))
         if key not in done:
@@ -68,7 +69,8 @@ class Study:
                 fed.server_optimizer("sgd", 1.0, 0.5),
             )
             rounds = fed.Rounds(fed.ImageTask(model), train, plan, client=client, server=server)
-            every = max(self.rounds // 5, 1) if (split, seed) == ("test", 0) else self.rounds
+            plotted = (split, seed) == ("test", 0) and epsilon in (0, TUNING_EPSILON)
+            every = max(self.rounds // 5, 1) if plotted else self.rounds
             history = fed.simulate(
                 rounds,
                 evaluate=fed.PersonalScorer(rounds, held_out),
@@ -94,6 +96,11 @@ class Study:
         )
 
 
+def spread(runs: list[dict[str, Any]], name: str) -> str:
+    scores = [100 * run[name] for run in runs]
+    return f"{np.mean(scores):.1f} ± {np.std(scores):.1f}" if runs else ""
+
+
 @click.command(help=__doc__)
 @click.argument("data")
 @click.option("--out", type=Path, required=True, help="A folder for this data and partition alone.")
@@ -116,16 +123,16 @@ def main(
     figure = Figure(figsize=(7, 4), dpi=110, layout="constrained")
     axes = figure.subplots()
     for method, setting in tuned.items():
-        runs = [
-            [study.run("test", method, e, setting, i) for i in range(repeats)] for e in EPSILONS
-        ]
+        runs = {
+            epsilon: [study.run("test", method, epsilon, setting, i) for i in range(repeats)]
+            for epsilon in ([TUNING_EPSILON] if method in ABLATION else EPSILONS)
+        }
         for figure_name, suffix in (("accuracy", ""), ("fine-tuned", ", then fine-tuned")):
-            if figure_name in runs[0][0]:
-                scores = np.array([[100 * run[figure_name] for run in row] for row in runs])
-                cells = " | ".join(f"{row.mean():.1f} ± {row.std():.1f}" for row in scores)
+            if figure_name in runs[TUNING_EPSILON][0]:
+                cells = " | ".join(spread(runs.get(e, []), figure_name) for e in EPSILONS)
                 print(f"| {method}{suffix} | {setting[0]}, {setting[1]} | {cells} |", flush=True)
         axes.plot(
-            *zip(*runs[EPSILONS.index(TUNING_EPSILON)][0]["curve"], strict=True),
+            *zip(*runs[TUNING_EPSILON][0]["curve"], strict=True),
             marker=".",
             label=method,
         )

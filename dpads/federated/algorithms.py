@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from dpads.errors import require_between, require_positive
 from dpads.federated.clients import Batch, Device, LocalSGD, Personalized, Weights
+from dpads.federated.fisher import fisher_values
 from dpads.federated.mechanism import flatten, unflatten
 
 Trained = tuple[Weights, tf.Tensor]
@@ -208,18 +209,6 @@ ALGORITHMS = {
     "dp-fedsam": FedSAM,
     "local": LocalOnly,
 }
-
-
-def fisher_values(weights: Weights, device: Device) -> Weights:
-    """The mean over the device's examples of the square of each one's own gradient."""
-
-    def squares(example: object) -> Weights:
-        one = Batch(device.task, tf.nest.map_structure(lambda array: array[None], example))
-        return [tf.square(gradient) for gradient in one.loss_and_gradients(weights)[1]]
-
-    return [
-        tf.reduce_mean(each, 0) for each in tf.vectorized_map(squares, device.examples, warn=False)
-    ]
 
 
 def _descend(

@@ -12,8 +12,8 @@ import dpads
 from dpads import federated as fed
 from dpads.data.reader import read_table
 from dpads.federated import device_states, simulation
-from dpads.federated.algorithms import fisher_values
 from dpads.federated.clients import Device
+from dpads.federated.fisher import fisher_values
 from tests.federated.helpers import make_rounds
 from tests.helpers import SCHEMA, flat, make_frame
 
@@ -64,6 +64,29 @@ def close(found, expected):
 
 def test_fisher_values_are_per_example():
     close(fisher_values(tensors(START), device()), (example_gradients(START) ** 2).mean(0))
+
+
+def test_fisher_values_of_convolutions_match_a_loop_but_take_none():
+    layers = tf.keras.layers
+    model = tf.keras.Sequential(
+        [
+            layers.Conv2D(3, (3, 2), (2, 1), "same", activation="tanh", input_shape=(8, 7, 2)),
+            layers.Conv2D(4, 3, 2),
+            layers.Flatten(),
+            layers.Dense(3),
+        ]
+    )
+    task, images = fed.ImageTask(model), tf.random.stateless_normal((5, 8, 7, 2), (0, 1))
+    labels, weights = tf.range(5) % 3, [tf.constant(w) for w in model.get_weights()]
+    one_by_one = []
+    for row in range(5):
+        with tf.GradientTape() as tape:
+            loss = task.batch_loss((images[row : row + 1], labels[row : row + 1]))
+        one_by_one.append(flat(tape.gradient(loss, model.trainable_weights)) ** 2)
+    own = Device(task, fed.LocalWork(), (images, labels), tf.constant(5), tf.zeros(0))
+    graph = tf.function(lambda: fisher_values(weights, own)).get_concrete_function()
+    close(graph(), np.mean(one_by_one, 0))
+    assert "While" not in str(graph.graph.as_graph_def())
 
 
 def test_feddpa():
