@@ -2,14 +2,13 @@
 
     python federated/feddpa.py mnist_writers.npz --out study [--dirichlet 0.3]
 
-Every method has the same rounds, cohort and local steps, and picks its learning rate and clip norm
-from the same grid, on a validation part of the training images. Finished runs are kept in
-OUT/runs.json, so the study can be stopped and started again.
+Every method has the same rounds, cohort and local steps, and picks its learning rate and then its
+clip norm from the same candidates, on a validation part of the training images. Finished runs are
+kept in OUT/runs.json, so the study can be stopped and started again.
 """
 
 import json
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from dpads import federated as fed
 from dpads.files import staged, write_json
 
 EPSILONS, TUNING_EPSILON = (2, 4, 8, 16), 8
-GRID = list(product((0.03, 0.1, 0.3), (0.25, 1.0)))  # Learning rate and clip norm.
+RATES, CLIP_NORMS = (0.1, 0.3, 0.6), (0.5, 1.0, 2.0)
 METHODS = {
     "local only": lambda rate, clip: fed.LocalOnly(rate),
     "DP-FedAvg": lambda rate, clip: fed.LocalSGD(rate),
@@ -91,9 +90,11 @@ class Study:
         return done[key]
 
     def tune(self, method: str) -> tuple[float, float]:
-        return max(
-            GRID, key=lambda s: self.run("validation", method, TUNING_EPSILON, s, 0)["accuracy"]
-        )
+        def score(setting: tuple[float, float]) -> float:
+            return self.run("validation", method, TUNING_EPSILON, setting, 0)["accuracy"]
+
+        rate, _ = max(((rate, 1.0) for rate in RATES), key=score)
+        return max(((rate, clip) for clip in CLIP_NORMS), key=score)
 
 
 def spread(runs: list[dict[str, Any]], name: str) -> str:
