@@ -30,6 +30,11 @@ _OWN_OPTIONS: dict[str, tuple[str, ...]] = {
     "dp-fedsam": ("radius",),
     "local": (),
 }
+_BY_WRITER = "A device is one writer."
+_DEALT = (
+    "The devices are simulated, by dealing the images out by their labels. The guarantee takes "
+    "that dealing as given: it is none for a writer or an image of the file."
+)
 
 
 @click.command()
@@ -109,5 +114,6 @@ def personalized(
         rounds,
         evaluate=scorer if held_out.sizes.any() else None,
         release=partial(ImageModel, model),
+        assumptions=[_BY_WRITER if dirichlet is None else _DEALT],
         privacy=Statement.nothing_sent() if algorithm == "local" else None,
     )

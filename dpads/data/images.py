@@ -4,7 +4,8 @@ import logging
 import math
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,11 +33,14 @@ class Images(NamedTuple):
     classes: int
 
 
-def read_images(data: Any) -> Images:
-    """Reads files, a folder of them, or TFF's `ClientData` of EMNIST."""
+def read_images(data: Any, test: bool = False) -> Images:
+    """Reads files, a folder of them, or TFF's `ClientData` of EMNIST.
+
+    Where an .npz marks some images `is_test`, `test` chooses between those and the others.
+    """
     if hasattr(data, "client_ids"):
         return _checked(_client_data(data), "The ClientData")
-    parts = [_read_file(Path(path)) for path in find_sources(data)]
+    parts = [_read_file(Path(path), test) for path in find_sources(data)]
     if len({(part.images.shape[1:], part.writers is None) for part in parts}) > 1:
         raise InputError("The files differ in their images' size, or in whether they name writers.")
     images, labels, writers, classes = zip(*parts, strict=True)
@@ -44,10 +48,14 @@ def read_images(data: Any) -> Images:
     return Images(np.concatenate(images), np.concatenate(labels), named, max(classes))
 
 
-def _read_file(path: Path) -> Images:
+def _read_file(path: Path, test: bool) -> Images:
     with path.open("rb") as file:
         head = file.read(128)
-    readers = {b"PK": _npz, b"MATLAB": _svhn, b"\x89HDF": _hdf5}
+    readers: dict[bytes, Callable[[Path], Images]] = {
+        b"PK": partial(_npz, test=test),
+        b"MATLAB": _svhn,
+        b"\x89HDF": _hdf5,
+    }
     read = next((read for mark, read in readers.items() if head.startswith(mark)), None)
     if read is None and b"{" not in head:
         raise InputError(f"{path} is not an .npz, a MATLAB, an HDF5 or a LEAF JSON file.")
@@ -70,20 +78,28 @@ def _read_file(path: Path) -> Images:
         raise InputError(f"{path} cannot be read: {error}") from None
 
 
-def _npz(path: Path) -> Images:
+def _npz(path: Path, test: bool) -> Images:
     with np.load(path, allow_pickle=False) as arrays:
         found = Images(arrays["images"], arrays["labels"], arrays.get("writer"), _DIGITS)
-        if "is_test" not in arrays:
-            return found
-        train = np.flatnonzero(arrays["is_test"] == 0)
-    log.info(f"{path}: the {len(found.labels) - train.size:,} images marked is_test are not used.")
-    writers = None if found.writers is None else found.writers[train]
-    return Images(found.images[train], found.labels[train], writers, _DIGITS)
+        found, marks = _checked(found, str(path)), arrays.get("is_test")
+    if marks is None:
+        return found
+    if marks.size != found.labels.size:
+        raise ValueError(f"is_test has {marks.size:,} marks for {found.labels.size:,} images.")
+    chosen = (marks.ravel() != 0) == (test and marks.any())
+    if not chosen.any():
+        raise ValueError("every image is marked is_test, so there is none to train on.")
+    if not chosen.all():
+        log.info(f"{path}: reading the {chosen.sum():,} {'test' if test else 'training'} images.")
+    writers = None if found.writers is None else found.writers[chosen]
+    return Images(found.images[chosen], found.labels[chosen], writers, _DIGITS)
 
 
 def _svhn(path: Path) -> Images:
     arrays = matlab.loadmat(path, variable_names=("X", "y"))
     labels = arrays["y"].ravel()
+    if (labels > 10).any():
+        raise ValueError("SVHN's labels end at 10, which is the digit 0. Use an .npz for others.")
     return Images(np.moveaxis(arrays["X"], -1, 0), np.where(labels == 10, 0, labels), None, _DIGITS)
 
 
@@ -116,7 +132,8 @@ def _by_writer(writers: Iterable[tuple[str, Any, Any]]) -> Images:
         if len(pixels) != len(own):
             raise ValueError(f"writer {name} has {len(pixels)} images and {len(own)} labels.")
         if len(own):
-            images.append(255 - _bytes(np.asarray(pixels, np.float32)))
+            values = np.asarray(pixels)  # JSON writes a white page of 1.0 as whole numbers too.
+            images.append(255 - _bytes(values if values.max() > 1 else values.astype(np.float32)))
             labels.append(np.asarray(own))
             names += [name] * len(own)
     return Images(np.concatenate(images), np.concatenate(labels), np.array(names), _FEMNIST_CLASSES)

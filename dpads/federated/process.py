@@ -23,7 +23,8 @@ def learning_process(rounds: Rounds) -> Any:
     """A `tff.learning.templates.LearningProcess` whose `next` takes one of `rounds.cohorts()`.
 
     Each TFF client is a pack of devices, which are clipped one by one inside it. The state holds
-    the noise's key, so it is as secret as the data; the model's weights are not.
+    the noise's key, so it is as secret as the data; the model's weights are not. The
+    metrics come from raw data and, with a `Personalized` client, hold the devices' own weights.
     """
     model, key, graphs = rounds.task.model, rounds.noise_key(), rounds.graphs
     # Traced here, outside TFF's own graphs.

@@ -28,7 +28,7 @@ class ImageModel:
 
     def evaluate(self, data: Any) -> dict[str, Any]:
         """The shared model's accuracy. It comes from raw labels, without privacy."""
-        found = read_images(data)
+        found = read_images(data, test=True)
         require_fit(self.model, found)
         guesses = self.model.predict(found.images, 512, verbose=0).argmax(1)
         return {"images": found.labels.size, "accuracy": float(np.mean(guesses == found.labels))}

@@ -66,7 +66,9 @@ def test_the_script_makes_its_table_and_keeps_finished_runs(images, tmp_path, mo
     main = runpy.run_path(str(Path(__file__).parents[2] / "federated" / "feddpa.py"))["main"]
     script = main.callback.__globals__
     methods = {name: script["METHODS"][name] for name in ("local only", "DP-FedAvg", "FedDPA")}
-    script.update(GRID=[(0.1, 1.0)], EPSILONS=(8,), METHODS=methods)
+    script.update(
+        RATES=[0.3], CLIP_NORMS=[1.0], OWN={"FedDPA": [0.4]}, EPSILONS=(8,), METHODS=methods
+    )
     arguments = [
         str(images),
         f"--out={tmp_path}",
@@ -80,3 +82,4 @@ def test_the_script_makes_its_table_and_keeps_finished_runs(images, tmp_path, mo
     assert (tmp_path / "curves.png").exists()
     monkeypatch.delattr(fed, "simulate")
     assert CliRunner().invoke(main, arguments, catch_exceptions=False).stdout == table
+    assert "other data" in CliRunner().invoke(main, [*arguments, "--dirichlet=1"]).stderr

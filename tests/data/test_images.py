@@ -37,6 +37,12 @@ def test_every_format_gives_the_same_images(tmp_path):
         np.testing.assert_equal(read_images(data)[:3], (IMAGES[..., None], LABELS, WRITERS))
 
 
+def test_images_marked_is_test_are_for_evaluation_alone(tmp_path):
+    np.savez(tmp_path / "a.npz", images=IMAGES, labels=LABELS, is_test=[0, 0, 1, 1, 0, 0])
+    assert read_images(tmp_path / "a.npz").labels.tolist() == [0, 1, 0, 3]
+    assert read_images(tmp_path / "a.npz", test=True).labels.tolist() == [2, 9]
+
+
 def test_svhn_has_its_images_last_and_calls_zero_ten(tmp_path):
     colour = np.stack([IMAGES] * 3, -1)
     savemat(
@@ -51,6 +57,8 @@ def test_svhn_has_its_images_last_and_calls_zero_ten(tmp_path):
     [
         ({"images": IMAGES}, "lacks a part"),
         ({"images": IMAGES, "labels": LABELS[:5]}, "one label"),
+        ({"images": IMAGES, "labels": LABELS, "is_test": [0, 1]}, "2 marks for 6"),
+        ({"images": IMAGES[:5], "labels": LABELS, "is_test": [0] * 5}, "one label"),
         ({"images": IMAGES, "labels": LABELS - 0.5}, "whole numbers"),
         ({"images": IMAGES * 1.0, "labels": LABELS}, "from 0 to 1"),
         ({"images": IMAGES.astype(object), "labels": LABELS}, "pickle"),
