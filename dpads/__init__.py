@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from dpads.data.reader import prepare
     from dpads.data.schema import Column, Schema
     from dpads.errors import InputError
     from dpads.models.ads import FactorizationMachine, TwoTowerMLP
@@ -38,10 +39,12 @@ __all__ = [
     "Tower",
     "TwoTowerMLP",
     "load",
+    "prepare",
 ]
 
 # Imported on first use, because TensorFlow takes seconds to load.
 _MODULES = {
+    "data.reader": ("prepare",),
     "data.schema": ("Column", "Schema"),
     "errors": ("InputError",),
     "models.ads": ("FactorizationMachine", "TwoTowerMLP"),

@@ -1,6 +1,8 @@
 """Small file helpers: output that appears whole or not at all, JSON and TOML."""
 
 import json
+import os
+import re
 import secrets
 import shutil
 import tomllib
@@ -31,9 +33,30 @@ def staged(path: Path) -> Iterator[Path]:
         yield draft
         draft.replace(path)
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+        _remove(draft)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Removes what `staged` left in `folder` when its process was killed."""
+    for path in folder.iterdir():
+        if re.match(r"\.[0-9a-f]{8}\.", path.name):
+            _remove(path)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder and its files, would outlast a loss of power."""
+    for each in [*path.iterdir(), path] if path.is_dir() else [path]:
+        descriptor = os.open(each, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_json(path: Path, value: object) -> None:

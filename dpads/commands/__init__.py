@@ -34,6 +34,7 @@ for _command in (
     demo.demo,
     data.synth,
     data.inspect,
+    data.prepare,
     apps.convert,
     train.train,
     release.evaluate,

@@ -1,4 +1,4 @@
-"""`dpads synth` and `dpads inspect`."""
+"""`dpads synth`, `inspect` and `prepare`."""
 
 from pathlib import Path
 from typing import Any
@@ -57,3 +57,16 @@ def inspect(data: tuple[Path, ...], schema: str | None, draft: Path | None, as_j
         file.write_text(draft_schema(data), encoding="utf-8")
     advice = f"Wrote {draft}. Every column is sensitive: check the kinds, mark the public ones."
     emit(as_json, {"draft": str(draft)}, advice)
+
+
+@click.command()
+@options.data
+@options.schema
+@click.option("--out", type=options.PATH, required=True, help="A new folder for the store.")
+@options.as_json
+def prepare(data: tuple[Path, ...], schema: str | None, out: Path, as_json: bool) -> None:
+    """Encode a log once, into a store that other commands take as DATA. It is not private."""
+    from dpads.data import reader
+
+    rows = reader.prepare(data, out, schema)
+    emit(as_json, {"rows": rows, "out": str(out)}, f"Prepared {rows:,} rows in {out}.")

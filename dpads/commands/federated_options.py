@@ -94,7 +94,7 @@ class Defaults:
                 show_default=True,
                 help="tff opens a port on every interface.",
             ),
-            click.option("--resume", is_flag=True, help="Go on from the last checkpoint in --out."),
+            options.resume,
             options.seed,
             options.config,
             options.as_json,

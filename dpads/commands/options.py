@@ -25,6 +25,7 @@ seed = click.option(
     type=int,
     help="Repeat a run exactly. The guarantee then holds only while the seed is secret.",
 )
+resume = click.option("--resume", is_flag=True, help="Go on from the last checkpoint in --out.")
 public_only = click.option(
     "--public-only", is_flag=True, help="Score traffic that has no sensitive columns."
 )

@@ -1,6 +1,8 @@
 """`dpads train`."""
 
 import logging
+import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +11,6 @@ import click
 from dpads.commands import options
 from dpads.commands.output import emit, saved, table
 from dpads.errors import InputError
-from dpads.files import require_unused
 
 if TYPE_CHECKING:
     from dpads.data.schema import Schema
@@ -60,6 +61,8 @@ model_options = options.stack(
     "--clip-norm", type=float, help="The bound on one row's gradient. [default: by model]"
 )
 @click.option("--engine", type=click.Choice(["fast", "tf-privacy"]), help="[default: fast]")
+@options.resume
+@click.option("--checkpoint-every", type=float, metavar="SECONDS", help="[default: 30 or more]")
 @options.seed
 @options.config
 @options.as_json
@@ -70,24 +73,39 @@ def train(
     method: str,
     eval_data: tuple[Path, ...],
     holdout: str | None,
+    resume: bool,
+    checkpoint_every: float | None,
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Train an ad model on DATA (files or a folder), and state its guarantee."""
+    """Train an ad model on DATA (files, a folder or a store), and state its guarantee."""
     if method != "non-private" and settings["epsilon"] is None:
         raise InputError(f"--method {method} needs a budget, such as --epsilon 4.")
-    require_unused(out)
-    from dpads.data.reader import choose_schema
+    from dpads.runs.checkpoint import open_run
 
-    chosen = choose_schema(data, schema)
-    log.info(
-        f"Schema {chosen.name}: {len(chosen.public)} public and {len(chosen.sensitive)} sensitive "
-        "features."
-    )
-    trainer = _make_trainer(method, make_model(chosen, settings), settings)
-    out.absolute().parent.mkdir(parents=True, exist_ok=True)
-    run = trainer.fit(data, eval_data or None, holdout=holdout)
-    run.save(out)
+    strategy = None
+    if os.environ.get("TF_CONFIG"):
+        from dpads.training.team import strategy_from_environment
+
+        strategy = strategy_from_environment()
+    # The folder comes before the slow imports, so that a kill during them leaves a run to resume.
+    with nullcontext(out) if strategy else open_run(out, resume, finished_too=True) as folder:
+        from dpads.data.reader import choose_schema
+
+        chosen = choose_schema(data, schema)
+        log.info(
+            f"Schema {chosen.name}: {len(chosen.public)} public and {len(chosen.sensitive)} "
+            "sensitive features."
+        )
+        run = _make_trainer(method, make_model(chosen, settings), settings).fit(
+            data,
+            eval_data or None,
+            holdout=holdout,
+            out=folder,
+            resume=resume,
+            checkpoint_seconds=checkpoint_every,
+            strategy=strategy,
+        )
     result = {"run": str(out), "metrics": run.metrics, "privacy": run.privacy.to_dict()}
     emit(as_json, result, run.privacy, table(run.metrics), saved(out, run.privacy))
 

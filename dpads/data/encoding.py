@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 
 from dpads.data import cells
 from dpads.data.block import Block, CellError
+from dpads.data.fingerprint import plain_fingerprints
 from dpads.data.schema import Column, Schema
 from dpads.data.table import Table
 
@@ -45,6 +46,10 @@ def encode(block: Block, schema: Schema) -> Table:
 
 def fingerprints(raw: pa.Array, missing: Sequence[str] = ()) -> np.ndarray:
     """Each cell's 64-bit fingerprint, and 0 for a missing cell. Distinct cells are hashed once."""
+    if (prints := plain_fingerprints(raw)) is not None:
+        for marker in missing:
+            prints[prints == farmhash.Fingerprint64(marker)] = 0
+        return prints
     try:
         encoded = raw.dictionary_encode()
     except pa.ArrowNotImplementedError:
@@ -81,7 +86,8 @@ def _number(raw: pa.Array, column: Column, schema: Schema) -> np.ndarray:
 
 def _token(raw: pa.Array, column: Column, schema: Schema) -> np.ndarray:
     prints = fingerprints(raw, schema.missing)
-    return prints % np.uint64(ID_COUNT) + (prints != 0)
+    count = np.uint64(ID_COUNT)  # NumPy has a fast quotient, and no fast remainder.
+    return (prints - prints // count * count).astype(np.int32) + (prints != 0)
 
 
 def _token_list(raw: pa.Array, column: Column, schema: Schema) -> np.ndarray:

@@ -71,8 +71,8 @@ class Holdout:
         user = schema.find("user")
         if self.by == "user" and user and user.role == "sensitive" and table.labels is not None:
             blanked = replace(table, labels=np.where(held, np.nan, table.labels))
-            return Split(blanked, table.take(held), self.fraction)
-        return Split(table.take(~held), table.take(held))
+            return Split(blanked, table.select(held), self.fraction)
+        return Split(table.select(~held), table.select(held))
 
     def _held(self, table: Table) -> np.ndarray:
         """Rows with no time or no user are trained on."""

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,16 +14,41 @@ from dpads.data.block import Block
 from dpads.data.delimited import read_delimited
 from dpads.data.encoding import encode
 from dpads.data.schema import BUILT_IN_NAMES, Schema
-from dpads.data.sources import Data, Source, describe, find_sources, read_typed, typed_columns
+from dpads.data.sources import (
+    Data,
+    Source,
+    describe,
+    find_sources,
+    is_store,
+    read_typed,
+    typed_columns,
+)
+from dpads.data.store import Store, collect, write_store
 from dpads.data.table import Digest, Table
 from dpads.data.users import user_ids
 from dpads.errors import InputError
+from dpads.prefetch import prefetched
 
 
-def read_table(data: Data, schema: Schema, wanted: header.Wanted | None = None) -> Table:
-    """All rows, encoded; by default their label and every feature."""
-    blocks = read_blocks(data, schema, wanted or columns_for(schema))
-    return Table.concatenate(encode(block, schema) for block in blocks)
+def read_table(
+    data: Data, schema: Schema, wanted: header.Wanted | None = None, scratch: Path | None = None
+) -> Table:
+    """All rows, encoded; by default their label and every feature. See `store.collect`."""
+    wanted, sources = wanted or columns_for(schema), find_sources(data, stores=True)
+    if len(sources) == 1 and is_store(sources[0]):
+        return _stored(sources[0], schema, wanted)
+    return collect(read_tables(data, schema, wanted), scratch)
+
+
+def read_tables(data: Data, schema: Schema, wanted: header.Wanted) -> Iterator[Table]:
+    """Blocks of encoded rows, from raw sources and prepared stores alike."""
+    for stored, sources in groupby(find_sources(data, stores=True), is_store):
+        if stored:
+            for path in filter(is_store, sources):
+                yield from _stored(path, schema, wanted).blocks()
+        else:
+            blocks = prefetched(read_blocks(list(sources), schema, wanted))
+            yield from (encode(block, schema) for block in blocks)
 
 
 def read_by_user(data: Data, schema: Schema) -> tuple[Table, np.ndarray]:
@@ -30,20 +57,28 @@ def read_by_user(data: Data, schema: Schema) -> tuple[Table, np.ndarray]:
         raise InputError(
             f"Training by user needs a user column, and the schema {schema.name} has none."
         )
-    tables, users = [], []
-    for block in read_blocks(data, schema, columns_for(schema)):
-        tables.append(encode(block, schema))
-        users.append(block.convert(user.name, lambda raw: user_ids(raw, schema.missing)))
-    return Table.concatenate(tables), np.concatenate(users)
+    table = read_table(data, schema)
+    if table.users is not None and table.users.all():
+        return table, table.users
+    raw = [source for source in find_sources(data, stores=True) if not is_store(source)]
+    for block in read_blocks(raw, schema, header.Wanted((user.name,))) if raw else ():
+        block.convert(user.name, lambda cells: user_ids(cells, schema.missing))  # Names the line.
+    raise InputError(f"A row has no {user.name}, so no user's guarantee covers it.")
+
+
+def prepare(data: Data, out: str | PathLike[str], schema: Schema | str | None = None) -> int:
+    """Encodes a log once, into a store that is read like any other DATA. Returns its rows.
+
+    The store is as secret as the log. The label may be absent, for rows to predict on.
+    """
+    chosen = choose_schema(data, schema)
+    return write_store(Path(out), chosen, read_tables(data, chosen, _all_there_is(chosen)))
 
 
 def summarize(data: Data, schema: Schema) -> dict[str, Any]:
     """Counts and a digest of the encoded rows, in one pass. The label may be absent."""
-    times = [column.name for column in schema.columns if column.kind == "time"]
-    wanted = header.Wanted(columns_for(schema, label=False).required, (schema.label.name, *times))
     rows, positives, labelled, digest = 0, 0, True, Digest()
-    for block in read_blocks(data, schema, wanted):
-        table = encode(block, schema)
+    for table in read_tables(data, schema, _all_there_is(schema)):
         digest.update(table)
         rows += len(table)
         if table.labels is None:
@@ -85,7 +120,9 @@ def choose_schema(data: Data, schema: Schema | str | PathLike[str] | None) -> Sc
     """The schema that was asked for, or else the built-in one that the data has."""
     if schema is not None:
         return schema if isinstance(schema, Schema) else Schema.load(schema)
-    source = find_sources(data)[0]
+    source = find_sources(data, stores=True)[0]
+    if is_store(source):
+        return Store.open(source).schema
     names = typed_columns(source)
     sample = layout.take_sample(source) if names is None else None
     for candidate in map(Schema.load, BUILT_IN_NAMES):
@@ -96,6 +133,20 @@ def choose_schema(data: Data, schema: Schema | str | PathLike[str] | None) -> Sc
         f"{describe(source)} is not in a built-in format ({', '.join(BUILT_IN_NAMES)}). Pass "
         "--schema with a TOML file; `dpads inspect DATA --draft schema.toml` writes a first one."
     )
+
+
+def _all_there_is(schema: Schema) -> header.Wanted:
+    times = [column.name for column in schema.columns if column.kind == "time"]
+    return header.Wanted(columns_for(schema, label=False).required, (schema.label.name, *times))
+
+
+def _stored(path: Path, schema: Schema, wanted: header.Wanted) -> Table:
+    store = Store.open(path)
+    store.require_schema(schema)
+    for kind, array in {"label": store.table.labels, "time": store.table.times}.items():
+        if (column := schema.find(kind)) and column.name in wanted.required and array is None:
+            raise InputError(f"{path} was prepared from rows without the {kind} {column.name}.")
+    return store.table
 
 
 def _is_recognised(schema: Schema, names: list[object], sample: layout.Sample | None) -> bool:

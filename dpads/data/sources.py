@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import pandas as pd
 import pyarrow as pa
@@ -12,16 +12,17 @@ import pyarrow.parquet as pq
 
 from dpads.data import header
 from dpads.data.block import Block
+from dpads.data.table import BLOCK_ROWS
 from dpads.errors import InputError
 
-BLOCK_ROWS = 1 << 16
+STORE_MANIFEST = "dpads-store.json"
 
 Source: TypeAlias = Path | pd.DataFrame
 Data: TypeAlias = str | os.PathLike[str] | pd.DataFrame | pa.Table | Sequence[Any]
 
 
-def find_sources(data: Data) -> list[Source]:
-    """DATA is a file, a folder, a DataFrame or a list of them."""
+def find_sources(data: Data, stores: bool = False) -> list[Source]:
+    """DATA is a file, a folder, a DataFrame or a list of them. A prepared store is one source."""
     sources: list[Source] = []
     seen: dict[tuple[int, int], Path] = {}
     for item in data if isinstance(data, list | tuple) else [data]:
@@ -32,6 +33,8 @@ def find_sources(data: Data) -> list[Source]:
                 identity = (path.stat().st_dev, path.stat().st_ino)
                 if seen.setdefault(identity, path) is not path:
                     raise InputError(f"{path} is given twice, which would count each row twice.")
+                if is_store(path) and not stores:
+                    raise InputError(f"{path} is a prepared ad log, and this needs raw files.")
                 sources.append(path)
         else:
             raise InputError(f"Data must be a path or a DataFrame, not {type(item).__name__}.")
@@ -40,10 +43,14 @@ def find_sources(data: Data) -> list[Source]:
     return sources
 
 
+def is_store(source: Source) -> TypeGuard[Path]:
+    return isinstance(source, Path) and (source / STORE_MANIFEST).is_file()
+
+
 def require_apart(one: Data, other: Data, problem: str) -> None:
     """Refuses a file that is in both."""
     paths = [
-        {s.resolve() for s in find_sources(data) if isinstance(s, Path)}
+        {s.resolve() for s in find_sources(data, stores=True) if isinstance(s, Path)}
         for data in (one, other)
         if data
     ]
@@ -85,7 +92,7 @@ def read_typed(source: Source, names: Sequence[Any], wanted: header.Wanted) -> I
 
 
 def _files(path: Path) -> list[Path]:
-    if path.is_file():
+    if path.is_file() or is_store(path):
         return [path]
     if not path.is_dir():
         problem = "is not a regular file" if path.exists() else "does not exist"
@@ -94,7 +101,8 @@ def _files(path: Path) -> list[Path]:
     files = [
         file
         for file in path.rglob("*")
-        if file.is_file() and not any(map(aside.match, file.relative_to(path).parts))
+        if (is_store(file) or (file.is_file() and not is_store(file.parent)))
+        and not any(map(aside.match, file.relative_to(path).parts))
     ]
     if not files:
         raise InputError(f"The folder {path} has no data files.")

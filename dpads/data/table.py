@@ -1,12 +1,35 @@
 """Encoded rows."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from dpads.errors import InputError
+
+BLOCK_ROWS = 1 << 16
+
+
+class Selection:
+    """Some rows of an array, which are read only when they are asked for."""
+
+    def __init__(self, array: np.ndarray, rows: np.ndarray) -> None:
+        self._array, self._rows = array, rows
+        self.shape = (len(rows), *array.shape[1:])
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        return self._array.take(self._rows[rows], axis=0)
+
+    def __array__(self) -> np.ndarray:
+        return self[:]
+
+    def take(self, rows: np.ndarray, axis: int) -> np.ndarray:
+        return self[rows]
 
 
 @dataclass(frozen=True)
@@ -14,11 +37,12 @@ class Table:
     """A model's two inputs, with whatever else the log has.
 
     A NaN label marks a blank: a row that keeps its place but must not be learned from (see
-    `dpads.data.holdout`). `users` holds fingerprints, 0 where there is no id.
+    `dpads.data.holdout`). `users` holds fingerprints, 0 where there is no id. The inputs may be
+    larger than memory, as mapped arrays or `Selection`s, so read them by `blocks` or `take`.
     """
 
-    public: np.ndarray
-    sensitive: np.ndarray
+    public: Any
+    sensitive: Any
     labels: np.ndarray | None = None
     users: np.ndarray | None = None
     times: np.ndarray | None = None
@@ -41,13 +65,31 @@ class Table:
     def __len__(self) -> int:
         return len(self.public)
 
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {name: array for name, array in vars(self).items() if array is not None}
+
     def require_labels(self) -> np.ndarray:
         if self.labels is None:
             raise InputError("The rows have no labels.")
         return self.labels
 
     def take(self, rows: np.ndarray | slice) -> "Table":
-        return Table(**{k: array[rows] for k, array in vars(self).items() if array is not None})
+        return Table(**{name: array[rows] for name, array in self.fields.items()})
+
+    def select(self, chosen: np.ndarray) -> "Table":
+        """The rows where `chosen` is true, without a copy of their inputs."""
+        rows, inputs = np.flatnonzero(chosen), ("public", "sensitive")
+        fields: dict[str, Any] = {
+            k: Selection(a, rows) if k in inputs else a[rows] for k, a in self.fields.items()
+        }
+        return Table(**fields)
+
+    def blocks(self, size: int = BLOCK_ROWS) -> Iterator["Table"]:
+        return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
+
+    def digest(self) -> str:
+        return Digest().update(self).hex()
 
 
 class Digest:
@@ -57,10 +99,11 @@ class Digest:
         self._hashes = [hashlib.sha256() for _ in range(3)]
 
     def update(self, table: Table) -> "Digest":
-        arrays = (table.public, table.sensitive, table.labels)
-        for running, array in zip(self._hashes, arrays, strict=True):
-            if array is not None and array.size:
-                running.update(np.ascontiguousarray(array).data)
+        for block in table.blocks():
+            arrays = (block.public, block.sensitive, block.labels)
+            for running, array in zip(self._hashes, arrays, strict=True):
+                if array is not None and array.size:
+                    running.update(np.ascontiguousarray(array).data)
         return self
 
     def hex(self) -> str:

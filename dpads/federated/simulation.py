@@ -1,8 +1,10 @@
 """Runs all rounds of a plan, with checkpoints and a figure for each round."""
 
+import csv
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from dpads.errors import InputError, require_choice
 from dpads.federated.device_states import DeviceStates
 from dpads.federated.rounds import Rounds
 from dpads.federated.runtimes import RUNTIMES
+from dpads.files import staged
 from dpads.privacy.randomness import Key
 from dpads.progress import progress_bar
 from dpads.runs.checkpoint import Checkpoint, OpenRun
@@ -67,6 +70,7 @@ def simulate(
             arrays = list(map(np.asarray, tf.nest.flatten(state)))
             arrays += [rounds.states.checkpoint()] if rounds.graphs.kept_size else []
             run.save(Checkpoint(identity, rounds.key.secret, arrays, history))
+            _write_figures(run.path / "private" / "rounds.csv", history)
 
     save()
     first, last, saved_at = len(history), rounds.plan.rounds, time.monotonic()
@@ -97,6 +101,14 @@ def simulate(
     timed = history[first + 1 :] or history[first:]  # The first round includes compilation.
     seconds = sum(row["seconds"] for row in timed)
     return History(history, sum(row["devices"] for row in timed) / seconds if timed else None)
+
+
+def _write_figures(path: Path, history: list[dict[str, Any]]) -> None:
+    with staged(path) as draft, draft.open("w", newline="") as table:
+        names = dict.fromkeys(name for row in history for name in row)
+        writer = csv.DictWriter(table, list(names or ["round"]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(history)
 
 
 def _identity(rounds: Rounds) -> dict[str, str]:

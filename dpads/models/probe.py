@@ -1,6 +1,7 @@
 """What can be learned about a model from made-up rows, without touching any data."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -25,6 +26,11 @@ def gradient_scale(model: tf.keras.Model, schema: Schema) -> float:
     A row's loss gradient is this times its error, so it is the natural unit of the clip norm and
     of the learning rate, whatever the model's size.
     """
+    return gradient_scaler(model, schema)()
+
+
+def gradient_scaler(model: tf.keras.Model, schema: Schema) -> Callable[[], float]:
+    """`gradient_scale` at whatever weights the model has when it is called."""
 
     @tf.function(input_signature=input_specs(schema.widths))
     def norm(public: tf.Tensor, sensitive: tf.Tensor) -> tf.Tensor:
@@ -33,8 +39,9 @@ def gradient_scale(model: tf.keras.Model, schema: Schema) -> float:
         grads = tape.gradient(logit, model.trainable_weights)
         return tf.linalg.global_norm([grad for grad in grads if grad is not None])
 
-    public, sensitive = made_up_rows(schema, 9)
-    scale = float(
-        np.median([norm(p[None], s[None]) for p, s in zip(public, sensitive, strict=True)])
-    )
-    return scale if 0 < scale < math.inf else 1.0
+    def measure() -> float:
+        rows = zip(*made_up_rows(schema, 9), strict=True)
+        scale = float(np.median([norm(public[None], hidden[None]) for public, hidden in rows]))
+        return scale if 0 < scale < math.inf else 1.0
+
+    return measure

@@ -10,6 +10,8 @@ from dpads.privacy.budget import Adjacency
 from dpads.privacy.events import RandomizedResponse, SampledGaussian
 from dpads.privacy.randomness import Key
 
+_LABELS_AT_A_TIME = 1 << 20
+
 
 @dataclass(frozen=True)
 class LabelPlan:
@@ -29,13 +31,19 @@ class LabelPlan:
         return (1 - self.blank_rate) * self.event.keep_probability + self.blank_rate / 2
 
     def randomize(self, key: Key, labels: np.ndarray) -> np.ndarray:
+        noisy = np.empty(labels.size, np.float32)
+        for start in range(0, labels.size, _LABELS_AT_A_TIME):
+            part = slice(start, start + _LABELS_AT_A_TIME)
+            noisy[part] = self._answer(key.derive("labels", start), labels[part])
+        return noisy
+
+    def _answer(self, key: Key, labels: np.ndarray) -> np.ndarray:
         blank = np.isnan(labels)
         if not np.isin(labels[~blank], (0, 1)).all():
             raise InputError("Randomized response needs labels of 0 and 1.")
         # Comparing with <= rounds the chance of a flip up, never down to zero.
         flip_probability = np.where(blank, 0.5, 1 - self.event.keep_probability)
-        flips = key.derive("labels").uniform(labels.size) <= flip_probability
-        return ((labels == 1) ^ flips).astype(np.float32)
+        return (labels == 1) ^ (key.uniform(labels.size) <= flip_probability)
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,10 @@ class SgdPlan:
     def noise(self, key: Key, step: int, shapes: Sequence[Sequence[int]]) -> list[np.ndarray]:
         stddev = self.event.noise_multiplier * self.clip_norm
         return self._key(key, "noise", step).normals(shapes, stddev)
+
+    def normals(self, key: Key, step: int, purpose: str, shape: Sequence[int]) -> np.ndarray:
+        """Standard normals, which a `Backlog` scales to the noise that rows are owed."""
+        return self._key(key, purpose, step).normals([shape], 1.0)[0]
 
     def _key(self, key: Key, purpose: str, step: int) -> Key:
         if not 0 <= step < self.event.steps:

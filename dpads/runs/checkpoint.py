@@ -1,20 +1,21 @@
-"""A run folder that is still being trained into: its lock, its checkpoint and its figures."""
+"""A run folder that is still being trained into: its lock and its checkpoint."""
 
-import csv
 import fcntl
+import io
 import json
 import os
+import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from dpads.errors import InputError
-from dpads.files import require_unused, staged
+from dpads.files import remove_drafts, require_unused, staged, sync
 
 FORMAT_VERSION = 1
 _CHECKPOINT = "private/checkpoint.npz"
@@ -25,9 +26,46 @@ class Checkpoint:
     """All that a run needs to go on: the noise continues, and nothing is spent twice."""
 
     identity: Mapping[str, str]
-    secret: bytes
+    secret: bytes = field(repr=False)
     arrays: list[np.ndarray]
     history: list[dict[str, Any]]
+    progress: Mapping[str, Any] = field(default_factory=dict)
+
+    def write(self, file: IO[bytes]) -> None:
+        header = {
+            "format_version": FORMAT_VERSION,
+            "identity": self.identity,
+            "secret": self.secret.hex(),
+            "history": self.history,
+            "progress": self.progress,
+        }
+        text = json.dumps(header, default=lambda scalar: scalar.item())
+        np.savez(file, *self.arrays, header=np.frombuffer(text.encode(), np.uint8))
+
+    @classmethod
+    def read(cls, file: IO[bytes]) -> "Checkpoint":
+        with np.load(file, allow_pickle=False) as stored:
+            header = json.loads(stored["header"].tobytes())
+            if header["format_version"] != FORMAT_VERSION:
+                raise ValueError("it was written by a newer dpads, so upgrade dpads")
+            arrays = [stored[f"arr_{index}"] for index in range(len(stored) - 1)]
+        secret, progress = bytes.fromhex(header["secret"]), header.get("progress", {})
+        return cls(dict(header["identity"]), secret, arrays, header["history"], progress)
+
+    def to_bytes(self) -> bytes:
+        self.write(file := io.BytesIO())
+        return file.getvalue()
+
+    @classmethod
+    def from_bytes(cls, message: bytes) -> "Checkpoint":
+        return cls.read(io.BytesIO(message))
+
+    def require_same(self, identity: Mapping[str, str], run: object) -> None:
+        for name, value in identity.items():
+            if self.identity.get(name) != value:
+                raise InputError(
+                    f"Cannot resume {run} with other {name}. Repeat its first command."
+                )
 
 
 @dataclass(frozen=True)
@@ -38,81 +76,78 @@ class OpenRun:
     identity: Mapping[str, str]
 
     @property
-    def _file(self) -> Path:
-        return self.path / _CHECKPOINT
+    def is_finished(self) -> bool:
+        return (self.path / "release").exists()
 
     def save(self, checkpoint: Checkpoint) -> None:
-        header = {
-            "format_version": FORMAT_VERSION,
-            "identity": {**self.identity, **checkpoint.identity},
-            "secret": checkpoint.secret.hex(),
-            "history": checkpoint.history,
-        }
-        with staged(self._file) as draft, draft.open("wb") as file:
-            np.savez(
-                file,
-                *checkpoint.arrays,
-                header=np.frombuffer(json.dumps(header).encode(), np.uint8),
-            )
-            file.flush()
-            os.fsync(file.fileno())
-        with (
-            staged(self._file.with_name("rounds.csv")) as draft,
-            draft.open("w", newline="") as table,
-        ):
-            names = dict.fromkeys(name for row in checkpoint.history for name in row)
-            writer = csv.DictWriter(table, list(names or ["round"]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(checkpoint.history)
+        """Replaces the last checkpoint, or, if the disk is full or the process dies, leaves it."""
+        with staged(self.path / _CHECKPOINT) as draft:
+            with draft.open("wb") as file:
+                replace(checkpoint, identity={**self.identity, **checkpoint.identity}).write(file)
+            sync(draft)
 
-    def load(self, identity: Mapping[str, str]) -> Checkpoint | None:
-        if not self._file.exists():
+    def load(self, identity: Mapping[str, str] | None = None) -> Checkpoint | None:
+        if not is_checkpointed(self.path):
             return None
         try:
-            with np.load(self._file, allow_pickle=False) as stored:
-                header = json.loads(stored["header"].tobytes())
-                arrays = [stored[f"arr_{index}"] for index in range(len(stored) - 1)]
-        except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-            raise InputError(f"{self._file} is damaged: {error}.") from None
-        if header["format_version"] != FORMAT_VERSION:
-            raise InputError(f"{self._file} was written by a newer dpads. Upgrade dpads.")
-        for name, value in {**self.identity, **identity}.items():
-            if header["identity"].get(name) != value:
-                raise InputError(
-                    f"Cannot resume {self.path} with other {name}. Repeat its first command."
-                )
-        return Checkpoint(identity, bytes.fromhex(header["secret"]), arrays, header["history"])
+            with (self.path / _CHECKPOINT).open("rb") as file:
+                checkpoint = Checkpoint.read(file)
+        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(f"{self.path / _CHECKPOINT} is damaged or unknown: {error}.") from None
+        checkpoint.require_same({**self.identity, **(identity or {})}, self.path)
+        return checkpoint
 
 
 def is_checkpointed(path: Path) -> bool:
     return (path / _CHECKPOINT).exists()
 
 
-def require_openable(path: Path, resume: bool) -> None:
+def require_openable(path: Path, resume: bool, finished_too: bool = False) -> None:
     started, finished = (path / "private").is_dir(), (path / "release").exists()
-    if resume and finished:
+    if resume and finished and not (finished_too and is_checkpointed(path)):
         raise InputError(f"{path} has finished: there is nothing to resume.")
     if resume and not started:
         raise InputError(f"{path} holds no run to resume.")
     if not resume and started and not finished:
-        raise InputError(f"{path} holds an unfinished run. Pass --resume, or choose another name.")
+        with _locked(path):
+            raise InputError(
+                f"{path} holds an unfinished run. Pass --resume, or choose another name."
+            )
     if not resume:
         require_unused(path)
 
 
 @contextmanager
 def open_run(
-    path: str | os.PathLike[str], resume: bool = False, identity: Mapping[str, str] | None = None
+    path: str | os.PathLike[str],
+    resume: bool = False,
+    identity: Mapping[str, str] | None = None,
+    finished_too: bool = False,
 ) -> Iterator[OpenRun]:
-    """Makes a run folder, or reopens an unfinished one, and keeps other processes out of it."""
+    """Makes a run folder, or reopens an unfinished one, and keeps other processes out of it.
+
+    A new folder is removed again if bad input ends the run before its first checkpoint.
+    """
     path = Path(path)
-    require_openable(path, resume)
+    require_openable(path, resume, finished_too)
+    existed = path.exists()
     (path / "private").mkdir(mode=0o700, parents=True, exist_ok=resume)
+    with _locked(path):
+        remove_drafts(path)
+        remove_drafts(path / "private")
+        try:
+            yield OpenRun(path, identity or {})
+        except (InputError, PermissionError):
+            if not resume and not is_checkpointed(path):
+                shutil.rmtree(path / "private" if existed else path)
+            raise
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
     with (path / "private" / "lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"Another process is training in {path}.") from None
-        for leftover in (path / "private").glob(".*"):  # Drafts that a kill cut short.
-            leftover.unlink()
-        yield OpenRun(path, identity or {})
+        yield

@@ -8,7 +8,7 @@ from typing import Any
 
 from dpads import __version__
 from dpads.errors import InputError
-from dpads.files import read_json, require_unused, staged, write_json
+from dpads.files import read_json, require_unused, staged, sync, write_json
 from dpads.privacy.statement import Statement
 
 FORMAT_VERSION = 1
@@ -83,3 +83,4 @@ def new_release(
         yield folder
         if strays := {file.name for file in folder.iterdir()} - RELEASE_FILES:
             raise RuntimeError(f"Not allowed in a release: {sorted(strays)}")
+        sync(folder)

@@ -1,29 +1,64 @@
-"""How good predicted probabilities are."""
+"""How good predicted probabilities are, in memory that does not grow with the rows."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from sklearn import metrics
 
-_CALIBRATION_BINS = 10
+_CALIBRATION_GROUPS = 10
+MOST_EXACT_ROWS = 1 << 22
+_DROPPED_BITS = 10  # Of a float32's 23, so pooled probabilities agree to about one part in 8,000.
 
 
 def binary_metrics(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, Any]:
-    """AUC, log loss and calibration. A figure that needs both labels is None without them.
+    return streamed_metrics([(labels, probabilities)])
 
-    `calibration` is the mean prediction over the observed rate, so 1 is best. `calibration_error`
-    is the mean gap between the two within ten equally large groups of rows, ordered by prediction.
+
+def streamed_metrics(blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict[str, Any]:
+    """AUC, log loss and calibration of blocks of (labels, probabilities).
+
+    A figure that needs both labels is None without them. `calibration` is the mean prediction over
+    the observed rate, so 1 is best. `calibration_error` is the mean gap between the two within ten
+    equally large groups of rows, ordered by prediction. Past `MOST_EXACT_ROWS`, nearly equal
+    predictions are pooled, and count as ties in the AUC.
     """
-    labels, probabilities = labels.astype(np.float64), probabilities.astype(np.float64)
-    rate, mean = float(labels.mean()), float(probabilities.mean())
-    groups = np.array_split((probabilities - labels)[np.argsort(probabilities)], _CALIBRATION_BINS)
-    bounded = np.clip(probabilities, 1e-7, 1 - 1e-7)
+    kept: list[np.ndarray] = []  # Columns of (label, probability, number of rows).
+    loss = 0.0
+    for labels, probabilities in blocks:
+        kept.append(np.array([labels, probabilities, np.ones(len(labels))], np.float64))
+        bounded = np.clip(kept[-1][1], 1e-7, 1 - 1e-7)
+        loss -= np.log(np.where(labels, bounded, 1 - bounded)).sum()
+        if sum(part.shape[1] for part in kept) > MOST_EXACT_ROWS:
+            kept = [_pooled(np.hstack(kept))]
+    joined = np.hstack(kept)
+    labels, probabilities, counts = joined[:, np.argsort(joined[1])]
+    rows = int(counts.sum())
+    rate, mean = float(labels @ counts / rows), float(probabilities @ counts / rows)
+    gaps = np.interp(
+        np.linspace(0, rows, _CALIBRATION_GROUPS + 1),
+        np.append(0, np.cumsum(counts)),
+        np.append(0, np.cumsum((probabilities - labels) * counts)),
+    )
+    both = 0 < rate < 1
+    auc = (
+        float(metrics.roc_auc_score(labels, probabilities, sample_weight=counts)) if both else None
+    )
     return {
-        "rows": labels.size,
-        "auc": float(metrics.roc_auc_score(labels, probabilities)) if 0 < rate < 1 else None,
-        "log_loss": float(metrics.log_loss(labels, bounded, labels=(0, 1))),
+        "rows": rows,
+        "auc": auc,
+        "log_loss": float(loss / rows),
         "calibration": mean / rate if rate else None,
-        "calibration_error": float(sum(abs(group.sum()) for group in groups) / labels.size),
+        "calibration_error": float(np.abs(np.diff(gaps)).sum() / rows),
         "mean_prediction": mean,
         "positive_rate": rate,
     }
+
+
+def _pooled(columns: np.ndarray) -> np.ndarray:
+    labels, probabilities, counts = columns
+    bins = probabilities.astype(np.float32).view(np.int32) >> _DROPPED_BITS
+    rows, positives = np.bincount(bins, counts), np.bincount(bins, counts * labels)
+    means = np.bincount(bins, counts * probabilities) / np.maximum(rows, 1)
+    pooled = np.hstack([[0 * rows, means, rows - positives], [0 * rows + 1, means, positives]])
+    return pooled[:, pooled[2] > 0]

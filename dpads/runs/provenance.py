@@ -4,7 +4,6 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from dpads.data.table import digest_of
@@ -54,7 +53,11 @@ def mark_trained(model: tf.keras.Model) -> None:
 
 
 def model_digest(model: tf.keras.Model) -> str:
-    """Tells models apart by their weights and their layers' settings, but not by their names."""
+    return architecture_digest(model) + digest_of(model.get_weights())
+
+
+def architecture_digest(model: tf.keras.Model) -> str:
+    """Tells models apart by their layers' settings and sizes, but not by their names."""
 
     def describe(value: object) -> object:
         return value if isinstance(value, int | float) else getattr(value, "__name__", None)
@@ -67,7 +70,8 @@ def model_digest(model: tf.keras.Model) -> str:
         )
         for layer in (model, *model.submodules)
     ]
-    return digest_of([np.frombuffer(repr(layers).encode(), np.uint8), *model.get_weights()])
+    shapes = [tuple(weight.shape) for weight in model.weights]
+    return hashlib.sha256(repr((layers, shapes)).encode()).hexdigest()
 
 
 def graph_digest(function: Any) -> str:

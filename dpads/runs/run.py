@@ -11,11 +11,11 @@ import pandas as pd
 import tensorflow as tf
 
 from dpads.data.block import Block
-from dpads.data.cells import to_labels
 from dpads.data.encoding import encode
-from dpads.data.reader import columns_for, read_blocks
+from dpads.data.reader import columns_for, read_blocks, read_tables
 from dpads.data.schema import Schema
-from dpads.data.sources import Data
+from dpads.data.sources import Data, find_sources, is_store
+from dpads.data.table import Table
 from dpads.errors import InputError
 from dpads.files import read_json, write_json
 from dpads.models import serving, storage
@@ -23,7 +23,7 @@ from dpads.models.logits import build
 from dpads.privacy.statement import Statement
 from dpads.runs import folder
 from dpads.runs.exporting import export_function
-from dpads.runs.metrics import binary_metrics
+from dpads.runs.metrics import streamed_metrics
 from dpads.runs.provenance import mark_trained
 from dpads.runs.scorer import Scorer
 
@@ -52,40 +52,47 @@ class Run:
 
     def predict(self, data: Data, public_only: bool = False) -> np.ndarray:
         """A probability for each row, in order. `public_only` reads no sensitive column."""
-        return np.concatenate([scores for _, scores in self._score_blocks(data, public_only)])
+        return np.concatenate([scores for _, scores in self._score(data, public_only)])
 
     def evaluate(self, data: Data, public_only: bool = False) -> dict[str, Any]:
         """AUC, log loss and calibration. They are computed from raw labels, without privacy."""
-        labels, scores = [], []
-        for block, block_scores in self._score_blocks(data, public_only, [self.schema.label.name]):
-            labels.append(block.convert(self.schema.label.name, to_labels))
-            scores.append(block_scores)
-        return binary_metrics(np.concatenate(labels), np.concatenate(scores))
+        scored = self._score(data, public_only, label=True)
+        return streamed_metrics((table.require_labels(), scores) for table, scores in scored)
 
     def predict_blocks(
         self, data: Data, keep: Sequence[str] = (), public_only: bool = False
     ) -> Iterator[tuple[Block, pd.DataFrame]]:
         """Streams blocks of raw rows, with the columns in `keep`, beside their predictions."""
-        for block, scores in self._score_blocks(data, public_only, keep):
-            yield block, pd.DataFrame({"probability": scores})
-
-    def _score_blocks(
-        self, data: Data, public_only: bool = False, keep: Sequence[str] = ()
-    ) -> Iterator[tuple[Block, np.ndarray]]:
+        if not keep and any(map(is_store, find_sources(data, stores=True))):
+            for table, scores in self._score(data, public_only):
+                yield Block({}, len(table), str), pd.DataFrame({"probability": scores})
+            return
         scorer = self._scorer(public_only)
         features = columns_for(self.schema, label=False, sensitive=scorer.sensitive).required
         wanted = columns_for(self.schema, label=False, sensitive=scorer.sensitive, also=keep)
         for block in read_blocks(data, self.schema, wanted):
-            yield block, scorer(encode(block.select(features), self.schema))
+            scores = scorer(encode(block.select(features), self.schema))
+            yield block, pd.DataFrame({"probability": scores})
+
+    def _score(
+        self, data: Data, public_only: bool, label: bool = False
+    ) -> Iterator[tuple[Table, np.ndarray]]:
+        scorer = self._scorer(public_only)
+        wanted = columns_for(self.schema, label=label, sensitive=scorer.sensitive)
+        return ((table, scorer(table)) for table in read_tables(data, self.schema, wanted))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes a new run folder."""
         with folder.new_run_folder(Path(path)) as run:
-            self.write_release(run)
-            figures = {"metrics": self.metrics, "history": self.history}
-            write_json(run / "private" / "figures.json", figures)
-            if self.noisy_labels is not None:
-                np.save(run / "private" / "noisy_labels.npy", self.noisy_labels.astype(np.uint8))
+            self.write(run)
+
+    def write(self, run: Path) -> None:
+        """Fills an open run folder. The release comes last, and marks the run as finished."""
+        figures = {"metrics": self.metrics, "history": self.history}
+        write_json(run / "private" / "figures.json", figures)
+        if self.noisy_labels is not None:
+            np.save(run / "private" / "noisy_labels.npy", self.noisy_labels.astype(np.uint8))
+        self.write_release(run)
 
     def write_release(self, run: Path) -> None:
         with folder.new_release(run, TASK, self.settings, self.privacy) as release:

@@ -7,7 +7,7 @@ from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.errors import InputError
 from dpads.models.logits import input_specs, logits_of, public_logits_of
-from dpads.runs.metrics import binary_metrics
+from dpads.runs.metrics import streamed_metrics
 
 _BATCH_ROWS = 16_384
 
@@ -25,7 +25,7 @@ class Scorer:
         self.function = tf.function(score, input_signature=input_specs(schema.widths))
 
     def __call__(self, table: Table) -> np.ndarray:
-        batches = (table.take(slice(i, i + _BATCH_ROWS)) for i in range(0, len(table), _BATCH_ROWS))
+        batches = table.blocks(_BATCH_ROWS)
         scores = np.concatenate([self.function(b.public, b.sensitive).numpy() for b in batches])
         if np.isnan(scores).any():
             raise InputError(
@@ -34,4 +34,4 @@ class Scorer:
         return scores
 
     def evaluate(self, table: Table) -> dict[str, float | None]:
-        return binary_metrics(table.require_labels(), self(table))
+        return streamed_metrics((block.require_labels(), self(block)) for block in table.blocks())

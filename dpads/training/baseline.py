@@ -7,14 +7,12 @@ import tensorflow as tf
 
 from dpads.data.holdout import Split
 from dpads.data.schema import Schema
-from dpads.models.probe import gradient_scale
-from dpads.privacy.randomness import Key
 from dpads.privacy.statement import Statement
-from dpads.runs.provenance import mark_trained
-from dpads.training import phases
 from dpads.training.monitor import Monitor
+from dpads.training.phases import Phase, PlainPhase
 from dpads.training.settings import Optimization
-from dpads.training.trainer import Outcome, Trainer
+from dpads.training.steps import Compiled
+from dpads.training.trainer import Trainer
 
 
 class NonPrivate(Trainer):
@@ -34,16 +32,14 @@ class NonPrivate(Trainer):
         super().__init__(model, schema, seed)
         self.optimization = Optimization(**optimization)
 
-    def _train(self, split: Split, key: Key, monitor: Monitor) -> Outcome:
+    def _plan(
+        self, split: Split, scale: float, monitor: Monitor, compiled: Compiled
+    ) -> list[Phase]:
         table = split.train
         if split.blank_rate:
-            table = table.take(~np.isnan(table.require_labels()))
-        schedule = self.optimization.plain_schedule(
-            len(table), gradient_scale(self.model, self.schema)
-        )
-        losses = phases.cross_entropy(self.model)
-        mark_trained(self.model)
-        with monitor.training([schedule]):
-            steps = phases.shuffled_steps(self.model, losses, table, schedule, key)
-            monitor.run("training", steps, schedule, self._scorer(sensitive=True))
-        return Outcome(Statement.not_private(), {"training": schedule})
+            table = table.select(~np.isnan(table.require_labels()))
+        schedule = self.optimization.plain_schedule(len(table), scale)
+        return [PlainPhase(self.model, table, schedule, compiled)]
+
+    def _describe(self, phases: list[Phase], split: Split) -> tuple[Statement, dict[str, Any]]:
+        return Statement.not_private(), {}

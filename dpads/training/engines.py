@@ -16,6 +16,10 @@ class Batch(NamedTuple):
     sensitive: tf.Tensor
     labels: tf.Tensor
 
+    def part(self, index: tf.Tensor, count: int) -> "Batch":
+        """One of `count` slices, which together hold each row once."""
+        return Batch(*(tensor[index::count] for tensor in self))
+
 
 Losses = Callable[[Batch], tf.Tensor]
 Calls = dict[tf.keras.layers.Layer, list[tuple[tf.Tensor, tf.Tensor]]]

@@ -8,22 +8,22 @@ import tensorflow as tf
 
 from dpads.data.holdout import Split
 from dpads.data.schema import Schema
-from dpads.data.table import Table, digest_of
+from dpads.data.table import Table
 from dpads.errors import InputError, require_between, require_choice, require_positive
-from dpads.models.probe import gradient_scale
 from dpads.privacy.budget import Adjacency, choose_delta, require_delta
 from dpads.privacy.events import RandomizedResponse
 from dpads.privacy.ledger import Ledger
 from dpads.privacy.plans import LabelPlan, SgdPlan
-from dpads.privacy.randomness import Key
-from dpads.runs.provenance import mark_trained, model_digest, require_untrained
+from dpads.privacy.statement import Statement
+from dpads.runs.provenance import require_untrained
 from dpads.training.checks import require_separate_rows, require_unfitted
 from dpads.training.engines import ENGINES
 from dpads.training.monitor import Monitor
-from dpads.training.phases import DpSgdPhase, LabelDpPhase
+from dpads.training.phases import DpSgdPhase, LabelDpPhase, Phase
 from dpads.training.settings import Optimization, default_clip_norm
 from dpads.training.statement import semi_sensitive_statement
-from dpads.training.trainer import Outcome, Trainer
+from dpads.training.steps import Compiled
+from dpads.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -94,38 +94,34 @@ class Hybrid(Trainer):
     def reads_sensitive(self) -> bool:
         return self.split < 1
 
-    def _train(self, split: Split, key: Key, monitor: Monitor) -> Outcome:
+    def _plan(
+        self, split: Split, scale: float, monitor: Monitor, compiled: Compiled
+    ) -> list[Phase]:
         require_untrained(self.model)
         require_unfitted(self.model)
-        table, scale = split.train, gradient_scale(self.model, self.schema)
-        # Both phases are planned first, so that bad settings are refused before anything is spent.
-        first = self._label_dp(split, scale) if self.split > 0 else None
-        second = self._dp_sgd(table, scale) if self.split < 1 else None
-        planned = [phase for phase in (first, second) if phase]
-        ledger = Ledger(Adjacency.REPLACE_ONE)
-        mark_trained(self.model)
-        with monitor.training([phase.schedule for phase in planned]):
-            for phase in planned:
-                ledger = ledger.record(phase.plan.event)
-                steps = phase.steps(self._key(key, phase))
-                monitor.run(phase.name, steps, phase.schedule, self._scorer(phase is second))
+        phases: list[Phase] = []
+        if self.split > 0:
+            phases.append(self._label_dp(split, scale, compiled))
+        if self.split < 1:
+            phases.append(self._dp_sgd(split.train, scale, monitor, compiled))
+        return phases
 
+    def _describe(self, phases: list[Phase], split: Split) -> tuple[Statement, dict[str, Any]]:
+        ledger = Ledger(Adjacency.REPLACE_ONE, tuple(p.event for p in phases if p.event))
         settings: dict[str, Any] = {"epsilon": self.epsilon, "split": self.split}
-        if second:
-            settings.update(freeze=self.freeze, clip_norm=second.plan.clip_norm, engine=self.engine)
-        return Outcome(
-            semi_sensitive_statement(ledger, self.schema, len(table), self._seed is not None),
-            {phase.name: phase.schedule for phase in planned},
-            settings,
-            first.noisy_labels if first else None,
-        )
+        if isinstance(last := phases[-1], DpSgdPhase):
+            settings.update(freeze=self.freeze, clip_norm=last.plan.clip_norm, engine=self.engine)
+        seeded = self._seed is not None
+        return semi_sensitive_statement(ledger, self.schema, len(split.train), seeded), settings
 
-    def _label_dp(self, split: Split, scale: float) -> LabelDpPhase:
+    def _label_dp(self, split: Split, scale: float, compiled: Compiled) -> LabelDpPhase:
         plan = LabelPlan(RandomizedResponse(self.split * self.epsilon), split.blank_rate)
         schedule = self.label_phase.plain_schedule(len(split.train), scale)
-        return LabelDpPhase(self.model, split.train, plan, schedule)
+        return LabelDpPhase(self.model, split.train, plan, schedule, compiled)
 
-    def _dp_sgd(self, table: Table, scale: float) -> DpSgdPhase:
+    def _dp_sgd(
+        self, table: Table, scale: float, monitor: Monitor, compiled: Compiled
+    ) -> DpSgdPhase:
         plan = partial(
             SgdPlan.calibrated,
             epsilon=self.epsilon - self.split * self.epsilon,
@@ -137,8 +133,8 @@ class Hybrid(Trainer):
         schedule = self.sgd_phase.noisy_schedule(
             len(table), scale, lambda size, steps: plan(size, steps).mean_noise
         )
-        final = plan(schedule.batch_size, schedule.steps)
-        return DpSgdPhase(self.model, weights, table, final, schedule, self.engine)
+        final, every = plan(schedule.batch_size, schedule.steps), monitor.settle_every(schedule)
+        return DpSgdPhase(self.model, weights, table, final, schedule, self.engine, every, compiled)
 
     def _trained_weights(self) -> list[tf.Variable]:
         """The weights that DP-SGD trains, once it is known that clipping bounds a row."""
@@ -155,16 +151,6 @@ class Hybrid(Trainer):
         if not weights:
             raise InputError("The model has no weights for DP-SGD to train.")
         return weights
-
-    def _key(self, key: Key, phase: LabelDpPhase | DpSgdPhase) -> Key:
-        """A seed must not give the same noise to other inputs, where it would cancel."""
-        key = key.derive(phase.name)
-        if self._seed is None:
-            return key
-        table = phase.table
-        inputs = [table.public, table.sensitive, table.require_labels()]
-        settings = repr((phase.plan, phase.schedule, self.freeze))
-        return key.derive(digest_of(inputs), model_digest(self.model), settings)
 
 
 class DPSGD(Hybrid):

@@ -1,7 +1,7 @@
 """Runs phases under Keras callbacks, which may watch private training but not steer it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from dpads.data.table import Table, digest_of
 from dpads.errors import InputError
 from dpads.progress import progress_bar
 from dpads.runs.scorer import Scorer
+from dpads.training.phases import SETTLE_EVERY, Phase
 from dpads.training.settings import Schedule
 
 _callbacks = tf.keras.callbacks
@@ -38,6 +39,7 @@ class Monitor:
         self.callbacks = _callbacks.CallbackList(list(callbacks), model=model)
         self.watches_batches = any(each._implements_train_batch_hooks() for each in callbacks)
         self.history: list[dict[str, Any]] = []
+        self.losses: list[float] = []  # Of the epoch under way.
 
     @contextmanager
     def training(self, schedules: Sequence[Schedule]) -> Iterator[None]:
@@ -48,23 +50,40 @@ class Monitor:
         yield
         self._call("train_end")
 
-    def run(self, phase: str, steps: Iterator[float], schedule: Schedule, scorer: Scorer) -> None:
-        with progress_bar(phase, schedule.steps, self.verbose) as advance:
-            for first in range(0, schedule.steps, schedule.steps_per_epoch):
-                if self.model.stop_training:
-                    break
-                self._call("epoch_begin", len(self.history))
-                losses = []
-                for index in range(min(schedule.steps_per_epoch, schedule.steps - first)):
-                    self._call("train_batch_begin", index)
-                    losses.append(next(steps))
-                    self._call("train_batch_end", index, {"loss": losses[-1]})
-                    advance()
-                self._end_epoch(phase, losses, scorer)
+    def settle_every(self, schedule: Schedule) -> int:
+        """The steps between two moments at which a callback can read the weights."""
+        if self.watches_batches:
+            return 1
+        return schedule.steps_per_epoch if self.watched else SETTLE_EVERY
 
-    def _end_epoch(self, phase: str, losses: list[float], scorer: Scorer) -> None:
-        finite = [loss for loss in losses if math.isfinite(loss)]
-        logs = {"loss": float(np.mean(finite))} if finite else {}
+    def run(
+        self,
+        phase: Phase,
+        steps: Iterator[float],
+        scorer: Scorer,
+        done: int,
+        after_step: Callable[[int], None],
+    ) -> None:
+        last, per_epoch = phase.schedule.steps, phase.schedule.steps_per_epoch
+        with progress_bar(phase.name, last, self.verbose, done) as advance:
+            for index in range(done, last):
+                # An epoch that a resume finds half done is not begun again: noise may be owed.
+                if (place := index % per_epoch) == 0:
+                    if self.model.stop_training:
+                        break
+                    self._call("epoch_begin", len(self.history))
+                self._call("train_batch_begin", place)
+                loss = next(steps)
+                self.losses += [loss] * math.isfinite(loss)
+                self._call("train_batch_end", place, {"loss": loss})
+                if place + 1 == per_epoch or index + 1 == last:
+                    self._end_epoch(phase.name, scorer)
+                after_step(index + 1)
+                advance()
+
+    def _end_epoch(self, phase: str, scorer: Scorer) -> None:
+        logs = {"loss": float(np.mean(self.losses))} if self.losses else {}
+        self.losses = []
         if self.validation is not None and self.watched:
             metrics = scorer.evaluate(self.validation)
             logs |= {f"val_{name}": value for name, value in metrics.items() if value is not None}

@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import tensorflow as tf
-
 from dpads.errors import require_between, require_choice, require_count, require_positive
 
 OPTIMIZERS = ("sgd", "adam", "adagrad")
@@ -103,12 +101,5 @@ class Schedule:
     def epochs(self) -> int:
         return math.ceil(self.steps / self.steps_per_epoch)
 
-    def make_optimizer(self) -> tf.keras.optimizers.legacy.Optimizer:
-        # The legacy optimizers have fused kernels, and update only the rows that a batch touched.
-        optimizers = tf.keras.optimizers.legacy
-        rate = tf.keras.optimizers.schedules.CosineDecay(self.learning_rate, self.steps)
-        if self.optimizer == "sgd":
-            return optimizers.SGD(rate, self.momentum)
-        if self.optimizer == "adam":
-            return optimizers.Adam(rate, self.momentum)
-        return optimizers.Adagrad(rate, initial_accumulator_value=1e-3)
+    def rate(self, step: int) -> float:
+        return self.learning_rate * (1 + math.cos(math.pi * step / self.steps)) / 2

@@ -14,6 +14,7 @@ from dpads.privacy.plans import SgdPlan
 from dpads.privacy.randomness import Key
 from dpads.training import phases
 from dpads.training.engines import FastEngine
+from dpads.training.monitor import Monitor
 from dpads.training.settings import Schedule
 from tests.helpers import SCHEMA, assert_noise, flat, make_frame
 
@@ -109,7 +110,7 @@ def test_every_step_divides_by_the_expected_size_and_an_empty_one_is_still_noisy
     assert max(sizes) >= 3
     schedule = Schedule("sgd", 1.0, 0.0, 2, steps=10**6, steps_per_epoch=1)
     before = flat(model.get_weights())
-    for _ in phases.DpSgdPhase(model, model.weights, table, plan, schedule).steps(key):
+    for _ in phases.DpSgdPhase(model, model.weights, table, plan, schedule, "fast", 1).steps(key):
         after = flat(model.get_weights())
         assert_noise(after - before, 5.0 * 0.1 / 1.5)
         before = after
@@ -154,6 +155,8 @@ def test_samples_and_label_flips_are_secret(monkeypatch):
 def test_the_data_reaches_a_dp_sgd_model_through_the_clipped_sum_alone(monkeypatch):
     """Privacy rule 7."""
     monkeypatch.setattr(Key, "new", lambda seed=None: Key(bytes(32)))
+    # Deferred noise is dealt out by the rows read, which changes the draws but not their law.
+    monkeypatch.setattr(Monitor, "settle_every", lambda *_: 1)
     monkeypatch.setattr(
         FastEngine,
         "clipped_sum",

@@ -8,7 +8,7 @@ from tensorflow_privacy import DPKerasSGDOptimizer
 import dpads
 from dpads.data.reader import read_table
 from dpads.training.engines import ENGINES, Batch
-from dpads.training.phases import cross_entropy
+from dpads.training.losses import cross_entropy
 from tests.helpers import SCHEMA, flat, make_frame
 
 layers = tf.keras.layers

@@ -58,7 +58,7 @@ def test_noisy_labels_are_drawn_once_for_all_epochs(monkeypatch):
 
     def spy(table, rows):
         batch = make_batch(table, rows)
-        seen[rows, batch.labels.astype(int)] += 1
+        seen[rows, batch.labels.numpy().astype(int)] += 1
         return batch
 
     monkeypatch.setattr(phases, "_batch", spy)

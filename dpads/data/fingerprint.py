@@ -1,0 +1,57 @@
+"""FarmHash's Fingerprint64 on whole columns, for the ids of one length that fill ad logs."""
+
+import numpy as np
+import pyarrow as pa
+
+_K1, _K2 = np.uint64(0xB492B66FBE98F273), 0x9AE16A3B2F90404F
+_LENGTHS = range(8, 33)
+
+
+def plain_fingerprints(cells: pa.Array) -> np.ndarray | None:
+    """Each cell's fingerprint, and 0 for an empty one; or None if the cells are not plain.
+
+    Plain cells are empty, or of one length and made of ASCII from "0" up, so need no tidying.
+    """
+    if not pa.types.is_string(cells.type) or cells.null_count or not len(cells):
+        return None
+    _, ends, data = cells.buffers()
+    ends = np.frombuffer(ends, np.int32, len(cells) + 1, 4 * cells.offset)
+    filled = ends[1:] != ends[:-1]
+    length, count = int(np.diff(ends).max()), np.count_nonzero(filled)
+    if length not in _LENGTHS or ends[-1] - ends[0] != length * count:
+        return None
+    text = np.frombuffer(data, np.int8, length * count, int(ends[0]))
+    if text.min() < ord("0"):  # Bytes past ASCII are negative.
+        return None
+    if count == len(cells):
+        return _fingerprint(text, count, length)
+    prints = np.zeros(len(cells), np.uint64)
+    prints[filled] = _fingerprint(text, count, length)
+    return prints
+
+
+def _fingerprint(text: np.ndarray, count: int, length: int) -> np.ndarray:
+    def word(start: int) -> np.ndarray:
+        return np.ndarray(count, "<u8", text, start, length)
+
+    factor, k2 = np.uint64(_K2 + 2 * length), np.uint64(_K2)
+    if length <= 16:
+        a, b = word(0) + k2, word(length - 8)
+        return _mix(_rotate(b, 37) * factor + a, (_rotate(a, 25) + b) * factor, factor)
+    a, b, c, d = word(0) * _K1, word(8), word(length - 8) * factor, word(length - 16) * k2
+    return _mix(_rotate(a + b, 43) + _rotate(c, 30) + d, a + _rotate(b + k2, 18) + c, factor)
+
+
+def _rotate(words: np.ndarray, bits: int) -> np.ndarray:
+    rotated = words >> np.uint64(bits)
+    rotated |= words << np.uint64(64 - bits)
+    return rotated
+
+
+def _mix(mixed: np.ndarray, other: np.ndarray, factor: np.uint64) -> np.ndarray:
+    for _ in range(2):
+        mixed ^= other
+        mixed *= factor
+        mixed ^= mixed >> np.uint64(47)
+    mixed *= factor
+    return mixed

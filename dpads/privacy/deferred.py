@@ -1,0 +1,63 @@
+"""The noise that embedding rows are owed under SGD with momentum.
+
+A step adds noise s x to a coordinate's velocity u, moves its weight w by the result, and
+multiplies the velocity by the momentum. While no example reads the coordinate, that is all that
+happens, so after k steps (w, u) has become (w + A u, D u) plus a Gaussian pair with a known
+covariance. The weight can therefore be drawn when it is next read, with exactly the law that k
+separate draws would have given it.
+
+Nothing ever reads the velocity, so it is not drawn at all. As in a Kalman filter, a row keeps the
+velocity's mean given the weights drawn so far, and its variance (`doubt`), which enters the next
+draw. A catch-up then takes one normal for each coordinate.
+"""
+
+import numpy as np
+
+_NOTHING_OWED = (0.0, 1.0, 0.0, 0.0, 0.0)
+
+
+class Backlog:
+    """For one table, over at most `horizon` steps between two calls of `restart`."""
+
+    def __init__(self, rows: int, momentum: float, horizon: int) -> None:
+        self.momentum = momentum
+        self.now = np.zeros((), np.int32)
+        self.last = np.zeros(rows, np.int32)
+        self.doubt = np.zeros(rows)
+        # By a row's last step: A, D, and the covariances ww, wu and uu of the noise since then.
+        self.maps = np.tile(_NOTHING_OWED, (horizon + 1, 1))
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        """The whole state, to copy from or into."""
+        return [self.now, self.last, self.doubt, self.maps]
+
+    def advance(self, stddev: float) -> None:
+        """Ends a step that owes every velocity noise of this deviation."""
+        self.now += 1
+        reach, decay, ww, wu, uu = self.maps[: self.now].T
+        uu += stddev**2
+        ww += 2 * wu + uu
+        wu[:] = self.momentum * (wu + uu)
+        uu *= self.momentum**2
+        reach += decay
+        decay *= self.momentum
+
+    def collect(self, rows: np.ndarray) -> np.ndarray:
+        """Marks distinct `rows` as caught up, and returns (a, b, c, d) for doing it.
+
+        With a fresh standard normal x, the caller must set w += a u + b x and u = c u + d x.
+        """
+        reach, decay, ww, wu, uu = self.maps.take(self.last[rows], axis=0).T
+        doubt = self.doubt[rows]
+        spread = np.sqrt(reach**2 * doubt + ww)
+        learned = (reach * decay * doubt + wu) / np.where(spread > 0, spread, 1)
+        self.doubt[rows] = np.maximum(decay**2 * doubt + uu - learned**2, 0)
+        self.last[rows] = self.now
+        return np.array([reach, spread, decay, learned], np.float32)
+
+    def restart(self) -> None:
+        """Begins a new horizon, once every row has been collected."""
+        if (self.last != self.now).any():
+            raise RuntimeError("A row is still owed its noise.")
+        self.now[...], self.last[:], self.maps[:] = 0, 0, _NOTHING_OWED

@@ -1,0 +1,147 @@
+"""Compiled training steps. Rates and bounds are their inputs, so one serves many runs."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from dpads.training.engines import ENGINES, Batch, Losses
+from dpads.training.rules import Gradient
+from dpads.training.settings import Schedule
+from dpads.training.tables import Due, find_tables
+from dpads.training.team import Team
+
+T = TypeVar("T")
+_SCALAR = tf.TensorSpec(())
+_FIRST_ACCUMULATOR = 1e-3
+
+
+class Compiled:
+    """The graphs that have been traced for one model and one team of workers."""
+
+    def __init__(self, team: Team | None = None) -> None:
+        self.team = team or Team()
+        self._made: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+
+class Descent:
+    """A Keras optimizer whose state can be listed and reset."""
+
+    def __init__(self, schedule: Schedule, weights: Sequence[tf.Variable]) -> None:
+        # The legacy optimizers have fused kernels, and update only the rows that a batch touched.
+        optimizers = tf.keras.optimizers.legacy
+        self._rate = tf.Variable(0.0, trainable=False)
+        self._first = _FIRST_ACCUMULATOR * (schedule.optimizer == "adagrad")
+        if schedule.optimizer == "adagrad":
+            self._optimizer = optimizers.Adagrad(self._rate, self._first)
+        else:
+            kind = optimizers.SGD if schedule.optimizer == "sgd" else optimizers.Adam
+            self._optimizer = kind(self._rate, schedule.momentum)
+        self._optimizer._create_all_weights(list(weights))
+        self.weights, self.state = weights, self._optimizer.variables()
+
+    def reset(self) -> None:
+        for variable in self.state:
+            first = self._first if variable.dtype.is_floating else 0
+            variable.assign(tf.fill(variable.shape, tf.cast(first, variable.dtype)))
+
+    def apply(self, gradients: Sequence[Gradient | None], rate: tf.Tensor) -> None:
+        self._rate.assign(rate)
+        pairs = [pair for pair in zip(gradients, self.weights, strict=True) if pair[0] is not None]
+        if pairs:
+            self._optimizer.apply_gradients(pairs)
+
+
+class PlainStep:
+    """Ordinary training, for data that needs no (further) protection."""
+
+    def __init__(
+        self,
+        model: tf.keras.Model,
+        losses: Callable[[tf.Tensor, Batch], tf.Tensor],
+        spec: Batch,
+        schedule: Schedule,
+        team: Team,
+    ) -> None:
+        self._losses, self._team = losses, team
+        self._descent = Descent(schedule, model.trainable_weights)
+        self.state, self.reset = self._descent.state, self._descent.reset
+        self.run = tf.function(self._run, input_signature=[spec, _SCALAR, _SCALAR])
+
+    def _run(self, batch: Batch, rate: tf.Tensor, agreement: tf.Tensor) -> tf.Tensor:
+        gradients, loss = self._team.total(partial(self._sums, agreement, _size(batch)), batch)
+        self._descent.apply(gradients, rate)
+        return loss
+
+    def _sums(self, agreement: tf.Tensor, size: tf.Tensor, batch: Batch) -> tuple[list, tf.Tensor]:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(self._losses(agreement, batch)) / size
+        return tape.gradient(loss, self._descent.weights), loss
+
+
+class PrivateStep:
+    """Clips each row, sums over all workers, adds the noise once, divides, and descends.
+
+    `dense` weights take their noise in the step. `tables` take what they are owed as a `Due`.
+    """
+
+    def __init__(
+        self,
+        model: tf.keras.Model,
+        weights: Sequence[tf.Variable],
+        losses: Losses,
+        spec: Batch,
+        schedule: Schedule,
+        team: Team,
+        engine: str,
+        defers: bool,
+    ) -> None:
+        self.clip_norm = tf.Variable(1.0, trainable=False)
+        self._engine = ENGINES[engine](model, weights, losses, self.clip_norm)
+        self._weights, self._team = weights, team
+        self.tables, self.rows_of = find_tables(model, weights if defers else (), losses, spec)
+        deferred = {table.weight.ref() for table in self.tables}
+        self.dense = [weight for weight in weights if weight.ref() not in deferred]
+        self._descent = Descent(schedule, self.dense)
+        self.state = [*self._descent.state, *(table.velocity for table in self.tables)]
+        noise = [tf.TensorSpec(weight.shape) for weight in self.dense]
+        dues = [table.spec for table in self.tables]
+        self.run = tf.function(self._run, input_signature=[spec, _SCALAR, _SCALAR, noise, dues])
+
+    def reset(self) -> None:
+        self._descent.reset()
+        for table in self.tables:
+            table.velocity.assign(tf.zeros_like(table.velocity))
+
+    def _run(
+        self, batch: Batch, rate: tf.Tensor, divisor: tf.Tensor, noise: list, dues: list[Due]
+    ) -> tf.Tensor:
+        velocities = [table.catch_up(due) for table, due in zip(self.tables, dues, strict=True)]
+        totals, loss = self._team.total(self._sums, batch)
+        sums = {weight.ref(): total for weight, total in zip(self._weights, totals, strict=True)}
+        noisy = [_add(n, sums[weight.ref()]) for n, weight in zip(noise, self.dense, strict=True)]
+        self._descent.apply([total / divisor for total in noisy], rate)
+        for table, due, velocity in zip(self.tables, dues, velocities, strict=True):
+            table.descend(due.rows, velocity, sums[table.weight.ref()], rate / divisor)
+        return loss / _size(batch)
+
+    def _sums(self, batch: Batch) -> tuple[list[Gradient], tf.Tensor]:
+        sums, losses = self._engine.clipped_sum(batch)
+        return sums, tf.reduce_sum(losses)
+
+
+def _add(noise: tf.Tensor, gradient: Gradient) -> tf.Tensor:
+    """Noise for every coordinate, including the embedding rows that no example touched."""
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.tensor_scatter_nd_add(noise, gradient.indices[:, None], gradient.values)
+    return noise + gradient
+
+
+def _size(batch: Batch) -> tf.Tensor:
+    return tf.cast(tf.shape(batch.labels)[0], tf.float32)
