@@ -1,10 +1,13 @@
-"""One DP-SGD step of dpads beside TF Privacy and non-private Keras, on one synthetic model.
+"""One DP-SGD step of dpads beside TF Privacy, Opacus and non-private Keras, on synthetic models.
 
-dpads's time includes drawing the Poisson batch and the noise. The others are handed a ready batch.
+dpads's time includes drawing the Poisson batch and the noise, and a step's share of the catch-ups
+of all rows. The others are handed a ready batch.
 """
 
 from benchmarks.timing import machine, median_seconds, print_table  # isort: skip
 
+import subprocess
+import time
 from collections.abc import Callable
 
 import click
@@ -19,7 +22,7 @@ from dpads.data.table import Table
 from dpads.privacy.events import SampledGaussian
 from dpads.privacy.plans import SgdPlan
 from dpads.privacy.randomness import Key
-from dpads.training.phases import DpSgdPhase
+from dpads.training.phases import SETTLE_EVERY, DpSgdPhase
 from dpads.training.settings import Schedule
 
 DIM, UNITS, BATCH, ROWS = 16, 128, 8192, 500_000
@@ -38,14 +41,18 @@ def make_table(buckets: int) -> Table:
     return Table(*(array.astype(np.float32) for array in (*sides, labels)))
 
 
-def dpads_step(model: tf.keras.Model, table: Table) -> Callable[[], object]:
+def dpads_phase(model: tf.keras.Model, table: Table) -> DpSgdPhase:
     model.build_for()
     steps = 10_000
     plan = SgdPlan(SampledGaussian(1.0, BATCH / ROWS, steps, 1e-6), ROWS, clip_norm=1.0)
     schedule = Schedule("sgd", 0.01, 0.9, BATCH, steps, steps)
-    return (
-        DpSgdPhase(model, model.trainable_weights, table, plan, schedule).steps(Key.new()).__next__
-    )
+    return DpSgdPhase(model, model.trainable_weights, table, plan, schedule)
+
+
+def settling_seconds(phase: DpSgdPhase) -> float:
+    start = time.perf_counter()
+    phase._settle(Key.new(), 0)
+    return time.perf_counter() - start
 
 
 def keras_model(buckets: int, make: Callable[..., tf.keras.Model]) -> tf.keras.Model:
@@ -63,6 +70,23 @@ def keras_model(buckets: int, make: Callable[..., tf.keras.Model]) -> tf.keras.M
     return make(inputs=inputs, outputs=layers.Dense(1)(hidden))
 
 
+def keras_machine(buckets: int, make: Callable[..., tf.keras.Model]) -> tf.keras.Model:
+    """The same factorization machine from stock layers."""
+    layers, inputs, fields = tf.keras.layers, [], []
+    for count in NUMERICS:
+        numbers = layers.Input((count,))
+        ids = [layers.Input((1,), dtype="int32") for _ in range(13)]
+        bins = tf.split(tf.cast(numbers * 12, tf.int32), count, axis=1)
+        fields += [layers.Embedding(buckets, DIM + 1)(column) for column in ids]
+        fields += [layers.Embedding(32, DIM + 1)(column) for column in bins]
+        inputs += [numbers, *ids]
+    joined = layers.Concatenate(axis=1)(fields)
+    total = tf.reduce_sum(joined, 1)
+    pairs = (tf.square(total) - tf.reduce_sum(tf.square(joined), 1))[:, :-1] / 2
+    logits = total[:, -1:] + tf.reduce_sum(pairs, 1, keepdims=True) / len(fields) ** 0.5
+    return make(inputs=inputs, outputs=logits)
+
+
 def keras_step(
     model: tf.keras.Model, optimizer: object, table: Table, size: int, reduction: str = "auto"
 ) -> Callable[[], object]:
@@ -75,42 +99,61 @@ def keras_step(
     return lambda: step(batch)["loss"].numpy()
 
 
-@click.command(help=__doc__)
-@click.option("--buckets", default=16_384, show_default=True, help="Rows of each table.")
-@click.option("--turns", default=5, show_default=True)
-def main(buckets: int, turns: int) -> None:
+def compare(name: str, buckets: int, turns: int, opacus: str | None, slow: bool) -> None:
     table, sgd = make_table(buckets), tf.keras.optimizers.legacy.SGD
-    mlp = dpads.TwoTowerMLP(
-        SCHEMA, DIM, buckets, (UNITS,), (UNITS, UNITS), "relu", bin_numbers=False, gain=1.0
-    )
+    if name == "mlp":
+        sizes = (DIM, buckets, (UNITS,), (UNITS, UNITS))
+        ours, stock = dpads.TwoTowerMLP(SCHEMA, *sizes, "relu", False, gain=1.0), keras_model
+    else:
+        ours, stock = dpads.FactorizationMachine(SCHEMA, DIM, buckets), keras_machine
     registry = layer_registry.make_default_layer_registry()
-    fast = keras_model(
+    fast = stock(
         buckets, lambda **graph: DPModel(1.0, 1.0, use_xla=False, layer_registry=registry, **graph)
     )
-    plain = keras_model(buckets, tf.keras.Model)
-    reference = "TF Privacy, fast clipping"
+    phase = dpads_phase(ours, table)
     contenders = {
-        "dpads": dpads_step(mlp, table),
-        reference: keras_step(fast, sgd(0.01, 0.9), table, BATCH),
-        "Keras, not private": keras_step(plain, sgd(0.01, 0.9), table, BATCH),
+        "dpads": phase.steps(Key.new()).__next__,
+        "Keras, not private": keras_step(stock(buckets, tf.keras.Model), sgd(0.01, 0.9), table, BATCH),
+        "TF Privacy, fast clipping": keras_step(fast, sgd(0.01, 0.9), table, BATCH),
     }
-    if not fast._enable_fast_peg_computation or mlp.count_params() != fast.count_params():
+    # The stock factorization machine lacks our one bias.
+    if not fast._enable_fast_peg_computation or abs(ours.count_params() - fast.count_params()) > 1:
         raise RuntimeError("The contenders are not comparable.")
     seconds = median_seconds(contenders, turns, calls=10)
+    seconds["dpads"] += settling_seconds(phase) / SETTLE_EVERY
 
-    optimizer = DPKerasSGDOptimizer(1.0, 1.0, SMALL_BATCH, learning_rate=0.01, momentum=0.9)
-    name = f"TF Privacy, DP-Keras optimizer (scaled from a batch of {SMALL_BATCH})"
-    step = keras_step(keras_model(buckets, tf.keras.Model), optimizer, table, SMALL_BATCH, "none")
-    seconds[name] = median_seconds({name: step}, 3, calls=1, warm_up=1)[name] * BATCH / SMALL_BATCH
+    if opacus and name == "mlp":
+        command = [opacus, "-m", "benchmarks.opacus_step", str(buckets)]
+        release, size, step_seconds = subprocess.check_output(command, text=True).split()
+        if int(size) != ours.count_params():
+            raise RuntimeError("Opacus's model is not comparable.")
+        seconds[f"Opacus {release}, ghost clipping"] = float(step_seconds)
+    if slow:
+        optimizer = DPKerasSGDOptimizer(1.0, 1.0, SMALL_BATCH, learning_rate=0.01, momentum=0.9)
+        title = f"TF Privacy, DP-Keras optimizer (scaled from a batch of {SMALL_BATCH})"
+        step = keras_step(stock(buckets, tf.keras.Model), optimizer, table, SMALL_BATCH, "none")
+        seconds[title] = median_seconds({title: step}, 3, 1, 1)[title] * BATCH / SMALL_BATCH
 
-    print(f"{mlp.count_params():,} parameters, batch {BATCH:,}; {machine()}\n")
+    print(f"\n{name}, {ours.count_params():,} parameters, batch {BATCH:,}; {machine()}\n")
     print_table(
-        ["", "ms a step", "examples a second", "speed against fast clipping"],
+        ["", "ms a step", "examples a second", "dpads's speed against it"],
         (
-            [name, f"{1000 * s:,.0f}", f"{BATCH / s:,.0f}", f"{seconds[reference] / s:.3g}x"]
-            for name, s in seconds.items()
+            [title, f"{1000 * s:,.0f}", f"{BATCH / s:,.0f}", f"{s / seconds['dpads']:.3g}x"]
+            for title, s in seconds.items()
         ),
     )
+
+
+@click.command(help=__doc__)
+@click.option("--model", "models", type=click.Choice(["mlp", "fm"]), multiple=True)
+@click.option("--buckets", "sizes", type=int, multiple=True, help="[default: 16384 and 187500]")
+@click.option("--turns", default=5, show_default=True)
+@click.option("--opacus", metavar="PYTHON", help="An interpreter that has torch and opacus.")
+@click.option("--dp-keras", is_flag=True, help="Also time TF Privacy's DP-Keras optimizer.")
+def main(models: tuple, sizes: tuple, turns: int, opacus: str | None, dp_keras: bool) -> None:
+    for name in models or ("mlp", "fm"):
+        for buckets in sizes or (16_384, 187_500):
+            compare(name, buckets, turns, opacus, dp_keras)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,22 @@ Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Record = Callable[[tf.Tensor, tf.Tensor], None]
 
 
+class ScaledSlices(tf.IndexedSlices):
+    """Gradients of table rows, each times a factor. A graph that only takes `totals` never forms
+    the products, and is several times faster than a segment sum of them."""
+
+    def __init__(self, grads: tf.Tensor, factors: tf.Tensor, ids: tf.Tensor, shape: tf.Tensor) -> None:
+        super().__init__(grads * factors[:, None], ids, shape)
+        self._grads, self._factors = grads, factors
+
+    def totals(self, places: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+        """For each of `count` places, the sum of the slices that `places` sends there."""
+        size = tf.size(places)
+        entries, shape = tf.stack([places, tf.range(size)], 1), tf.stack([count, size])
+        matrix = tf.SparseTensor(tf.cast(entries, tf.int64), self._factors, tf.cast(shape, tf.int64))
+        return tf.sparse.sparse_dense_matmul(matrix, self._grads)
+
+
 class Rule(Protocol):
     """Made from a layer, the inputs of its calls and the gradients at their outputs."""
 
@@ -64,13 +80,8 @@ class DenseRule:
         return self._by_weight(kernel, bias)
 
     def sums(self, factors: tf.Tensor) -> dict[object, Gradient]:
-        grads = _flat(_scaled(self.grads, factors))
-        inputs = tf.cond(
-            tf.reduce_all(factors > 0),
-            lambda: self.inputs,
-            lambda: tf.where(factors[:, None, None] > 0, self.inputs, 0.0),
-        )
-        kernel = tf.matmul(_flat(inputs), grads, transpose_a=True)
+        grads = _flat(_kept(self.grads, factors) * factors[:, None, None])
+        kernel = tf.matmul(_flat(_kept(self.inputs, factors)), grads, transpose_a=True)
         return self._by_weight(kernel, tf.reduce_sum(grads, 0))
 
     def _by_weight(self, kernel: tf.Tensor, bias: tf.Tensor) -> dict[object, tf.Tensor]:
@@ -109,9 +120,9 @@ class EmbeddingRule:
         return {self.table.ref(): tf.reduce_sum(shares, 1)}
 
     def sums(self, factors: tf.Tensor) -> dict[object, Gradient]:
-        values = _flat(_scaled(self.grads, factors))
-        slices = tf.IndexedSlices(values, tf.reshape(self.ids, [-1]), tf.shape(self.table))
-        return {self.table.ref(): slices}
+        each = tf.reshape(tf.broadcast_to(factors[:, None], tf.shape(self.ids)), [-1])
+        grads, ids = _flat(_kept(self.grads, factors)), tf.reshape(self.ids, [-1])
+        return {self.table.ref(): ScaledSlices(grads, each, ids, tf.shape(self.table))}
 
 
 # By exact type: a subclass may compute anything.
@@ -137,12 +148,17 @@ def _flat(tensor: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tensor, (-1, tensor.shape[-1]))
 
 
-def _scaled(tensor: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
-    return tf.math.multiply_no_nan(tensor, factors[:, None, None])
+def _kept(tensor: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+    """Zero for the examples whose factor is 0, which may hold NaN. Usually there is none."""
+    return tf.cond(
+        tf.reduce_all(factors > 0),
+        lambda: tensor,
+        lambda: tf.where(factors[:, None, None] > 0, tensor, 0.0),
+    )
 
 
 def _squares(tensor: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(tf.square(tensor), (1, 2))
+    return tf.square(tf.math.reduce_euclidean_norm(tensor, (1, 2)))  # In one pass.
 
 
 def _gram(tensor: tf.Tensor) -> tf.Tensor:

@@ -123,17 +123,21 @@ class PrivateStep:
         self, batch: Batch, rate: tf.Tensor, divisor: tf.Tensor, noise: list, dues: list[Due]
     ) -> tf.Tensor:
         velocities = [table.catch_up(due) for table, due in zip(self.tables, dues, strict=True)]
-        totals, loss = self._team.total(self._sums, batch)
-        sums = {weight.ref(): total for weight, total in zip(self._weights, totals, strict=True)}
-        noisy = [_add(n, sums[weight.ref()]) for n, weight in zip(noise, self.dense, strict=True)]
+        dense, by_row, loss = self._team.total(partial(self._sums, dues), batch)
+        noisy = map(_add, noise, dense)
         self._descent.apply([total / divisor for total in noisy], rate)
-        for table, due, velocity in zip(self.tables, dues, velocities, strict=True):
-            table.descend(due.rows, velocity, sums[table.weight.ref()], rate / divisor)
+        for table, due, velocity, total in zip(self.tables, dues, velocities, by_row, strict=True):
+            table.keep(due.rows, velocity - rate / divisor * total)
         return loss / _size(batch)
 
-    def _sums(self, batch: Batch) -> tuple[list[Gradient], tf.Tensor]:
-        sums, losses = self._engine.clipped_sum(batch)
-        return sums, tf.reduce_sum(losses)
+    def _sums(self, dues: list[Due], batch: Batch) -> tuple[list, list, tf.Tensor]:
+        totals, losses = self._engine.clipped_sum(batch)
+        sums = {weight.ref(): total for weight, total in zip(self._weights, totals, strict=True)}
+        by_row = [
+            table.total(due.rows, sums[table.weight.ref()])
+            for table, due in zip(self.tables, dues, strict=True)
+        ]
+        return [sums[weight.ref()] for weight in self.dense], by_row, tf.reduce_sum(losses)
 
 
 def _add(noise: tf.Tensor, gradient: Gradient) -> tf.Tensor:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from dpads.training.engines import Batch, Losses, recording
+from dpads.training.rules import ScaledSlices
 
 
 class Due(NamedTuple):
@@ -29,24 +30,24 @@ class DeferredTable:
         self.settle = tf.function(self._settle, input_signature=[self.spec], autograph=False)
 
     def catch_up(self, due: Due) -> tf.Tensor:
-        """Brings the rows' weights up to date. Returns their velocities, for `descend`."""
+        """Brings the rows' weights up to date. Returns their velocities, to `keep`."""
         a, b, c, d = tf.unstack(due.coefficients[..., None])
         velocity = tf.gather(self.velocity, due.rows)
         moved = tf.gather(self.weight, due.rows) + a * velocity + b * due.normals
         self.weight.scatter_update(tf.IndexedSlices(moved, due.rows))
+        self._places.scatter_update(tf.IndexedSlices(tf.range(tf.size(due.rows)), due.rows))
         return c * velocity + d * due.normals
 
-    def descend(
-        self, rows: tf.Tensor, velocity: tf.Tensor, gradient: tf.IndexedSlices, rate: tf.Tensor
-    ) -> None:
-        """Adds a gradient to the velocities. It reaches the weights with the step's noise."""
-        self._places.scatter_update(tf.IndexedSlices(tf.range(tf.size(rows)), rows))
-        places = tf.gather(self._places, gradient.indices)
-        total = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
-        self.velocity.scatter_update(tf.IndexedSlices(velocity - rate * total, rows))
+    def total(self, rows: tf.Tensor, gradient: ScaledSlices) -> tf.Tensor:
+        """The gradient of each of the rows that have just caught up."""
+        return gradient.totals(tf.gather(self._places, gradient.indices), tf.size(rows))
+
+    def keep(self, rows: tf.Tensor, velocity: tf.Tensor) -> None:
+        """Stores velocities, which reach the weights at the next catch-up, with their noise."""
+        self.velocity.scatter_update(tf.IndexedSlices(velocity, rows))
 
     def _settle(self, due: Due) -> None:
-        self.velocity.scatter_update(tf.IndexedSlices(self.catch_up(due), due.rows))
+        self.keep(due.rows, self.catch_up(due))
 
 
 def find_tables(
