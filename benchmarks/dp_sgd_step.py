@@ -113,7 +113,9 @@ def compare(name: str, buckets: int, turns: int, opacus: str | None, slow: bool)
     phase = dpads_phase(ours, table)
     contenders = {
         "dpads": phase.steps(Key.new()).__next__,
-        "Keras, not private": keras_step(stock(buckets, tf.keras.Model), sgd(0.01, 0.9), table, BATCH),
+        "Keras, not private": keras_step(
+            stock(buckets, tf.keras.Model), sgd(0.01, 0.9), table, BATCH
+        ),
         "TF Privacy, fast clipping": keras_step(fast, sgd(0.01, 0.9), table, BATCH),
     }
     # The stock factorization machine lacks our one bias.

@@ -11,6 +11,7 @@ import click
 from dpads.commands import options
 from dpads.commands.federated_options import Defaults
 from dpads.commands.output import emit, saved, table
+from dpads.errors import InputError
 
 if TYPE_CHECKING:
     from dpads.federated import Population, Rounds, Task
@@ -23,6 +24,16 @@ log = logging.getLogger(__name__)
 @click.group()
 def federated() -> None:
     """Simulate private federated training."""
+
+
+@federated.command()
+@click.option("--port", type=click.IntRange(1024, 65535), required=True)
+def worker(port: int) -> None:
+    """Run a TFF worker for --workers. It runs any graph that anyone sends to its port."""
+    from dpads.federated.worker import worker as start
+
+    with start(port) as process:
+        raise InputError(f"The worker ended with code {process.wait()}. Is port {port} in use?")
 
 
 class Job:
@@ -42,6 +53,8 @@ class Job:
                 set(settings) - {"out", "seed", "init_from", "as_json"}, "--central"
             )
             settings.update(mechanism="none", clients_per_round=1)
+        if settings["runtime"] != "tff":
+            options.refuse_given(["workers"], "the local runtime")
         given = settings["epsilon"] is not None or settings["noise_multiplier"] is not None
         if settings["mechanism"] == "none":
             options.refuse_unused({"delta": settings["delta"]}, "--mechanism none")
@@ -118,6 +131,7 @@ class Job:
                     evaluate=evaluate,
                     evaluate_every=given["eval_every"],
                     run=run,
+                    workers=given["workers"],
                 )
                 figures["clients_per_second"] = history.clients_per_second
                 if rounds.plan.adaptive_clip:

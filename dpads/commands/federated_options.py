@@ -94,6 +94,13 @@ class Defaults:
                 show_default=True,
                 help="tff opens a port on every interface.",
             ),
+            click.option(
+                "--workers",
+                default="1",
+                metavar="N|HOST:PORT,...",
+                callback=lambda _, __, text: int(text) if text.isdecimal() else text.split(","),
+                help="For --runtime tff: workers to start, or those that are running.",
+            ),
             options.resume,
             options.seed,
             options.config,

@@ -12,13 +12,13 @@ from dpads.federated.mechanism import Tensors
 from dpads.federated.population import Pack
 from dpads.federated.process import learning_process
 from dpads.federated.rounds import Rounds
-from dpads.federated.worker import tff_runtime
+from dpads.federated.worker import Workers, tff_runtime
 
 NextRound = Callable[[Tensors, list[Pack]], tuple[Tensors, Tensors]]
 
 
 @contextmanager
-def _local(rounds: Rounds) -> Iterator[NextRound]:
+def _local(rounds: Rounds, _: Workers) -> Iterator[NextRound]:
     """Opens no port. The packs run on threads."""
     train_pack, finish = rounds.graphs.train_pack, rounds.graphs.finish
     add = tf.function(lambda parts: tf.nest.map_structure(lambda *terms: tf.add_n(terms), *parts))
@@ -41,13 +41,16 @@ def _local(rounds: Rounds) -> Iterator[NextRound]:
 
 
 @contextmanager
-def _on_tff(rounds: Rounds) -> Iterator[NextRound]:
+def _on_tff(rounds: Rounds, workers: Workers) -> Iterator[NextRound]:
     process = learning_process(rounds)
-    with tff_runtime():
+    count = workers if isinstance(workers, int) else len(workers)
+    if not isinstance(workers, int) or count > rounds.pack_count:  # Work for all of their cores.
+        rounds.pack_count = min(count * rounds.pack_count, rounds.plan.clients_per_round)
+    with tff_runtime(workers=workers):
         yield process.next
 
 
-RUNTIMES: dict[str, Callable[[Rounds], AbstractContextManager[NextRound]]] = {
+RUNTIMES: dict[str, Callable[[Rounds, Workers], AbstractContextManager[NextRound]]] = {
     "local": _local,
     "tff": _on_tff,
 }

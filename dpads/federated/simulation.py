@@ -15,6 +15,7 @@ from dpads.errors import InputError, require_choice
 from dpads.federated.device_states import DeviceStates
 from dpads.federated.rounds import Rounds
 from dpads.federated.runtimes import RUNTIMES
+from dpads.federated.worker import Workers
 from dpads.files import staged
 from dpads.privacy.randomness import Key
 from dpads.progress import progress_bar
@@ -43,6 +44,7 @@ def simulate(
     evaluate_every: int = 0,
     run: OpenRun | None = None,
     verbose: bool = True,
+    workers: Workers = 1,
 ) -> History:
     """Trains `rounds.task.model` in place.
 
@@ -50,8 +52,11 @@ def simulate(
         runtime: "local" opens no port; "tff" runs the same functions on TFF's worker.
         evaluate: scores the model after every `evaluate_every` rounds, and after the last.
         run: a folder to keep checkpoints in. If it has one, the run goes on from there.
+        workers: for the runtime "tff"; see `tff_runtime`.
     """
     require_choice("runtime", runtime, RUNTIMES)
+    if workers != 1 and runtime != "tff":
+        raise InputError("Workers are TFF's: pass --runtime tff.")
     if not rounds.claim():
         raise InputError("These rounds have run, and their noise must not be used again.")
     state, history, slots = rounds.first_state(), [], None
@@ -75,7 +80,7 @@ def simulate(
     save()
     first, last, saved_at = len(history), rounds.plan.rounds, time.monotonic()
     with (
-        RUNTIMES[runtime](rounds) as next_round,
+        RUNTIMES[runtime](rounds, workers) as next_round,
         progress_bar("rounds", last, verbose, first) as advance,
     ):
         started = time.perf_counter()

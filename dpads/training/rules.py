@@ -20,7 +20,9 @@ class ScaledSlices(tf.IndexedSlices):
     """Gradients of table rows, each times a factor. A graph that only takes `totals` never forms
     the products, and is several times faster than a segment sum of them."""
 
-    def __init__(self, grads: tf.Tensor, factors: tf.Tensor, ids: tf.Tensor, shape: tf.Tensor) -> None:
+    def __init__(
+        self, grads: tf.Tensor, factors: tf.Tensor, ids: tf.Tensor, shape: tf.Tensor
+    ) -> None:
         super().__init__(grads * factors[:, None], ids, shape)
         self._grads, self._factors = grads, factors
 
@@ -28,7 +30,9 @@ class ScaledSlices(tf.IndexedSlices):
         """For each of `count` places, the sum of the slices that `places` sends there."""
         size = tf.size(places)
         entries, shape = tf.stack([places, tf.range(size)], 1), tf.stack([count, size])
-        matrix = tf.SparseTensor(tf.cast(entries, tf.int64), self._factors, tf.cast(shape, tf.int64))
+        matrix = tf.SparseTensor(
+            tf.cast(entries, tf.int64), self._factors, tf.cast(shape, tf.int64)
+        )
         return tf.sparse.sparse_dense_matmul(matrix, self._grads)
 
 

@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss, roc_auc_score
+
+from dpads.runs import metrics
+
+
+@pytest.mark.parametrize(("most_exact", "tolerance"), [(10**6, 1e-9), (3000, 2e-5)])
+def test_streamed_figures_equal_those_of_all_rows_at_once(monkeypatch, most_exact, tolerance):
+    monkeypatch.setattr(metrics, "MOST_EXACT_ROWS", most_exact)
+    rng = np.random.default_rng(0)
+    scores = rng.beta(1, 6, 50_000).astype(np.float32).astype(float)
+    labels = (rng.random(scores.size) < 1.2 * scores).astype(float)
+    found = metrics.streamed_metrics(zip(np.split(labels, 10), np.split(scores, 10), strict=True))
+    gaps = (scores - labels)[np.argsort(scores)].reshape(10, -1).sum(1)
+    expected = {
+        "rows": 50_000,
+        "auc": roc_auc_score(labels, scores),
+        "log_loss": log_loss(labels, scores),
+        "calibration": scores.mean() / labels.mean(),
+        "calibration_error": np.abs(gaps).sum() / 50_000,
+    }
+    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=tolerance)

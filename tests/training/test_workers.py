@@ -1,0 +1,68 @@
+"""Two worker processes on loopback train what one process does."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import portpicker
+
+import dpads
+from tests.helpers import assert_noise, flat
+
+
+def on_two_workers(folder, *arguments):
+    """Each worker's exit code, output and errors."""
+    cluster = {"worker": [f"localhost:{portpicker.pick_unused_port()}" for _ in range(2)]}
+    processes = []
+    try:
+        for index, own in enumerate(arguments):
+            config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+            with (
+                (folder / f"{index}.out").open("w") as out,
+                (folder / f"{index}.err").open("w") as err,
+            ):
+                command = [sys.executable, "-m", "dpads", *map(str, own)]
+                environment = {**os.environ, "TF_CONFIG": config}
+                processes.append(subprocess.Popen(command, stdout=out, stderr=err, env=environment))
+        return [
+            (process.wait(240), *((folder / f"{i}.{end}").read_text() for end in ("out", "err")))
+            for i, process in enumerate(processes)
+        ]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_two_workers_add_the_noise_once_and_spend_what_one_does(cli, tmp_path):
+    cli("synth", "display-ads", "--rows", 400, "--out", log := tmp_path / "log.tsv")
+    train = ["train", log, "--model=fm", "--buckets=2000", "--epsilon=4", "--split=0.5", "--json"]
+    train += ["--epochs=1", "--momentum=0", "--holdout=0.2", "--seed=1", "--out"]
+    alone = cli(*train, tmp_path / "one")
+    results = on_two_workers(tmp_path, [*train, tmp_path / "two"], [*train, tmp_path / "unused"])
+    for code, output, errors in results:
+        assert code == 0, errors
+        assert json.loads(output)["privacy"] == alone["privacy"]
+        assert "every interface" in errors
+    assert json.loads(results[0][1])["metrics"] == json.loads(results[1][1])["metrics"]
+    assert not (tmp_path / "unused").exists()
+
+    one, two = (dpads.load(tmp_path / name) for name in ("one", "two"))
+    np.testing.assert_allclose(*(flat(run.model.get_weights()) for run in (one, two)), atol=1e-4)
+    event, schedule = two.privacy.phases[-1], two.settings["phases"]["dp-sgd"]
+    rates = schedule["learning_rate"] * (1 + np.cos(np.pi * np.arange(10) / 10)) / 2
+    noise = event["noise_multiplier"] * two.settings["clip_norm"] / schedule["batch_size"]
+    table = two.model.sensitive_tower.table.get_weights()[0]
+    assert_noise(table[8000:10000], noise * np.linalg.norm(rates))  # C9, which has three values.
+
+
+def test_workers_with_different_data_all_stop(cli, tmp_path):
+    for seed in (0, 1):
+        cli("synth", "display-ads", "--rows", 99, "--seed", seed, "--out", tmp_path / f"{seed}.tsv")
+    train = ["train", "--model=fm", "--method=rr", "--epsilon=1", "--out", tmp_path / "run"]
+    for code, _, errors in on_two_workers(
+        tmp_path, *([*train, tmp_path / f"{i}.tsv"] for i in "01")
+    ):
+        assert code == 2
+        assert "differ in their data" in errors
