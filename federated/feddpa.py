@@ -33,7 +33,7 @@ METHODS = {
     "local only": lambda rate, clip, own: fed.LocalOnly(rate),
     "DP-FedAvg": lambda rate, clip, own: fed.LocalSGD(rate),
     "BLUR+LUS": lambda rate, clip, own: fed.BlurLus(rate, clip, sparsity=own),
-    "PPSGD": lambda rate, clip, own: fed.PPSGD(rate, ratio=own),
+    "PPSGD": lambda rate, clip, own: fed.PPSGD(rate / own, ratio=own),  # The shared step is rate.
     "DP-FedSAM": lambda rate, clip, own: fed.FedSAM(rate, own),
     "FedDPA": fed.FedDPA,
 }

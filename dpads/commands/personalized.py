@@ -58,7 +58,7 @@ _DEALT = (
 @click.option("--penalty", type=float, help="BLUR's λ. [default: 0.4]")
 @click.option("--sparsity", type=float, help="The share that LUS zeroes. [default: 0.7]")
 @click.option("--ratio", type=float, help="PPSGD's shared step over its personal one. [default: 1]")
-@click.option("--radius", type=float, help="DP-FedSAM's. [default: 0.5]")
+@click.option("--radius", type=float, help="DP-FedSAM's. [default: 0.02]")
 @DEFAULTS.options()
 def personalized(
     data: tuple[Path, ...],

@@ -167,7 +167,7 @@ class PPSGD(Personalized):
 class FedSAM(LocalSGD):
     """Takes each gradient at the point `radius` uphill, which seeks minima that bear noise."""
 
-    radius: float = 0.5
+    radius: float = 0.02  # At the paper's 0.5, the small CNN learns nothing.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,12 +7,14 @@ import time
 from collections import OrderedDict
 
 import numpy as np
+import portpicker
 import psutil
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from dpads import federated as fed
+from dpads.federated.worker import worker
 from tests.federated.helpers import SIZES, X, Y, make_model, make_rounds
 from tests.helpers import assert_noise, flat
 
@@ -92,6 +94,27 @@ def test_both_runtimes_give_the_same_weights(settings):
     np.testing.assert_allclose(*weights, atol=1e-5)
 
 
+def test_two_workers_give_the_weights_and_device_states_of_one_process():
+    def train(**options):
+        plan = fed.RoundPlan.create(12, 4, 4, mechanism="gaussian", noise_multiplier=0.3)
+        rounds = make_rounds(plan, client=fed.PPSGD(0.1))
+        history = fed.simulate(rounds, verbose=False, **options).rounds
+        ends = flat([*rounds.task.model.get_weights(), rounds.states.read(np.arange(12))])
+        return ends, history[-1].get("workers")
+
+    def count():
+        return {"workers": len(workers(psutil.Process()))}
+
+    expected, _ = train()
+    found, running = train(runtime="tff", workers=2, evaluate=count, evaluate_every=4)
+    assert running == 2
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    ports = [portpicker.pick_unused_port() for _ in range(2)]
+    with worker(ports[0]), worker(ports[1]):
+        found, _ = train(runtime="tff", workers=[f"localhost:{port}" for port in ports])
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("mechanism", ["tree", "blt"])
 def test_the_mechanisms_work_inside_stock_fed_avg(mechanism):
     plan = fed.RoundPlan.create(
@@ -143,12 +166,12 @@ def test_no_worker_outlives_a_killed_parent_or_holds_its_pipe():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as parent:
         parent.stdout.readline()
-        (worker,) = workers(psutil.Process(parent.pid))
+        (child,) = workers(psutil.Process(parent.pid))
         os.kill(parent.pid, signal.SIGKILL)
         parent.communicate(timeout=20)
     for _ in range(100):
-        if not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE:
+        if not child.is_running() or child.status() == psutil.STATUS_ZOMBIE:
             return
         time.sleep(0.05)
-    worker.kill()
+    child.kill()
     pytest.fail("The worker is still running.")
