@@ -22,7 +22,8 @@ from dpads.data.table import Table
 from dpads.privacy.events import SampledGaussian
 from dpads.privacy.plans import SgdPlan
 from dpads.privacy.randomness import Key
-from dpads.training.phases import SETTLE_EVERY, DpSgdPhase
+from dpads.training.compiled import Compiled
+from dpads.training.dp_sgd import SETTLE_EVERY, DpSgdPhase
 from dpads.training.settings import Schedule
 
 DIM, UNITS, BATCH, ROWS = 16, 128, 8192, 500_000
@@ -46,7 +47,7 @@ def dpads_phase(model: tf.keras.Model, table: Table) -> DpSgdPhase:
     steps = 10_000
     plan = SgdPlan(SampledGaussian(1.0, BATCH / ROWS, steps, 1e-6), ROWS, clip_norm=1.0)
     schedule = Schedule("sgd", 0.01, 0.9, BATCH, steps, steps)
-    return DpSgdPhase(model, model.trainable_weights, table, plan, schedule)
+    return DpSgdPhase(Compiled(model, SCHEMA), model.trainable_weights, table, plan, schedule)
 
 
 def settling_seconds(phase: DpSgdPhase) -> float:

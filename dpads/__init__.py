@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from dpads.runs.loading import load
     from dpads.runs.run import Run
     from dpads.training.baseline import NonPrivate
-    from dpads.training.hybrid import DPSGD, Hybrid, LabelDP
+    from dpads.training.hybrid import DPSGD, Hybrid, HybridPlus, LabelDP
     from dpads.training.settings import Optimization
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "Column",
     "FactorizationMachine",
     "Hybrid",
+    "HybridPlus",
     "ImageModel",
     "InputError",
     "LabelDP",
@@ -56,7 +57,7 @@ _MODULES = {
     "runs.loading": ("load",),
     "runs.run": ("Run",),
     "training.baseline": ("NonPrivate",),
-    "training.hybrid": ("DPSGD", "Hybrid", "LabelDP"),
+    "training.hybrid": ("DPSGD", "Hybrid", "HybridPlus", "LabelDP"),
     "training.settings": ("Optimization",),
 }
 

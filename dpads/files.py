@@ -1,5 +1,6 @@
 """Small file helpers: output that appears whole or not at all, JSON and TOML."""
 
+import fcntl
 import json
 import os
 import re
@@ -32,14 +33,26 @@ def staged(path: Path) -> Iterator[Path]:
     try:
         yield draft
         draft.replace(path)
+        _sync(path.parent)
     finally:
         _remove(draft)
 
 
-def remove_drafts(folder: Path) -> None:
+@contextmanager
+def locked(path: Path, otherwise: str) -> Iterator[None]:
+    """Holds a lock that the system frees however this process ends."""
+    with path.open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(otherwise) from None
+        yield
+
+
+def remove_drafts(folder: Path, name: str | None = None) -> None:
     """Removes what `staged` left in `folder` when its process was killed."""
     for path in folder.iterdir():
-        if re.match(r"\.[0-9a-f]{8}\.", path.name):
+        if re.match(r"\.[0-9a-f]{8}\.", path.name) and name in (None, path.name[10:]):
             _remove(path)
 
 
@@ -52,11 +65,15 @@ def _remove(path: Path) -> None:
 def sync(path: Path) -> None:
     """Waits until a file, or a folder and its files, would outlast a loss of power."""
     for each in [*path.iterdir(), path] if path.is_dir() else [path]:
-        descriptor = os.open(each, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        _sync(each)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_json(path: Path, value: object) -> None:

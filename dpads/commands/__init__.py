@@ -17,6 +17,7 @@ from dpads.commands import (
     personalized,
     plan,
     release,
+    sweep,
     train,
 )
 from dpads.commands.shell import Shell
@@ -37,6 +38,7 @@ for _command in (
     data.prepare,
     apps.convert,
     train.train,
+    sweep.sweep,
     release.evaluate,
     release.predict,
     release.export,
@@ -46,5 +48,11 @@ for _command in (
     gboard.text_commands,
 ):
     main.add_command(_command)
-for _command in (gboard.gboard, apps.apps, federated_ads.ads, personalized.personalized):
+for _command in (
+    gboard.gboard,
+    apps.apps,
+    federated_ads.ads,
+    personalized.personalized,
+    sweep.federated_sweep,
+):
     federated.federated.add_command(_command)

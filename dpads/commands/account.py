@@ -1,13 +1,14 @@
 """`dpads account`: epsilon from noise, or noise from epsilon."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 
 from dpads.commands import options
 from dpads.commands.output import emit
-from dpads.errors import require_count
+from dpads.errors import InputError, require_count
 
 _noise_or_epsilon = options.stack(
     click.option("--noise-multiplier", type=float, help="Find the epsilon of this noise."),
@@ -53,6 +54,24 @@ def sgd(
     else:
         event = SampledGaussian.calibrated(epsilon, *setting)
     emit(as_json, event.describe())
+
+
+@account.command()
+@click.argument("runs", nargs=-1, required=True, type=options.PATH)
+@options.as_json
+def runs(runs: tuple[Path, ...], as_json: bool) -> None:
+    """The total of several releases whose data may overlap. A shared parent counts once."""
+    from dpads.privacy import lineage
+    from dpads.runs.folder import Release
+
+    releases = [Release.open(path) for path in runs]
+    first = releases[0].privacy
+    for path, release in zip(runs, releases, strict=True):
+        lineage.require_composable(release.privacy, first.unit, first.adjacency, path)
+    if len({release.settings.get("user_column") for release in releases}) > 1:
+        raise InputError("These runs tell users apart by different columns.")
+    total = lineage.side_by_side({release.id: release.privacy for release in releases})
+    emit(as_json, total.to_dict(), total)
 
 
 _schedule = options.stack(

@@ -53,6 +53,8 @@ class Job:
                 set(settings) - {"out", "seed", "init_from", "as_json"}, "--central"
             )
             settings.update(mechanism="none", clients_per_round=1)
+        if not settings["init_from"]:
+            options.refuse_given(["init_data"], "a run without --init-from")
         if settings["runtime"] != "tff":
             options.refuse_given(["workers"], "the local runtime")
         given = settings["epsilon"] is not None or settings["noise_multiplier"] is not None
@@ -113,17 +115,16 @@ class Job:
         """Trains, calls `finish`, evaluates, writes what `release` makes, and prints."""
         from dpads import federated as fed
         from dpads.files import write_json
-        from dpads.runs.provenance import inherited
+        from dpads.runs.provenance import Parent
 
         given, figures = self.settings, dict[str, Any]()
-        parent, not_covered = inherited(given["init_from"])
-        privacy, settings = privacy or rounds.statement(assumptions, not_covered), rounds.settings()
+        parent = given["init_from"] and Parent.open(given["init_from"], given["init_data"])
+        first_weights = {"first weights": parent.release.digest if parent else ""}
+        privacy, settings = privacy or rounds.statement(assumptions, (), parent), rounds.settings()
         if self.central is not None:
             examples, settings = rounds.population.examples, {"central_epochs": self.central}
             fed.train_centrally(rounds.task, examples, self.central, 256, seed=given["seed"])
-        with fed.open_run(
-            self.out, given["resume"], {**(identity or {}), "first weights": parent}
-        ) as run:
+        with fed.open_run(self.out, given["resume"], {**(identity or {}), **first_weights}) as run:
             if self.central is None:
                 history = fed.simulate(
                     rounds,

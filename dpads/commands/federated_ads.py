@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from dpads.commands import options
+from dpads.commands import options, train_options
 from dpads.commands.federated import Job
 from dpads.commands.federated_options import Defaults
 from dpads.commands.release import load
-from dpads.commands.train import make_model, model_options
+from dpads.commands.train import make_model
 
 DEFAULTS = Defaults(
     rounds=200,
@@ -27,7 +27,7 @@ DEFAULTS = Defaults(
 @click.command()
 @options.data
 @options.schema
-@model_options
+@train_options.model
 @options.user_evaluation
 @DEFAULTS.options()
 def ads(
@@ -71,7 +71,8 @@ def ads(
     seed_keras(settings["seed"] or 0)
     if not model.built:
         # By the number of devices, because the number of rows is private here.
-        model.build_for(settings["population"] or max(len(population), 1))
+        # The tables are smaller than in central training, since every round noises all of them.
+        model.build_for((settings["population"] or len(population)) // 8 + 1)
     scale = float(f"{gradient_scale(model, chosen):.2g}")
     job.choose(client_learning_rate=_RATE / scale**2, clip_norm=_CLIP * _RATE / scale)
     job.run(

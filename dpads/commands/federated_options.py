@@ -79,7 +79,7 @@ class Defaults:
             option("--server-optimizer", click.Choice(["sgd", "adamw"])),
             option("--server-learning-rate", float),
             option("--server-momentum", float),
-            click.option("--init-from", type=options.PATH, help="Start from this run's model."),
+            options.init_from("listed as not covered"),
             click.option(
                 "--eval-every",
                 type=click.IntRange(0),

@@ -87,6 +87,17 @@ def stack(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return apply
 
 
+def init_from(default: str) -> Callable[[Any], Any]:
+    return stack(
+        click.option("--init-from", type=PATH, metavar="RUN", help="Start from this run's model."),
+        click.option(
+            "--init-data",
+            type=click.Choice(["same", "disjoint", "public"]),
+            help=f"That run's data; with same, its cost is added. [default: {default}]",
+        ),
+    )
+
+
 user_evaluation = stack(
     click.option("--eval-data", type=PATH, multiple=True, help="Other users to evaluate on."),
     click.option(

@@ -1,6 +1,7 @@
 """`dpads plan`."""
 
 import logging
+from pathlib import Path
 
 import click
 
@@ -14,12 +15,18 @@ log = logging.getLogger(__name__)
 @click.command()
 @click.option("--population", type=int, required=True, help="The devices that can take part.")
 @click.option("--rounds", type=int, required=True)
-@click.option(
-    "--simulation-noise", type=float, required=True, help="The most noise that kept utility."
-)
-@click.option("--simulation-cohort", type=int, required=True, help="That run's clients a round.")
+@click.option("--simulation-noise", type=float, help="The most noise that kept utility.")
+@click.option("--simulation-cohort", type=int, help="That run's clients a round.")
 @click.option(
     "--simulation-mechanism", type=click.Choice(["tree", "blt"]), default="tree", show_default=True
+)
+@click.option("--from-sweep", type=options.PATH, help="Take those three from a federated sweep.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0, 1),
+    default=0.01,
+    show_default=True,
+    help="The share of that sweep's best score that noise may cost.",
 )
 @click.option("--epsilon", type=float, help="The target: find the least report goal that meets it.")
 @click.option("--clients-per-round", type=int, help="The report goal; with --epsilon, its limit.")
@@ -33,6 +40,8 @@ def plan(
     simulation_noise: float,
     simulation_cohort: int,
     simulation_mechanism: str,
+    from_sweep: Path | None,
+    tolerance: float,
     epsilon: float | None,
     clients_per_round: int | None,
     delta: float | None,
@@ -43,6 +52,18 @@ def plan(
     """Scale a small simulation up to a deployment, for tree and BLT noise."""
     if epsilon is None and clients_per_round is None:
         raise InputError("Give a target --epsilon, or --clients-per-round.")
+    options.require_one(simulation_noise=simulation_noise, from_sweep=from_sweep)
+    if from_sweep:
+        from dpads.sweeps.record import Sweep
+        from dpads.sweeps.summary import Summary
+
+        options.refuse_given(["simulation_cohort", "simulation_mechanism"], "--from-sweep")
+        row = Summary(Sweep.read(from_sweep)).noisiest(tolerance)
+        simulation_noise, simulation_cohort = row["noise_multiplier"], row["clients_per_round"]
+        simulation_mechanism = row["noise"]
+        log.info(
+            f"Taking {row['noise']} noise {simulation_noise:g} at a cohort of {simulation_cohort}."
+        )
     require_count("--simulation-cohort", simulation_cohort)
     require_count("--population", population)
     from dpads.privacy.blt import Blt

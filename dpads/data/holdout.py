@@ -63,13 +63,14 @@ class Holdout:
             )
         return (column.name,)
 
-    def split(self, table: Table, schema: Schema) -> Split:
+    def split(self, table: Table, schema: Schema, user_column: str | None = None) -> Split:
         held = self._held(table)
         if held.all() or not held.any():
             side = "train on" if held.any() else "evaluate on"
             raise InputError(f"The holdout by {self.by} leaves no rows to {side}.")
-        user = schema.find("user")
-        if self.by == "user" and user and user.role == "sensitive" and table.labels is not None:
+        named = (c for c in schema.columns if c.name == user_column)
+        user = next(named, None) if user_column else schema.find("user")
+        if self.by == "user" and not (user and user.role == "public") and table.labels is not None:
             blanked = replace(table, labels=np.where(held, np.nan, table.labels))
             return Split(blanked, table.select(held), self.fraction)
         return Split(table.select(~held), table.select(held))

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from os import PathLike
 from pathlib import Path
@@ -31,24 +33,39 @@ from dpads.prefetch import prefetched
 
 
 def read_table(
-    data: Data, schema: Schema, wanted: header.Wanted | None = None, scratch: Path | None = None
+    data: Data,
+    schema: Schema,
+    wanted: header.Wanted | None = None,
+    scratch: Path | None = None,
+    user_column: str | None = None,
 ) -> Table:
     """All rows, encoded; by default their label and every feature. See `store.collect`."""
     wanted, sources = wanted or columns_for(schema), find_sources(data, stores=True)
     if len(sources) == 1 and is_store(sources[0]):
-        return _stored(sources[0], schema, wanted)
-    return collect(read_tables(data, schema, wanted), scratch)
+        return _stored(sources[0], schema, wanted, user_column)
+    return collect(read_tables(data, schema, wanted, user_column), scratch)
 
 
-def read_tables(data: Data, schema: Schema, wanted: header.Wanted) -> Iterator[Table]:
-    """Blocks of encoded rows, from raw sources and prepared stores alike."""
+def read_tables(
+    data: Data, schema: Schema, wanted: header.Wanted, user_column: str | None = None
+) -> Iterator[Table]:
+    """Blocks of encoded rows, from raw sources and prepared stores alike.
+
+    `user_column` gives the tables' `users`, and a row that has no value in it is refused.
+    """
+    if user_column:
+        wanted = replace(wanted, required=(*wanted.required, user_column))
     for stored, sources in groupby(find_sources(data, stores=True), is_store):
         if stored:
             for path in filter(is_store, sources):
-                yield from _stored(path, schema, wanted).blocks()
-        else:
-            blocks = prefetched(read_blocks(list(sources), schema, wanted))
-            yield from (encode(block, schema) for block in blocks)
+                yield from _stored(path, schema, wanted, user_column).blocks()
+            continue
+        for block in prefetched(read_blocks(list(sources), schema, wanted)):
+            table = encode(block, schema)
+            if user_column:
+                users = block.convert(user_column, partial(user_ids, missing=schema.missing))
+                table = replace(table, users=users)
+            yield table
 
 
 def read_by_user(data: Data, schema: Schema) -> tuple[Table, np.ndarray]:
@@ -57,13 +74,8 @@ def read_by_user(data: Data, schema: Schema) -> tuple[Table, np.ndarray]:
         raise InputError(
             f"Training by user needs a user column, and the schema {schema.name} has none."
         )
-    table = read_table(data, schema)
-    if table.users is not None and table.users.all():
-        return table, table.users
-    raw = [source for source in find_sources(data, stores=True) if not is_store(source)]
-    for block in read_blocks(raw, schema, header.Wanted((user.name,))) if raw else ():
-        block.convert(user.name, lambda cells: user_ids(cells, schema.missing))  # Names the line.
-    raise InputError(f"A row has no {user.name}, so no user's guarantee covers it.")
+    table = read_table(data, schema, user_column=user.name)
+    return table, np.asarray(table.users)
 
 
 def prepare(data: Data, out: str | PathLike[str], schema: Schema | str | None = None) -> int:
@@ -140,12 +152,22 @@ def _all_there_is(schema: Schema) -> header.Wanted:
     return header.Wanted(columns_for(schema, label=False).required, (schema.label.name, *times))
 
 
-def _stored(path: Path, schema: Schema, wanted: header.Wanted) -> Table:
+def _stored(path: Path, schema: Schema, wanted: header.Wanted, user_column: str | None) -> Table:
     store = Store.open(path)
     store.require_schema(schema)
     for kind, array in {"label": store.table.labels, "time": store.table.times}.items():
         if (column := schema.find(kind)) and column.name in wanted.required and array is None:
             raise InputError(f"{path} was prepared from rows without the {kind} {column.name}.")
+    if user_column:
+        if (user := schema.find("user")) is None or user.name != user_column:
+            raise InputError(
+                f"{path} does not know its rows' users by {user_column}. Train on the raw files, "
+                'or prepare them with a schema in which that column\'s kind is "user".'
+            )
+        if store.table.users is None or not store.table.users.all():
+            raise InputError(
+                f"A row of {path} has no {user_column}, so no user's guarantee covers it."
+            )
     return store.table
 
 

@@ -98,14 +98,26 @@ def _files(path: Path) -> list[Path]:
         problem = "is not a regular file" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}.")
     aside = re.compile(r"[._]|readme|licen[cs]e|.*\.(toml|md)$", re.IGNORECASE)
+    found = list(path.rglob("*"))
+    runs = {
+        file.parent.parent
+        for file in found
+        if file.match("private/lock") or file.match("release/release.json")
+    }
     files = [
         file
-        for file in path.rglob("*")
+        for file in found
         if (is_store(file) or (file.is_file() and not is_store(file.parent)))
         and not any(map(aside.match, file.relative_to(path).parts))
+        and not runs & set(file.parents)
     ]
     if not files:
         raise InputError(f"The folder {path} has no data files.")
+    if len(set(map(is_store, files))) > 1:
+        raise InputError(
+            f"{path} holds raw files and the store {next(filter(is_store, files))}, which may have "
+            "the same rows. Name the one or the others."
+        )
     # In natural order, so that day_2 comes before day_10.
     return sorted(files, key=lambda f: re.sub("[0-9]+", lambda m: m[0].zfill(20), str(f)))
 

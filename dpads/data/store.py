@@ -15,7 +15,7 @@ from dpads.data.schema import Schema
 from dpads.data.sources import STORE_MANIFEST
 from dpads.data.table import Table
 from dpads.errors import InputError, require_count
-from dpads.files import read_json, require_unused, staged, sync, write_json
+from dpads.files import read_json, remove_drafts, require_unused, staged, sync, write_json
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +66,8 @@ class Store:
 def write_store(path: Path, schema: Schema, tables: Iterable[Table]) -> int:
     """Writes a new store, whole or not at all. Returns its number of rows."""
     require_unused(path)
+    if path.absolute().parent.is_dir():
+        remove_drafts(path.absolute().parent, path.name)
     with staged(path) as draft, ExitStack() as files:
         draft.mkdir(mode=0o700)
         table = _write(

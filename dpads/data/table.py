@@ -16,7 +16,7 @@ class Selection:
     """Some rows of an array, which are read only when they are asked for."""
 
     def __init__(self, array: np.ndarray, rows: np.ndarray) -> None:
-        self._array, self._rows = array, rows
+        self._array, self._rows = array, rows  # The array may itself be a selection.
         self.shape = (len(rows), *array.shape[1:])
 
     def __len__(self) -> int:

@@ -1,12 +1,17 @@
 """Users, known by the fingerprints of their ids."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from dpads.data.block import refuse_rows
 from dpads.data.encoding import fingerprints
+from dpads.data.table import Table, digest_of
+
+MOST_ROWS_PER_USER = 1024
 
 
 def user_ids(cells: pa.Array, missing: Sequence[str] = ()) -> np.ndarray:
@@ -19,3 +24,40 @@ def user_ids(cells: pa.Array, missing: Sequence[str] = ()) -> np.ndarray:
 def is_held_out(users: np.ndarray, fraction: float) -> np.ndarray:
     """Decided by each id alone, so one user's data cannot move another."""
     return (users != 0) & (users < fraction * 2.0**64)
+
+
+@dataclass(frozen=True)
+class UserRows:
+    """Which rows belong together. Users are numbered by their first rows, never by their ids."""
+
+    rows: np.ndarray
+    starts: np.ndarray
+    most_rows: int
+
+    @classmethod
+    def bound(cls, table: Table, most_rows: int) -> tuple[Table, "UserRows"]:
+        """Keeps at most `most_rows` of each user's rows, drawn by their places alone."""
+        owners = pd.factorize(table.users)[0]
+        shuffled = np.random.default_rng(0).permutation(len(table))
+        grouped, sizes = shuffled[np.argsort(owners[shuffled], kind="stable")], np.bincount(owners)
+        kept = np.zeros(len(table), bool)
+        kept[grouped] = _ranks(sizes) < most_rows
+        starts = np.append(0, np.cumsum(np.minimum(sizes, most_rows)))
+        return table.select(kept), cls(np.argsort(owners[kept], kind="stable"), starts, most_rows)
+
+    def __len__(self) -> int:
+        return self.starts.size - 1
+
+    def rows_of(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Their rows, and for each row the place of its owner among `users`."""
+        sizes = self.starts[users + 1] - self.starts[users]
+        owners = np.repeat(np.arange(users.size, dtype=np.int32), sizes)
+        return self.rows[self.starts[users][owners] + _ranks(sizes)], owners
+
+    def digest(self) -> str:
+        return digest_of([self.rows, self.starts, np.array(self.most_rows)])
+
+
+def _ranks(sizes: np.ndarray) -> np.ndarray:
+    """0, 1, ... within each of consecutive groups."""
+    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)

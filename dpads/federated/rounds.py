@@ -17,12 +17,13 @@ from dpads.federated.graphs import RoundGraphs
 from dpads.federated.mechanism import Tensors, flatten
 from dpads.federated.population import Pack, Population
 from dpads.federated.task import Task
+from dpads.privacy.lineage import FIRST_WEIGHTS
 from dpads.privacy.randomness import Key
 from dpads.privacy.round_plan import RoundPlan
 from dpads.privacy.round_statement import federated_statement
 from dpads.privacy.statement import Statement
 from dpads.runs.provenance import (
-    FIRST_WEIGHTS,
+    Parent,
     graph_digest,
     is_trained,
     mark_trained,
@@ -97,13 +98,18 @@ class Rounds:
         return figures
 
     def statement(
-        self, assumptions: Sequence[str] = (), not_covered: Sequence[str] = ()
+        self,
+        assumptions: Sequence[str] = (),
+        not_covered: Sequence[str] = (),
+        parent: Parent | None = None,
     ) -> Statement:
-        if self._inherits and not any(line.startswith(FIRST_WEIGHTS) for line in not_covered):
+        named = parent or any(line.startswith(FIRST_WEIGHTS) for line in not_covered)
+        if self._inherits and not named:
             not_covered = [*not_covered, f"{FIRST_WEIGHTS}, which were trained before this run."]
-        return federated_statement(
+        own = federated_statement(
             self.plan, seeded=self.seeded, assumptions=assumptions, not_covered=not_covered
         )
+        return parent.carry(own) if parent else own
 
     def noise_key(self) -> Key:
         """A seed must not give the same noise to other inputs, where it would cancel."""

@@ -182,5 +182,5 @@ class FactorizationMachine(TwoTowerModel):
 
 
 def default_buckets(rows: int) -> int:
-    """About a row for every 64 examples: rarer ids drown in the noise anyway."""
-    return 2 ** min(max(round(math.log2(rows / 64)), 8), 14)
+    """About a row for every 8 examples, which keeps the frequent ids apart from each other."""
+    return 2 ** min(max(round(math.log2(rows / 8)), 8), 14)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
@@ -45,3 +46,19 @@ def gradient_scaler(model: tf.keras.Model, schema: Schema) -> Callable[[], float
         return scale if 0 < scale < math.inf else 1.0
 
     return measure
+
+
+def output_bias(model: tf.keras.Model, schema: Schema) -> tf.Variable | None:
+    """The one trained number that is added to every logit, if the model has such a weight."""
+    singles = [weight for weight in model.trainable_weights if weight.shape.num_elements() == 1]
+    inputs = made_up_rows(schema, 7)
+    logits = tf.function(partial(logits_of, model))
+    before = logits(*inputs)
+    for weight in reversed(singles):
+        value = weight.numpy()
+        weight.assign(value + 3)
+        moved = logits(*inputs) - before
+        weight.assign(value)
+        if np.allclose(moved, 3, atol=1e-3):
+            return weight
+    return None

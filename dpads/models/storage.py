@@ -57,6 +57,12 @@ def load_architecture(folder: Path) -> tf.keras.Model:
         raise InputError(f"{folder / FILES[0]} does not describe a model: {error}") from None
 
 
+def stored_setting(folder: Path, name: str) -> Any:
+    architecture = read_json(folder / FILES[0])
+    config = architecture.get("config") if isinstance(architecture, dict) else None
+    return config.get(name) if isinstance(config, dict) else None
+
+
 def load_weights(model: tf.keras.Model, folder: Path) -> None:
     try:
         with np.load(folder / FILES[1], allow_pickle=False) as arrays:

@@ -32,6 +32,11 @@ class Backlog:
         """The whole state, to copy from or into."""
         return [self.now, self.last, self.doubt, self.maps]
 
+    @property
+    def deviation(self) -> float:
+        """Of all the noise that a weight has been owed in this horizon, read or not."""
+        return float(np.sqrt(self.maps[0, 2]))
+
     def advance(self, stddev: float) -> None:
         """Ends a step that owes every velocity noise of this deviation."""
         self.now += 1

@@ -27,18 +27,20 @@ class Event(Protocol):
 
 @dataclass(frozen=True)
 class RandomizedResponse:
-    """Every row's binary label, reported once."""
+    """Every row's binary label, reported once. A unit's `labels` share `epsilon` equally."""
 
     epsilon: float
+    labels: int = 1
     delta: ClassVar[float] = 0.0
     adjacency: ClassVar[Adjacency] = Adjacency.REPLACE_ONE
 
     def __post_init__(self) -> None:
         require_positive("epsilon", self.epsilon)
+        require_count("labels", self.labels)
 
     @property
     def keep_probability(self) -> float:
-        return float(special.expit(self.epsilon))
+        return float(special.expit(self.epsilon / self.labels))
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -46,6 +48,7 @@ class RandomizedResponse:
             "epsilon": self.epsilon,
             "delta": self.delta,
             "keep_probability": self.keep_probability,
+            **({"labels": self.labels} if self.labels > 1 else {}),
         }
 
 

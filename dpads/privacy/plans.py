@@ -1,9 +1,12 @@
 """Plans for central training. One plan gives the draws and their accounting, so they agree."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from dpads.errors import InputError, require_count, require_positive
 from dpads.privacy.budget import Adjacency
@@ -48,15 +51,22 @@ class LabelPlan:
 
 @dataclass(frozen=True)
 class SgdPlan:
-    """DP-SGD over a public number of rows: the sampler, the clip, the noise and the account."""
+    """DP-SGD over a public number of units: the sampler, the clip, the noise and the account.
+
+    `rows` counts the units. Some of the event's steps may be set aside to sum other vectors than
+    gradients, through `noisy_sum`.
+    """
 
     event: SampledGaussian
     rows: int
     clip_norm: float
+    counting_steps: int = 0
+    calibrating_steps: int = 0
 
     def __post_init__(self) -> None:
         require_count("rows", self.rows)
         require_positive("clip_norm", self.clip_norm)
+        require_count("The number of training steps", len(self.training))
 
     @classmethod
     def calibrated(
@@ -68,10 +78,29 @@ class SgdPlan:
         delta: float,
         rows: int,
         clip_norm: float,
+        counting: float = 0.0,
+        calibrating: float = 0.0,
     ) -> "SgdPlan":
-        rate = min(1.0, batch_size / rows)
+        """A plan with `steps` of training, and these shares of that number beside them."""
+        rate, more = (
+            min(1.0, batch_size / rows),
+            [math.ceil(steps * s) for s in (counting, calibrating)],
+        )
+        steps += sum(more)
         event = SampledGaussian.calibrated(epsilon, rate, steps, delta, Adjacency.REPLACE_ONE)
-        return cls(event, rows, clip_norm)
+        return cls(event, rows, clip_norm, *more)
+
+    @property
+    def training(self) -> range:
+        return range(self.event.steps - self.counting_steps - self.calibrating_steps)
+
+    @property
+    def counting(self) -> range:
+        return range(self.training.stop, self.training.stop + self.counting_steps)
+
+    @property
+    def calibrating(self) -> range:
+        return range(self.counting.stop, self.event.steps)
 
     @property
     def expected_batch_size(self) -> float:
@@ -93,6 +122,18 @@ class SgdPlan:
     def normals(self, key: Key, step: int, purpose: str, shape: Sequence[int]) -> np.ndarray:
         """Standard normals, which a `Backlog` scales to the noise that rows are owed."""
         return self._key(key, purpose, step).normals([shape], 1.0)[0]
+
+    def noisy_sum(self, key: Key, step: int, vectors: Any, bound: float) -> np.ndarray:
+        """Clips each row of a dense or sparse array to `bound`, sums, and adds a step's noise."""
+        if step in self.training:
+            raise InputError(f"Step {step} was paid for as a gradient.")
+        if not sparse.issparse(vectors):
+            vectors = np.where(np.isfinite(vectors).all(1, keepdims=True), vectors, 0.0)
+        norms = np.sqrt((vectors * vectors).sum(1))
+        total = vectors.T @ (bound / np.maximum(norms, bound))
+        return total + self._key(key, "noise", step).normal(
+            total.size, self.event.noise_multiplier * bound
+        )
 
     def _key(self, key: Key, purpose: str, step: int) -> Key:
         if not 0 <= step < self.event.steps:

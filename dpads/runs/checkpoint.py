@@ -1,13 +1,12 @@
 """A run folder that is still being trained into: its lock and its checkpoint."""
 
-import fcntl
 import io
 import json
 import os
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from dpads.errors import InputError
-from dpads.files import remove_drafts, require_unused, staged, sync
+from dpads.files import locked, remove_drafts, require_unused, staged, sync
 
 FORMAT_VERSION = 1
 _CHECKPOINT = "private/checkpoint.npz"
@@ -143,11 +142,5 @@ def open_run(
             raise
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    with (path / "private" / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another process is training in {path}.") from None
-        yield
+def _locked(path: Path) -> AbstractContextManager[None]:
+    return locked(path / "private" / "lock", f"Another process is training in {path}.")

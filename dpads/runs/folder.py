@@ -1,12 +1,15 @@
 """The run folder: `release/` is safe to share, and `private/` is not."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from dpads import __version__
+from dpads.data.schema import Schema
 from dpads.errors import InputError
 from dpads.files import read_json, require_unused, staged, sync, write_json
 from dpads.privacy.statement import Statement
@@ -33,6 +36,21 @@ class Release:
     task: str
     settings: dict[str, Any]
     privacy: Statement
+
+    @cached_property
+    def digest(self) -> str:
+        with (self.path / "weights.npz").open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    @property
+    def id(self) -> str:
+        """A public name, by which later statements refer to this run."""
+        return self.digest[:16]
+
+    def schema(self) -> Schema:
+        if self.task != "ads":
+            raise InputError(f"This needs an ad model, and {self.path} is of the task {self.task}.")
+        return Schema.from_dict(read_json(self.path / "schema.json"))
 
     @classmethod
     def open(cls, path: Path) -> "Release":

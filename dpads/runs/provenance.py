@@ -1,18 +1,19 @@
 """Where a model's weights come from, so that a new statement cannot forget an earlier cost."""
 
 import hashlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from dpads.data.table import digest_of
-from dpads.errors import InputError
+from dpads.errors import InputError, require_choice
+from dpads.privacy import lineage
 from dpads.privacy.randomness import Key
-from dpads.privacy.statement import SEEDED, round_up
+from dpads.privacy.statement import Statement
 from dpads.runs.folder import Release
 
-FIRST_WEIGHTS = "The first weights"
 _MARK = "_dpads_trained"
 _RUNNING = ("built", "stop_training", "history")
 
@@ -25,31 +26,26 @@ def seed_keras(seed: int | None) -> None:
         )
 
 
-def inherited(parent: Path | None) -> tuple[str, list[str]]:
-    """For a run that starts from `parent`: a digest of its weights, and what is not covered."""
-    if parent is None:
-        return "", []
-    release = Release.open(parent)
-    cost = "without privacy"
-    if (epsilon := release.privacy.epsilon) is not None:
-        delta, unit = release.privacy.delta, release.privacy.unit
-        cost = f"at epsilon {round_up(epsilon)} and delta {delta:g} for one {unit}"
-        if SEEDED in release.privacy.assumptions:
-            cost += ", with a seed that must stay secret"
-    older = [line for line in release.privacy.not_covered if line.startswith(FIRST_WEIGHTS)]
-    sentence = (
-        f"{FIRST_WEIGHTS}, which come from an earlier run trained {cost}. This guarantee stands "
-        "alone only if that run's data is public or from other devices."
-    )
-    return hashlib.sha256((release.path / "weights.npz").read_bytes()).hexdigest(), [
-        *older,
-        sentence,
-    ]
+@dataclass(frozen=True)
+class Parent:
+    """The release that a run starts from, and how its data relates to the run's, if declared."""
+
+    release: Release
+    relation: str | None
+
+    @classmethod
+    def open(cls, path: Path, relation: str | None) -> "Parent":
+        if relation is not None:
+            require_choice("init_data", relation, lineage.RELATIONS)
+        return cls(Release.open(path), relation)
+
+    def carry(self, own: Statement) -> Statement:
+        return lineage.after(own, self.release.privacy, self.release.id, self.relation)
 
 
-def mark_trained(model: tf.keras.Model) -> None:
+def mark_trained(model: tf.keras.Model, trained: bool = True) -> None:
     for weight in model.weights:
-        setattr(weight, _MARK, True)
+        setattr(weight, _MARK, trained)
 
 
 def model_digest(model: tf.keras.Model) -> str:
@@ -76,14 +72,21 @@ def architecture_digest(model: tf.keras.Model) -> str:
 
 def graph_digest(function: Any) -> str:
     """Tells concrete functions apart by their ops and constants, but not by their names."""
-    graph = function.graph.as_graph_def()
-    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
     parts = (
         node.op.encode() + node.attr["value"].SerializeToString() * (node.op == "Const")
-        for node in nodes
+        for node in _nodes(function)
         if node.attr["dtype"].type != tf.string.as_datatype_enum
     )
     return hashlib.sha256(b"".join(sorted(parts))).hexdigest()
+
+
+def draws_at_random(function: Any) -> bool:
+    return any("Random" in node.op or "Normal" in node.op for node in _nodes(function))
+
+
+def _nodes(function: Any) -> list[Any]:
+    graph = function.graph.as_graph_def()
+    return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
 
 
 def is_trained(model: tf.keras.Model) -> bool:
@@ -95,5 +98,5 @@ def require_untrained(model: tf.keras.Model) -> None:
     if is_trained(model):
         raise InputError(
             "This model has been trained before, and a new statement would leave that cost out. "
-            "Start from a new model."
+            "Start from a new model, and pass the earlier run as init_from."
         )

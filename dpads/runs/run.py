@@ -17,7 +17,7 @@ from dpads.data.schema import Schema
 from dpads.data.sources import Data, find_sources, is_store
 from dpads.data.table import Table
 from dpads.errors import InputError
-from dpads.files import read_json, write_json
+from dpads.files import write_json
 from dpads.models import serving, storage
 from dpads.models.logits import build
 from dpads.privacy.statement import Statement
@@ -117,7 +117,7 @@ class Run:
 
     @classmethod
     def from_release(cls, release: folder.Release, model: tf.keras.Model | None = None) -> "Run":
-        schema = Schema.from_dict(read_json(release.path / "schema.json"))
+        schema = release.schema()
         model = model or storage.load_architecture(release.path)
         build(model, schema)
         storage.load_weights(model, release.path)

@@ -5,18 +5,22 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dpads.data.holdout import Split
 from dpads.data.schema import Schema
 from dpads.privacy.statement import Statement
-from dpads.training.monitor import Monitor
+from dpads.runs.provenance import is_trained
+from dpads.training.course import Job
+from dpads.training.log import Log
 from dpads.training.phases import Phase, PlainPhase
 from dpads.training.settings import Optimization
-from dpads.training.steps import Compiled
 from dpads.training.trainer import Trainer
 
 
 class NonPrivate(Trainer):
-    """Ordinary training on all columns. `optimization` takes the fields of `Optimization`."""
+    """Ordinary training on all columns. `optimization` takes the fields of `Optimization`.
+
+    With SGD and no learning rate of your own, it has the gains of `HybridPlus`, so that it is a
+    fair reference for it.
+    """
 
     method = "non-private"
     private = False
@@ -32,14 +36,14 @@ class NonPrivate(Trainer):
         super().__init__(model, schema, seed)
         self.optimization = Optimization(**optimization)
 
-    def _plan(
-        self, split: Split, scale: float, monitor: Monitor, compiled: Compiled
-    ) -> list[Phase]:
-        table = split.train
-        if split.blank_rate:
+    def _plan(self, job: Job, scale: float) -> list[Phase]:
+        table, given = job.log.train, self.optimization
+        if job.log.blank_rate:
             table = table.select(~np.isnan(table.require_labels()))
-        schedule = self.optimization.plain_schedule(len(table), scale)
-        return [PlainPhase(self.model, table, schedule, compiled)]
+        weighted = given.optimizer == "sgd" and given.learning_rate is None
+        phase = PlainPhase(job.compiled, table, given.plain_schedule(len(table), scale, weighted))
+        phase.starts = not (job.parent or is_trained(self.model))
+        return [phase]
 
-    def _describe(self, phases: list[Phase], split: Split) -> tuple[Statement, dict[str, Any]]:
+    def _describe(self, phases: list[Phase], log: Log) -> tuple[Statement, dict[str, Any]]:
         return Statement.not_private(), {}

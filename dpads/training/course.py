@@ -1,31 +1,45 @@
 """Takes a model through its phases, from the start or from a checkpoint."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-import tensorflow as tf
+import numpy as np
 
+from dpads.errors import InputError
 from dpads.privacy.randomness import Key
 from dpads.runs.checkpoint import Checkpoint, OpenRun
-from dpads.runs.scorer import Scorer
+from dpads.runs.provenance import (
+    Parent,
+    architecture_digest,
+    draws_at_random,
+    graph_digest,
+    mark_trained,
+    model_digest,
+)
+from dpads.training.compiled import Compiled
+from dpads.training.log import Log
 from dpads.training.monitor import Monitor
-from dpads.training.phases import Phase
+from dpads.training.phases import LabelDpPhase, Phase
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30.0
 _TRAINING_PER_SAVING = 20  # A large model is saved less often, so that saving stays cheap.
 
 
-def first_checkpoint(model: tf.keras.Model, key: Key, scale: float) -> Checkpoint:
-    """`scale` is kept because defaults follow from it, and it follows from the first weights."""
-    progress = {"steps": 0, "losses": [], "scale": scale}
-    return Checkpoint({}, key.secret, model.get_weights(), [], progress)
+@dataclass(frozen=True)
+class Job:
+    """All that one run works with, beside its method."""
+
+    log: Log
+    compiled: Compiled
+    monitor: Monitor
+    parent: Parent | None = None
+    folder: OpenRun | None = None
+    checkpoint_seconds: float | None = None
 
 
-@dataclass
 class Course:
     """Every draw is a function of the key and the step, so a resumed run repeats the unbroken one.
 
@@ -33,52 +47,113 @@ class Course:
     nothing new.
     """
 
-    model: tf.keras.Model
-    phases: Sequence[Phase]
-    monitor: Monitor
-    identity: Mapping[str, str]
-    folder: OpenRun | None = None
-    checkpoint_seconds: float | None = None
+    def __init__(self, job: Job, seed: int | None) -> None:
+        self._job, self._seed, self._model = job, seed, job.compiled.model
+        start, team = job.folder.load() if job.folder else None, job.compiled.team
+        if start is None:
+            key = Key.new(seed)
+            if seed is not None:
+                key = key.derive(model_digest(self._model))
+            progress = {"steps": 0, "losses": [], "scale": job.compiled.gradient_scale()}
+            start = Checkpoint({}, key.secret, [] if team.alone else self._weights(), [], progress)
+        if "scale" not in start.progress:
+            raise InputError("This run is federated. Resume it with its own command.")
+        self._start = (
+            start if team.alone else Checkpoint.from_bytes(team.from_chief(start.to_bytes()))
+        )
+        # It follows from the first weights, and defaults follow from it, so a resume must keep it.
+        self.gradient_scale: float = self._start.progress["scale"]
 
-    def run(self, start: Checkpoint, keys: Sequence[Key], scorer: Callable[[bool], Scorer]) -> None:
-        count, done = len(self.model.weights), start.progress["steps"]
-        self.monitor.history, self.monitor.losses = start.history, start.progress["losses"]
-        self._start, self._due, before = start, 0.0, 0
-        with self.monitor.training([phase.schedule for phase in self.phases]):
-            # Only now, because a callback must not see rows that a checkpoint still owes noise.
-            self.model.set_weights(start.arrays[:count])
+    def run(self, phases: Sequence[Phase]) -> np.ndarray | None:
+        """Trains. Returns the noisy labels, if there are any."""
+        start, monitor, count = self._start, self._job.monitor, len(self._model.weights)
+        self._phases, self._due, before = phases, 0.0, 0
+        self._identity = self._identify()
+        keys = self._keys()
+        monitor.history, monitor.losses = start.history, start.progress["losses"]
+        mark_trained(self._model)
+        with monitor.training([phase.schedule for phase in phases]):
+            if start.arrays:  # Only now: a callback must not see rows that are owed noise.
+                self._model.set_weights(start.arrays[:count])
             if not start.identity:  # The key is stored before anything is drawn from it.
                 self._save(0, [])
-            for phase, key in zip(self.phases, keys, strict=True):
-                own = max(done - before, 0)
-                if own < phase.schedule.steps:
-                    state = start.arrays[count:] if own else []
-                    after_step = partial(self._after_step, phase, before)
-                    with closing(phase.steps(key, own, state)) as steps:
-                        self.monitor.run(
-                            phase, steps, scorer(phase.reads_sensitive), own, after_step
-                        )
+            for phase, key in zip(phases, keys, strict=True):
+                done = max(start.progress["steps"] - before, 0)
+                if done < phase.schedule.steps:
+                    scorer = self._job.compiled.scorer(phase.reads_sensitive)
+                    with closing(
+                        phase.steps(key, done, start.arrays[count:] if done else [])
+                    ) as steps:
+                        monitor.run(phase, steps, scorer, done, partial(self._after, phase, before))
                 before += phase.schedule.steps
+        return phases[0].noisy_labels(keys[0]) if isinstance(phases[0], LabelDpPhase) else None
 
-    def _after_step(self, phase: Phase, before: int, done: int) -> None:
+    def _identify(self) -> dict[str, str]:
+        """What a resumed run shares with its first start, and a worker with the others."""
+        job, team, seed = self._job, self._job.compiled.team, self._seed
+        if team.alone and not job.folder:
+            return {}
+        parent = job.parent and (job.parent.release.id, job.parent.relation)
+        identity = {
+            "schema": repr(job.compiled.schema),
+            "data": job.log.train.digest(),
+            "model": self._describe_model(),
+            "first weights": repr(parent),
+            "seed": "" if seed is None else Key.new(seed).derive("check").secret.hex(),
+            "number of workers": str(team.size),
+            "callbacks": repr(job.monitor.watched),
+            "settings": repr((job.log.reading, [(p.name, p.settings()) for p in self._phases])),
+        }
+        team.require_agreement(identity)
+        if self._start.identity:
+            self._start.require_same(identity, job.folder.path if job.folder else "the run")
+            last = self._phases[-1]
+            seen_twice = job.monitor.watched or seed is not None
+            if seen_twice and last.name == "dp-sgd" and draws_at_random(last.step.run):
+                raise InputError(
+                    "A model with dropout or other random layers cannot resume under callbacks or "
+                    "a seed: its steps could be seen twice, with one noise on two gradients."
+                )
+        return identity
+
+    def _keys(self) -> list[Key]:
+        """A seed must not give the same noise to other inputs, where it would cancel."""
+        key, keys = Key(self._start.secret), []
+        if self._seed is not None:  # Sums over several workers round differently.
+            key = key.derive(self._describe_model(), self._job.compiled.team.size)
+        for phase in self._phases:
+            if self._seed is not None:
+                key = key.derive("inputs", phase.table.digest(), phase.settings())
+            keys.append(key.derive(phase.name))
+        return keys
+
+    def _describe_model(self) -> str:
+        scorer = self._job.compiled.scorer(self._phases[-1].reads_sensitive)
+        return architecture_digest(self._model) + graph_digest(
+            scorer.function.get_concrete_function()
+        )
+
+    def _weights(self) -> list[np.ndarray]:
+        return self._model.get_weights()
+
+    def _after(self, phase: Phase, before: int, done: int) -> None:
         if done == phase.schedule.steps:
             self._save(before + done, [])
-        elif self.folder and time.monotonic() >= self._due:
+        elif self._job.folder and time.monotonic() >= self._due:
             self._save(before + done, phase.state())
 
-    def _save(self, steps: int, state: list[Any]) -> None:
-        if self.folder is None:
+    def _save(self, steps: int, state: list[np.ndarray]) -> None:
+        job, began = self._job, time.monotonic()
+        if job.folder is None:
             return
-        began = time.monotonic()
         progress = {
-            **self._start.progress,
             "steps": steps,
-            "losses": self.monitor.losses,
-            "ledger": [phase.event.describe() for phase in self.phases if phase.event],
+            "losses": job.monitor.losses,
+            "scale": self.gradient_scale,
+            "ledger": [phase.event.describe() for phase in self._phases if phase.event],
         }
-        arrays = [*self.model.get_weights(), *state]
-        history = self.monitor.history
-        self.folder.save(Checkpoint(self.identity, self._start.secret, arrays, history, progress))
+        arrays, history = [*self._weights(), *state], job.monitor.history
+        job.folder.save(Checkpoint(self._identity, self._start.secret, arrays, history, progress))
         ended = time.monotonic()
         wait = max(_SECONDS_BETWEEN_CHECKPOINTS, _TRAINING_PER_SAVING * (ended - began))
-        self._due = ended + (wait if self.checkpoint_seconds is None else self.checkpoint_seconds)
+        self._due = ended + (wait if job.checkpoint_seconds is None else job.checkpoint_seconds)

@@ -1,28 +1,21 @@
-"""Two ways to compute the sum of per-example gradients, each clipped over all trained weights."""
+"""Two ways to compute the sum of the units' gradients, each clipped over all trained weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import tensorflow as tf
 
 from dpads.errors import InputError
-from dpads.training.rules import RULES, Gradient
+from dpads.training.batches import Batch, Losses
+from dpads.training.rules import RULES, Gradient, Rule
 
-
-class Batch(NamedTuple):
-    public: tf.Tensor
-    sensitive: tf.Tensor
-    labels: tf.Tensor
-
-    def part(self, index: tf.Tensor, count: int) -> "Batch":
-        """One of `count` slices, which together hold each row once."""
-        return Batch(*(tensor[index::count] for tensor in self))
-
-
-Losses = Callable[[Batch], tf.Tensor]
 Calls = dict[tf.keras.layers.Layer, list[tuple[tf.Tensor, tf.Tensor]]]
+
+_ROUNDING = (
+    1e-5  # More than float32 can lose of a product of two gradients, relative to their norms.
+)
 
 
 class Engine(Protocol):
@@ -37,7 +30,7 @@ class Engine(Protocol):
     def clipped_sum(self, batch: Batch) -> tuple[list[Gradient], tf.Tensor]:
         """The sum for each of `weights`, without noise, and each example's loss.
 
-        An example whose gradient is not finite counts as zero. Call it in a `tf.function`.
+        A unit whose gradient is not finite counts as zero. Call it in a `tf.function`.
         """
 
 
@@ -52,6 +45,7 @@ class FastEngine:
         clip_norm: float,
     ) -> None:
         self.weights, self.losses, self.clip_norm = weights, losses, clip_norm
+        self.gains: Mapping[object, tf.Variable] = {}  # By weight; see `dpads.training.gains`.
         trained = {weight.ref() for weight in weights}
         self.layers = [
             layer
@@ -74,12 +68,13 @@ class FastEngine:
         outputs = [[output for _, output in made] for made in calls.values()]
         grads = tape.gradient(total, outputs, unconnected_gradients="zero")
         rules = [
-            RULES[type(layer)](layer, [x for x, _ in made], [tf.convert_to_tensor(g) for g in grad])
+            self._rule(layer, [x for x, _ in made], list(map(tf.convert_to_tensor, grad)))
             for (layer, made), grad in zip(calls.items(), grads, strict=True)
         ]
-        squares = {ref: square for rule in rules for ref, square in rule.squared_norms().items()}
-        refs = [weight.ref() for weight in self.weights]
-        norms = tf.sqrt(sum((squares[r] for r in refs if r in squares), tf.zeros_like(losses)))
+        squares = self._total([rule.squared_norms() for rule in rules], tf.zeros_like(losses))
+        if batch.units is not None:
+            squares = self._of_units(rules, squares, batch.units)
+        norms = tf.sqrt(squares)
         factors = tf.where(
             tf.math.is_finite(norms), self.clip_norm / tf.maximum(norms, self.clip_norm), 0.0
         )
@@ -87,6 +82,40 @@ class FastEngine:
         return [
             sums[w.ref()] if w.ref() in sums else tf.zeros_like(w) for w in self.weights
         ], losses
+
+    def _rule(self, layer: tf.keras.layers.Layer, inputs: list, grads: list) -> Rule:
+        if (gains := self.gains.get(layer.trainable_weights[0].ref())) is not None:
+            own = [tf.gather(gains, ids) if gains.shape.rank else gains for ids in inputs]
+            grads = [grad * gain for grad, gain in zip(grads, own, strict=True)]
+        return RULES[type(layer)](layer, inputs, grads)
+
+    def _total(self, parts: list[dict[object, tf.Tensor]], zeros: tf.Tensor) -> tf.Tensor:
+        """The sum of the rules' figures for the trained weights."""
+        trained = {weight.ref() for weight in self.weights}
+        return sum(
+            (value for part in parts for ref, value in part.items() if ref in trained), zeros
+        )
+
+    def _of_units(self, rules: list[Rule], squares: tf.Tensor, units: tf.Tensor) -> tf.Tensor:
+        """For each row, the squared norm of the sum of its unit's gradients, never too small."""
+
+        def by_unit(values: tf.Tensor, owners: tf.Tensor) -> tf.Tensor:
+            count = tf.maximum(tf.reduce_max(units), -1) + 1
+            return tf.math.unsorted_segment_sum(tf.cast(values, tf.float64), owners, count)
+
+        def pairs_at(distance: tf.Tensor) -> tf.Tensor:
+            return tf.cast(tf.where(tf.equal(units[:-distance], units[distance:]))[:, 0], tf.int32)
+
+        def add_pairs(distance: tf.Tensor, left: tf.Tensor, total: tf.Tensor) -> tuple:
+            parts = [rule.products(left, left + distance) for rule in rules]
+            products = self._total(parts, tf.zeros_like(left, tf.float32))
+            total += 2 * by_unit(products, tf.gather(units, left))
+            return distance + 1, pairs_at(distance + 1), total
+
+        first = (tf.constant(1), pairs_at(tf.constant(1)), by_unit(squares, units))
+        *_, total = tf.while_loop(lambda _, left, __: tf.size(left) > 0, add_pairs, first)
+        total += _ROUNDING * by_unit(tf.sqrt(squares), units) ** 2
+        return tf.gather(tf.cast(total, tf.float32), units)
 
 
 class TfPrivacyEngine:
@@ -113,14 +142,17 @@ class TfPrivacyEngine:
         self.chunk = max(1, min(self._CHUNK_ROWS, self._CHUNK_FLOATS // size))
 
     def clipped_sum(self, batch: Batch) -> tuple[list[Gradient], tf.Tensor]:
-        rows = tf.shape(batch.labels)[0]
+        given = tf.range(tf.shape(batch.labels)[0]) if batch.units is None else batch.units
+        distinct, units = tf.unique(given)
+        batch, count = batch._replace(units=units), tf.size(distinct)
         sums = [tf.zeros_like(weight) for weight in self.weights]
-        # One bad example spoils the gradients of its whole chunk, so such a chunk is redone one
-        # example at a time, up to `careful_until`.
+        # One bad unit spoils the gradients of its whole chunk, so such a chunk is redone one
+        # unit at a time, up to `careful_until`.
         start = careful_until = tf.constant(0)
-        while start < rows:
-            end = tf.minimum(start + (1 if start < careful_until else self.chunk), rows)
-            part = self._chunk_sum(Batch(*(tensor[start:end] for tensor in batch)))
+        while start < count:
+            end = tf.minimum(start + (1 if start < careful_until else self.chunk), count)
+            rows = tf.where((units >= start) & (units < end))[:, 0]
+            part = self._chunk_sum(batch.map(partial(tf.gather, indices=rows)), start, end - start)
             finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(grad)) for grad in part])
             sums = [s + tf.where(finite, grad, 0.0) for s, grad in zip(sums, part, strict=True)]
             if finite or end == start + 1:
@@ -129,10 +161,12 @@ class TfPrivacyEngine:
                 careful_until = end
         return sums, self.losses(batch)
 
-    def _chunk_sum(self, chunk: Batch) -> list[tf.Tensor]:
-        means = self.optimizer._compute_gradients(partial(self.losses, chunk), self.weights)
-        rows = tf.cast(tf.shape(chunk.labels)[0], tf.float32)
-        return [tf.ensure_shape(mean * rows, weight.shape) for mean, weight in means]
+    def _chunk_sum(self, chunk: Batch, first: tf.Tensor, count: tf.Tensor) -> list[tf.Tensor]:
+        def losses() -> tf.Tensor:
+            return tf.math.unsorted_segment_sum(self.losses(chunk), chunk.units - first, count)
+
+        means = self.optimizer._compute_gradients(losses, self.weights)
+        return [tf.ensure_shape(mean * tf.cast(count, tf.float32), w.shape) for mean, w in means]
 
 
 ENGINES: dict[str, type[Engine]] = {"fast": FastEngine, "tf-privacy": TfPrivacyEngine}

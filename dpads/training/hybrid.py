@@ -1,33 +1,31 @@
 """Hybrid training with semi-sensitive features (Chua et al.), and its two ends."""
 
 import logging
+import math
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from dpads.data.holdout import Split
 from dpads.data.schema import Schema
-from dpads.data.table import Table
 from dpads.errors import InputError, require_between, require_choice, require_positive
 from dpads.privacy.budget import Adjacency, choose_delta, require_delta
 from dpads.privacy.events import RandomizedResponse
 from dpads.privacy.ledger import Ledger
 from dpads.privacy.plans import LabelPlan, SgdPlan
 from dpads.privacy.statement import Statement
-from dpads.runs.provenance import require_untrained
 from dpads.training.checks import require_separate_rows, require_unfitted
+from dpads.training.course import Job
+from dpads.training.dp_sgd import DpSgdPhase
 from dpads.training.engines import ENGINES
-from dpads.training.monitor import Monitor
-from dpads.training.phases import DpSgdPhase, LabelDpPhase, Phase
-from dpads.training.settings import Optimization, default_clip_norm
-from dpads.training.statement import semi_sensitive_statement
-from dpads.training.steps import Compiled
+from dpads.training.log import Log
+from dpads.training.phases import LabelDpPhase, Phase
+from dpads.training.settings import Optimization, counting_share, default_clip_norm
+from dpads.training.split import Facts, choose_split
+from dpads.training.statement import downsampling, semi_sensitive_statement
 from dpads.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-
-DEFAULT_SPLIT = 0.5
 
 
 class Hybrid(Trainer):
@@ -39,16 +37,18 @@ class Hybrid(Trainer):
         model: `TwoTowerMLP`, `FactorizationMachine`, or your own Keras model from the inputs
             [public, sensitive] to a logit or a sigmoid, which then needs `schema`.
         delta: by default the largest power of ten below 1 / rows.
-        split: epsilon1 / epsilon.
+        split: epsilon1 / epsilon, or "auto" to have it chosen from public facts.
         freeze: keep the layer named "public_tower" fixed during DP-SGD.
         clip_norm: by default it follows the size of the model's gradients on made-up rows.
         engine: "fast", or "tf-privacy" for layers other than Dense and Embedding.
+        calibrate: spend a few of DP-SGD's steps on correcting the mean prediction.
         label_phase: the `Optimization` of the first phase.
         seed: makes the run repeatable. The guarantee then rests on the seed staying secret.
         **optimization: the fields of `Optimization` for DP-SGD, such as `epochs`.
     """
 
     method = "hybrid"
+    weighted: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -56,85 +56,131 @@ class Hybrid(Trainer):
         epsilon: float,
         delta: float | None = None,
         *,
-        split: float | None = None,
+        split: float | str | None = "auto",
         freeze: bool = False,
         clip_norm: float | None = None,
         engine: str = "fast",
+        calibrate: bool | None = None,
         label_phase: Optimization | None = None,
         schema: Schema | None = None,
         seed: int | None = None,
         **optimization: Any,
     ) -> None:
         super().__init__(model, schema, seed)
-        if split is None and not self.schema.public:
-            log.warning("No column is public, so the whole budget goes to DP-SGD.")
-            split = 0.0
-        split = DEFAULT_SPLIT if split is None else split
         require_positive("epsilon", epsilon)
-        require_between("split", split, 0, 1)
+        share = None if split in (None, "auto") else split
+        if share is not None:
+            require_between("split", share, 0, 1)  # type: ignore[arg-type]
         if clip_norm is not None:
             require_positive("clip_norm", clip_norm)
         require_choice("engine", engine, ENGINES)
         if delta is not None:
             require_delta(delta)
-        if split > 0 and not self.schema.public:
+        self.epsilon, self.delta = float(epsilon), delta
+        self.split = None if share is None else float(share)
+        if (self.split or freeze) and not self.schema.public:
             raise InputError(
                 "Label DP trains on public columns, and the schema has none. Use DP-SGD."
             )
-        if freeze and not 0 < split < 1:
+        if freeze and self.split in (0, 1):
             raise InputError(
                 "Freezing the public tower needs both phases: one trains it, one keeps it."
             )
-        self.epsilon, self.delta, self.split = float(epsilon), delta, float(split)
         self.freeze, self.clip_norm, self.engine = freeze, clip_norm, engine
-        self.sgd_phase = Optimization(**optimization)
+        self.calibrate, self.sgd_phase = calibrate, Optimization(**optimization)
         self.label_phase = label_phase or Optimization(self.sgd_phase.optimizer)
+        if self.weighted and {self.sgd_phase.optimizer, self.label_phase.optimizer, engine} != {
+            "sgd",
+            "fast",
+        }:
+            raise InputError("Gains by frequency need SGD and the fast engine. Use plain Hybrid.")
 
     @property
     def reads_sensitive(self) -> bool:
-        return self.split < 1
+        return self.split != 1
 
-    def _plan(
-        self, split: Split, scale: float, monitor: Monitor, compiled: Compiled
-    ) -> list[Phase]:
-        require_untrained(self.model)
+    def _plan(self, job: Job, scale: float) -> list[Phase]:
         require_unfitted(self.model)
+        if (job.log.reading.negative_rate or 1) < 1:
+            log.warning(f"Not covered: {downsampling(job.log.reading.negative_rate)}")
+        self._chosen: dict[str, Any] = {"split": self.split}
+        if self.split is None:
+            self._chosen = dict(
+                zip(("split", "split_reason"), choose_split(self._facts(job)), strict=True)
+            )
+            log.info("Split {split:g}: {split_reason}.".format(**self._chosen))
+        first = self._chosen["split"] * self.epsilon
         phases: list[Phase] = []
-        if self.split > 0:
-            phases.append(self._label_dp(split, scale, compiled))
-        if self.split < 1:
-            phases.append(self._dp_sgd(split.train, scale, monitor, compiled))
+        if first > 0:
+            phases.append(self._label_dp(job, first, scale))
+        if first < self.epsilon:
+            phases.append(self._dp_sgd(job, self.epsilon - first, scale))
+        for phase in phases:
+            phase.starts = phase is phases[0] and not job.parent
         return phases
 
-    def _describe(self, phases: list[Phase], split: Split) -> tuple[Statement, dict[str, Any]]:
+    def _describe(self, phases: list[Phase], log: Log) -> tuple[Statement, dict[str, Any]]:
         ledger = Ledger(Adjacency.REPLACE_ONE, tuple(p.event for p in phases if p.event))
-        settings: dict[str, Any] = {"epsilon": self.epsilon, "split": self.split}
-        if isinstance(last := phases[-1], DpSgdPhase):
-            settings.update(freeze=self.freeze, clip_norm=last.plan.clip_norm, engine=self.engine)
+        settings = {"epsilon": self.epsilon, **self._chosen}
+        if plan := phases[-1].plan if isinstance(phases[-1], DpSgdPhase) else None:
+            settings.update(freeze=self.freeze, clip_norm=plan.clip_norm, engine=self.engine)
+            settings.update(calibrate=bool(plan.calibrating))
         seeded = self._seed is not None
-        return semi_sensitive_statement(ledger, self.schema, len(split.train), seeded), settings
+        return semi_sensitive_statement(ledger, self.schema, log, plan, seeded), settings
 
-    def _label_dp(self, split: Split, scale: float, compiled: Compiled) -> LabelDpPhase:
-        plan = LabelPlan(RandomizedResponse(self.split * self.epsilon), split.blank_rate)
-        schedule = self.label_phase.plain_schedule(len(split.train), scale)
-        return LabelDpPhase(self.model, split.train, plan, schedule, compiled)
+    def _facts(self, job: Job) -> Facts:
+        def is_set(phase: Optimization) -> bool:
+            return any((phase.epochs, phase.batch_size, phase.learning_rate))
 
-    def _dp_sgd(
-        self, table: Table, scale: float, monitor: Monitor, compiled: Compiled
-    ) -> DpSgdPhase:
+        return Facts(
+            job.log.units,
+            self.epsilon,
+            job.log.most_rows,
+            len(self.schema.public),
+            len(self.schema.sensitive),
+            self.model.count_params(),
+            self.weighted,
+            warm=job.parent is not None,
+            wants_labels=self.freeze or is_set(self.label_phase),
+            wants_sgd=self.freeze or is_set(self.sgd_phase) or self.clip_norm is not None,
+        )
+
+    def _label_dp(self, job: Job, epsilon: float, scale: float) -> LabelDpPhase:
+        plan = LabelPlan(RandomizedResponse(epsilon, job.log.most_rows), job.log.blank_rate)
+        schedule = self.label_phase.plain_schedule(len(job.log.train), scale, self.weighted)
+        return LabelDpPhase(job.compiled, job.log.train, plan, schedule)
+
+    def _dp_sgd(self, job: Job, epsilon: float, scale: float) -> DpSgdPhase:
+        units, weights = job.log.units, self._trained_weights()
+        scale *= math.sqrt(len(job.log.train) / units)  # Of the sum over a user's rows.
+        if calibrate := self.calibrate:
+            job.compiled.require_bias()
+        elif calibrate is None:
+            calibrate = self.weighted and job.compiled.bias is not None
         plan = partial(
             SgdPlan.calibrated,
-            epsilon=self.epsilon - self.split * self.epsilon,
-            delta=choose_delta(self.delta, len(table)),
-            rows=len(table),
-            clip_norm=self.clip_norm or default_clip_norm(len(table), scale),
+            epsilon=epsilon,
+            delta=choose_delta(self.delta, units),
+            rows=units,
+            clip_norm=self.clip_norm or default_clip_norm(units, scale, calibrate),
+            counting=counting_share(units) * self.weighted,
+            calibrating=counting_share(units) / 3 * calibrate,
         )
-        weights = self._trained_weights()
-        schedule = self.sgd_phase.noisy_schedule(
-            len(table), scale, lambda size, steps: plan(size, steps).mean_noise
+
+        def noise(batch_size: int, steps: int) -> tuple[float, float]:
+            return (draft := plan(batch_size, steps)).mean_noise, draft.clip_norm
+
+        schedule = self.sgd_phase.noisy_schedule(units, scale, noise, self.weighted)
+        return DpSgdPhase(
+            job.compiled,
+            weights,
+            job.log.train,
+            plan(schedule.batch_size, schedule.steps),
+            schedule,
+            self.engine,
+            job.monitor.settle_every(schedule),
+            job.log.users,
         )
-        final, every = plan(schedule.batch_size, schedule.steps), monitor.settle_every(schedule)
-        return DpSgdPhase(self.model, weights, table, final, schedule, self.engine, every, compiled)
 
     def _trained_weights(self) -> list[tf.Variable]:
         """The weights that DP-SGD trains, once it is known that clipping bounds a row."""
@@ -151,6 +197,16 @@ class Hybrid(Trainer):
         if not weights:
             raise InputError("The model has no weights for DP-SGD to train.")
         return weights
+
+
+class HybridPlus(Hybrid):
+    """Hybrid with gains by frequency (see `dpads.training.gains`), and calibrated by default.
+
+    It takes the arguments of `Hybrid`, and gives the same guarantee.
+    """
+
+    method = "hybrid-plus"
+    weighted = True
 
 
 class DPSGD(Hybrid):

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from dpads.models.logits import logits_of, public_logits_of
-from dpads.training.engines import Batch, Losses
+from dpads.training.batches import Batch, Losses
 
 
 def cross_entropy(model: tf.keras.Model) -> Losses:

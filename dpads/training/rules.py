@@ -50,6 +50,9 @@ class Rule(Protocol):
     def squared_norms(self) -> dict[object, tf.Tensor]:
         """By weight reference, each example's squared gradient norm."""
 
+    def products(self, left: tf.Tensor, right: tf.Tensor) -> dict[object, tf.Tensor]:
+        """By weight reference, the inner products of the gradients of pairs of examples."""
+
     def sums(self, factors: tf.Tensor) -> dict[object, Gradient]:
         """By weight reference, the sum of the examples' gradients times `factors`.
 
@@ -62,8 +65,8 @@ class DenseRule:
         self, layer: tf.keras.layers.Dense, inputs: Sequence[tf.Tensor], grads: Sequence[tf.Tensor]
     ) -> None:
         self.layer = layer
-        self.inputs = _by_position(inputs, layer.kernel.shape[0])
-        self.grads = _by_position(grads, layer.units)
+        self.inputs = by_position(inputs, layer.kernel.shape[0])
+        self.grads = by_position(grads, layer.units)
 
     @staticmethod
     def call(layer: tf.keras.layers.Dense, record: Record, inputs: tf.Tensor) -> tf.Tensor:
@@ -80,8 +83,12 @@ class DenseRule:
             kernel = _squares(self.inputs) * bias
         else:
             bias = _squares(tf.reduce_sum(self.grads, 1, keepdims=True))
-            kernel = _total(_gram(self.inputs) * _gram(self.grads))
+            kernel = tf.abs(_total(_gram(self.inputs) * _gram(self.grads)))
         return self._by_weight(kernel, bias)
+
+    def products(self, left: tf.Tensor, right: tf.Tensor) -> dict[object, tf.Tensor]:
+        inputs, grads = _between(self.inputs, left, right), _between(self.grads, left, right)
+        return self._by_weight(_total(inputs * grads), _total(grads))
 
     def sums(self, factors: tf.Tensor) -> dict[object, Gradient]:
         grads = _flat(_kept(self.grads, factors) * factors[:, None, None])
@@ -104,8 +111,8 @@ class EmbeddingRule:
         # On a sequence, even a table of disjoint columns can be read twice at one row.
         once = len(inputs) == 1 and inputs[0].shape.rank <= 2
         self.disjoint = once and isinstance(layer, DisjointEmbedding)
-        self.ids = _by_position([ids[..., None] for ids in inputs], 1)[..., 0]
-        self.grads = _by_position(grads, layer.output_dim)
+        self.ids = by_position([ids[..., None] for ids in inputs], 1)[..., 0]
+        self.grads = by_position(grads, layer.output_dim)
 
     @staticmethod
     def call(layer: tf.keras.layers.Embedding, record: Record, inputs: tf.Tensor) -> tf.Tensor:
@@ -123,6 +130,14 @@ class EmbeddingRule:
         shares = tf.reduce_sum(tf.square(totals), 2) / tf.reduce_sum(same_row, 2)
         return {self.table.ref(): tf.reduce_sum(shares, 1)}
 
+    def products(self, left: tf.Tensor, right: tf.Tensor) -> dict[object, tf.Tensor]:
+        one, other = tf.gather(self.ids, left), tf.gather(self.ids, right)
+        if self.disjoint:
+            both = tf.gather(self.grads, left) * tf.gather(self.grads, right)
+            return {self.table.ref(): _total(tf.where(tf.equal(one, other)[..., None], both, 0.0))}
+        same_row = tf.cast(tf.equal(one[:, :, None], other[:, None, :]), tf.float64)
+        return {self.table.ref(): _total(same_row * _between(self.grads, left, right))}
+
     def sums(self, factors: tf.Tensor) -> dict[object, Gradient]:
         each = tf.reshape(tf.broadcast_to(factors[:, None], tf.shape(self.ids)), [-1])
         grads, ids = _flat(_kept(self.grads, factors)), tf.reshape(self.ids, [-1])
@@ -137,7 +152,7 @@ RULES: dict[type, type[Rule]] = {
 }
 
 
-def _by_position(tensors: Sequence[tf.Tensor], width: int) -> tf.Tensor:
+def by_position(tensors: Sequence[tf.Tensor], width: int) -> tf.Tensor:
     """Joins tensors of shape [batch, ..., width] as [batch, positions, width]."""
     parts = []
     for tensor in tensors:
@@ -171,5 +186,13 @@ def _gram(tensor: tf.Tensor) -> tf.Tensor:
     return tf.matmul(wide, wide, transpose_b=True)
 
 
+def _between(tensor: tf.Tensor, left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    """For each pair of examples, the products of all positions of one with the other's."""
+    one, other = (tf.cast(tf.gather(tensor, rows), tf.float64) for rows in (left, right))
+    if tensor.shape[1] == 1:
+        return tf.reduce_sum(one * other, 2, keepdims=True)
+    return tf.matmul(one, other, transpose_b=True)
+
+
 def _total(tensor: tf.Tensor) -> tf.Tensor:
-    return tf.cast(tf.abs(tf.reduce_sum(tensor, (1, 2))), tf.float32)
+    return tf.cast(tf.reduce_sum(tensor, (1, 2)), tf.float32)

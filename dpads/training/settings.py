@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from dpads.errors import require_between, require_choice, require_count, require_positive
 
 OPTIMIZERS = ("sgd", "adam", "adagrad")
 _SMALL_LOG = 20_000  # The defaults were tuned at this size, and drift slowly away from it.
+_LONGEST_STEP = 30
 
-# From the batch size and the number of steps to the deviation of the noise in a mean gradient.
-Noise = Callable[[int, int], float]
+# From the batch size and the number of steps to the noise in a mean gradient, and the clip norm.
+Noise = Callable[[int, int], tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,15 @@ class Optimization:
         if self.batch_size is not None:
             require_count("batch_size", self.batch_size)
 
-    def plain_schedule(self, rows: int, scale: float) -> "Schedule":
+    def plain_schedule(self, rows: int, scale: float, weighted: bool = False) -> "Schedule":
         """The schedule of a phase without gradient noise. `scale` is the `gradient_scale`."""
         batch_size = min(max(round(2 * math.sqrt(rows)), 32), 8192)
         epochs = _by_size(rows, 3, power=-0.15, least=1, most=5)
+        if weighted:
+            knee = _by_size(rows, 540, power=0.25, least=10, most=3000)
+            reach = _by_size(rows, 1350, power=0.28, least=500, most=8000)
+            draft = self._schedule(rows, batch_size, epochs, 1.0)
+            return self._weighted(draft, rows, scale, reach, Weighting(round(knee), noisy=False))
         rates = {
             "sgd": 80 * (1 - self.momentum) / scale**2,
             "adam": 0.015 / scale,
@@ -49,12 +57,21 @@ class Optimization:
         }
         return self._schedule(rows, batch_size, epochs, rates[self.optimizer])
 
-    def noisy_schedule(self, rows: int, scale: float, noise: Noise) -> "Schedule":
+    def noisy_schedule(
+        self, rows: int, scale: float, noise: Noise, weighted: bool = False
+    ) -> "Schedule":
         """The schedule of DP-SGD, whose steps shrink as the noise in a mean gradient grows."""
         batch_size = min(max(rows // 10, 1), round(16 * math.sqrt(rows)), 32_768)
         epochs = _by_size(rows, 20, power=-0.3, least=2, most=20)
         draft = self._schedule(rows, batch_size, epochs, 1.0)
-        deviation = noise(draft.batch_size, draft.steps)
+        deviation, clip_norm = noise(draft.batch_size, draft.steps)
+        if weighted:
+            # The noise of the whole phase, in clipped gradients of single examples.
+            examples = deviation / clip_norm * rows / math.sqrt(draft.steps)
+            floor = _by_size(rows, 72, power=0.65, least=5, most=2500)
+            knee = floor + examples * _by_size(rows, 42, power=0.15, least=20, most=100)
+            reach = _by_size(rows, 1760, power=0.33, least=500, most=16_000) * (floor / knee) ** 0.6
+            return self._weighted(draft, rows, scale, reach, Weighting(round(knee), noisy=True))
         # The rate at which noise alone would move a logit by `drift` over the whole phase.
         drift = _by_size(rows, 0.35, power=-0.15, least=0.1, most=0.35)
         adaptive = drift / (scale * math.sqrt(draft.steps * 3 / 8))
@@ -64,6 +81,14 @@ class Optimization:
             "adagrad": adaptive * math.sqrt(draft.steps / 4),
         }
         return self._schedule(rows, batch_size, epochs, rates[self.optimizer])
+
+    def _weighted(
+        self, draft: "Schedule", rows: int, scale: float, reach: float, weighting: "Weighting"
+    ) -> "Schedule":
+        """`reach` is how far rows above the knee get in the phase, if its steps can bear it."""
+        step = min(reach / draft.steps, _LONGEST_STEP) * max(rows / weighting.knee, 1)
+        rate = self.learning_rate or float(f"{(1 - self.momentum) * step / scale**2:.2g}")
+        return replace(draft, learning_rate=rate, weighting=weighting)
 
     def _schedule(self, rows: int, batch_size: int, epochs: float, rate: float) -> "Schedule":
         batch_size = min(self.batch_size or batch_size, rows)
@@ -77,13 +102,51 @@ class Optimization:
         )
 
 
-def default_clip_norm(rows: int, scale: float) -> float:
-    """Clipping biases the predicted rate, so it is loosened as more rows dilute the noise."""
+def default_clip_norm(rows: int, scale: float, calibrated: bool = False) -> float:
+    """Clipping biases the predicted rate, so it is looser where nothing corrects that."""
+    if calibrated:
+        return float(f"{_by_size(rows, 0.42, power=0.08, least=0.4, most=0.8) * scale:.2g}")
     return float(f"{_by_size(rows, 0.9, power=0.2, least=0.9, most=2) * scale:.2g}")
+
+
+def counting_share(rows: int) -> float:
+    """DP-SGD's steps for counting, for each step of training. Calibration takes a third of it."""
+    return _by_size(rows, 0.1, power=-0.25, least=0.02, most=0.1)
 
 
 def _by_size(rows: int, value: float, power: float, least: float, most: float) -> float:
     return min(max(value * (rows / _SMALL_LOG) ** power, least), most)
+
+
+_USUAL_INFORMATION = 0.18  # p (1 - p) for the logs on which the defaults were tuned.
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """A weight's squared gain falls as 1 / count above `knee`, so that all of those learn alike.
+
+    Attributes:
+        noisy: below the knee it falls too, because those rows would mostly learn the noise.
+        dense: multiplies the squared gain of the weights that every example reads.
+    """
+
+    knee: float
+    noisy: bool
+    dense: float = 4.0
+
+    def at(self, rate: float, agreement: float = 1.0) -> "Weighting":
+        """For labels with this rate of positives, which are the true ones with chance `agreement`.
+
+        The less a label tells, the more of them a row needs.
+        """
+        signal, noisy_rate = 2 * agreement - 1, 1 - agreement + (2 * agreement - 1) * rate
+        information = (signal * rate * (1 - rate)) ** 2 / (noisy_rate * (1 - noisy_rate))
+        return replace(self, knee=self.knee * _USUAL_INFORMATION / information)
+
+    def square(self, counts: np.ndarray | float, stddev: float = 0.0) -> np.ndarray:
+        # A row whose count is lost in the noise is taken to have a small one, not none.
+        x = np.maximum(np.subtract(counts, stddev), max(stddev / 4, 1.0)) / self.knee
+        return x / (1 + x**2) if self.noisy else 1 / (1 + x)
 
 
 @dataclass(frozen=True)
@@ -96,6 +159,12 @@ class Schedule:
     batch_size: int
     steps: int
     steps_per_epoch: int
+    weighting: Weighting | None = None
+
+    @property
+    def graph_settings(self) -> tuple[str, float, bool]:
+        """What a compiled step depends on."""
+        return self.optimizer, self.momentum, self.weighting is None
 
     @property
     def epochs(self) -> int:

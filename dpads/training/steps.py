@@ -1,33 +1,21 @@
 """Compiled training steps. Rates and bounds are their inputs, so one serves many runs."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from dpads.training.engines import ENGINES, Batch, Losses
+from dpads.training.batches import Batch, Losses
+from dpads.training.compiled import Compiled
+from dpads.training.engines import ENGINES, FastEngine
+from dpads.training.gains import Gains
+from dpads.training.lookups import Lookups
 from dpads.training.rules import Gradient
 from dpads.training.settings import Schedule
-from dpads.training.tables import Due, find_tables
-from dpads.training.team import Team
+from dpads.training.tables import DeferredTable, Due
 
-T = TypeVar("T")
 _SCALAR = tf.TensorSpec(())
 _FIRST_ACCUMULATOR = 1e-3
-
-
-class Compiled:
-    """The graphs that have been traced for one model and one team of workers."""
-
-    def __init__(self, team: Team | None = None) -> None:
-        self.team = team or Team()
-        self._made: dict[Hashable, Any] = {}
-
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
 
 
 class Descent:
@@ -63,20 +51,25 @@ class PlainStep:
 
     def __init__(
         self,
-        model: tf.keras.Model,
+        compiled: Compiled,
         losses: Callable[[tf.Tensor, Batch], tf.Tensor],
         spec: Batch,
         schedule: Schedule,
-        team: Team,
     ) -> None:
-        self._losses, self._team = losses, team
-        self._descent = Descent(schedule, model.trainable_weights)
+        self._losses, self._team = losses, compiled.team
+        weights = compiled.model.trainable_weights
+        self.lookups = Lookups(
+            compiled.model, weights if schedule.weighting else (), partial(losses, 1.0), spec
+        )
+        self.gains = Gains(weights if schedule.weighting else (), self.lookups)
+        self._descent = Descent(schedule, weights)
         self.state, self.reset = self._descent.state, self._descent.reset
-        self.run = tf.function(self._run, input_signature=[spec, _SCALAR, _SCALAR])
+        self.run = tf.function(self._run).get_concrete_function(spec, _SCALAR, _SCALAR)
 
     def _run(self, batch: Batch, rate: tf.Tensor, agreement: tf.Tensor) -> tf.Tensor:
         gradients, loss = self._team.total(partial(self._sums, agreement, _size(batch)), batch)
-        self._descent.apply(gradients, rate)
+        scale = partial(self.gains.scale, power=2)
+        self._descent.apply(list(map(scale, self._descent.weights, gradients)), rate)
         return loss
 
     def _sums(self, agreement: tf.Tensor, size: tf.Tensor, batch: Batch) -> tuple[list, tf.Tensor]:
@@ -93,26 +86,33 @@ class PrivateStep:
 
     def __init__(
         self,
-        model: tf.keras.Model,
+        compiled: Compiled,
         weights: Sequence[tf.Variable],
         losses: Losses,
         spec: Batch,
         schedule: Schedule,
-        team: Team,
         engine: str,
         defers: bool,
     ) -> None:
+        model, weighted = compiled.model, weights if schedule.weighting else ()
+        self._weights, self._team = weights, compiled.team
         self.clip_norm = tf.Variable(1.0, trainable=False)
         self._engine = ENGINES[engine](model, weights, losses, self.clip_norm)
-        self._weights, self._team = weights, team
-        self.tables, self.rows_of = find_tables(model, weights if defers else (), losses, spec)
+        self.lookups = Lookups(model, weights if defers else weighted, losses, spec)
+        self.gains = Gains(weighted, self.lookups)
+        if isinstance(self._engine, FastEngine):
+            self._engine.gains = self.gains.of
+        self.tables = [
+            DeferredTable(table, self.gains.of.get(table.ref()))
+            for table in self.lookups.tables * defers
+        ]
         deferred = {table.weight.ref() for table in self.tables}
         self.dense = [weight for weight in weights if weight.ref() not in deferred]
         self._descent = Descent(schedule, self.dense)
         self.state = [*self._descent.state, *(table.velocity for table in self.tables)]
         noise = [tf.TensorSpec(weight.shape) for weight in self.dense]
         dues = [table.spec for table in self.tables]
-        self.run = tf.function(self._run, input_signature=[spec, _SCALAR, _SCALAR, noise, dues])
+        self.run = tf.function(self._run).get_concrete_function(spec, _SCALAR, _SCALAR, noise, dues)
 
     def reset(self) -> None:
         self._descent.reset()
@@ -124,7 +124,7 @@ class PrivateStep:
     ) -> tf.Tensor:
         velocities = [table.catch_up(due) for table, due in zip(self.tables, dues, strict=True)]
         dense, by_row, loss = self._team.total(partial(self._sums, dues), batch)
-        noisy = map(_add, noise, dense)
+        noisy = map(self.gains.scale, self.dense, map(_add, noise, dense))
         self._descent.apply([total / divisor for total in noisy], rate)
         for table, due, velocity, total in zip(self.tables, dues, velocities, by_row, strict=True):
             table.keep(due.rows, velocity - rate / divisor * total)

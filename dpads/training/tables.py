@@ -3,13 +3,14 @@
 Until every row has caught up, such a table is not private. See `dpads.privacy.deferred`.
 """
 
-from collections.abc import Callable, Sequence
+import math
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from dpads.training.engines import Batch, Losses, recording
 from dpads.training.rules import ScaledSlices
+
+_GRID_BITS = 8
 
 
 class Due(NamedTuple):
@@ -21,17 +22,20 @@ class Due(NamedTuple):
 
 
 class DeferredTable:
-    def __init__(self, weight: tf.Variable) -> None:
-        self.weight = weight
+    def __init__(self, weight: tf.Variable, gains: tf.Variable | None) -> None:
+        self.weight, self._gains = weight, gains
         self.velocity = tf.Variable(tf.zeros_like(weight), trainable=False)
         self._places = tf.Variable(tf.zeros(weight.shape[0], tf.int32), trainable=False)
         shapes = ((4, None), (None, weight.shape[1]))
         self.spec = Due(tf.TensorSpec([None], tf.int32), *map(tf.TensorSpec, shapes))
-        self.settle = tf.function(self._settle, input_signature=[self.spec], autograph=False)
+        self.settle = tf.function(self._settle, input_signature=[self.spec, tf.TensorSpec(())])
 
     def catch_up(self, due: Due) -> tf.Tensor:
         """Brings the rows' weights up to date. Returns their velocities, to `keep`."""
         a, b, c, d = tf.unstack(due.coefficients[..., None])
+        if self._gains is not None:
+            gains = tf.gather(self._gains, due.rows)
+            a, b = a * gains, b * gains
         velocity = tf.gather(self.velocity, due.rows)
         moved = tf.gather(self.weight, due.rows) + a * velocity + b * due.normals
         self.weight.scatter_update(tf.IndexedSlices(moved, due.rows))
@@ -46,51 +50,15 @@ class DeferredTable:
         """Stores velocities, which reach the weights at the next catch-up, with their noise."""
         self.velocity.scatter_update(tf.IndexedSlices(velocity, rows))
 
-    def _settle(self, due: Due) -> None:
+    def _settle(self, due: Due, deviation: tf.Tensor) -> None:
+        """Catches rows up, and rounds them to a grid that is fine against the noise's `deviation`.
+
+        A row that was never read is a single product of two floats, and one that was read is a
+        long sum. Their last bits would tell them apart.
+        """
         self.keep(due.rows, self.catch_up(due))
-
-
-def find_tables(
-    model: tf.keras.Model, weights: Sequence[tf.Variable], losses: Losses, spec: Batch
-) -> tuple[list[DeferredTable], Callable[[Batch], list[tf.Tensor]]]:
-    """The tables whose noise can wait, and a function from a batch to the rows it reads in each.
-
-    A table qualifies if only its own layer reads it, at ids that follow from the batch alone.
-    """
-    trained = {weight.ref() for weight in weights if weight.constraint is None}
-    layers = [
-        layer
-        for layer in model.submodules
-        if isinstance(layer, tf.keras.layers.Embedding)
-        and layer.built
-        and layer.embeddings.ref() in trained
-    ]
-    read: dict[tf.keras.layers.Embedding, tf.Tensor] = {}
-
-    def trace(*batch: tf.Tensor) -> None:
-        with tf.GradientTape() as tape, recording(layers, tape) as calls:
-            losses(Batch(*batch))
-        handles = {id(outer): inner for outer, inner in tf.compat.v1.get_default_graph().captures}
-        for layer, made in calls.items():
-            ids = tf.concat([tf.reshape(ids, [-1]) for ids, _ in made], 0)
-            readers = handles[id(layer.embeddings.handle)].consumers()
-            if len(readers) == len(made) and _is_stateless(ids):
-                read[layer] = tf.unique(ids).y
-
-    traced = tf.compat.v1.wrap_function(trace, list(spec))
-    if not read:
-        return [], lambda _: []
-    rows_of = traced.prune(traced.inputs[: len(spec)], list(read.values()))
-    return [DeferredTable(layer.embeddings) for layer in read], lambda batch: rows_of(*batch)
-
-
-def _is_stateless(tensor: tf.Tensor) -> bool:
-    """Whether no weight and no random draw goes into `tensor`."""
-    seen, waiting = set(), [tensor.op]
-    while waiting:
-        if (op := waiting.pop()) not in seen:
-            if op.op_def.is_stateful:
-                return False
-            seen.add(op)
-            waiting += [source.op for source in op.inputs]
-    return True
+        if self._gains is not None:
+            deviation *= tf.gather(self._gains, due.rows)
+        grid = 2 ** tf.floor(tf.maximum(tf.math.log(deviation) / math.log(2) - _GRID_BITS, -80))
+        rounded = tf.round(tf.gather(self.weight, due.rows) / grid) * grid
+        self.weight.scatter_update(tf.IndexedSlices(rounded, due.rows))

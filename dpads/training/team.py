@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from dpads.errors import InputError
-from dpads.training.engines import Batch
+from dpads.training.batches import Batch
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,7 @@ class Team:
             )
         self._strategy = strategy
         self.alone = strategy is None
+        self.size = strategy.num_replicas_in_sync if strategy else 1
         self.is_chief = strategy is None or strategy.extended.should_checkpoint
 
     def total(self, function: Callable[[Batch], Any], batch: Batch) -> Any:
@@ -59,9 +60,7 @@ class Team:
 
         def own_part() -> Any:
             replica = tf.distribute.get_replica_context()
-            return function(
-                batch.part(replica.replica_id_in_sync_group, strategy.num_replicas_in_sync)
-            )
+            return function(batch.part(replica.replica_id_in_sync_group, self.size))
 
         parts = strategy.run(own_part)
         present = [part for part in tf.nest.flatten(parts) if part is not None]
@@ -99,7 +98,8 @@ class Team:
             if self.alone:
                 raise
             raise InputError(
-                f"A worker was lost ({type(error).__name__}). Start all again with --resume."
+                f"Another worker stopped ({type(error).__name__}). See its message; if it was "
+                "killed, start all again with --resume."
             ) from None
 
     def _gather(self, array: np.ndarray) -> np.ndarray:

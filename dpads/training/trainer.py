@@ -1,9 +1,9 @@
-"""What all central trainers share: reading, keys, the run folder and the finished run."""
+"""What all central trainers share: reading, the run folder and the finished run."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,26 +11,29 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from dpads.data.holdout import Holdout, Split
-from dpads.data.reader import columns_for, read_table
 from dpads.data.schema import Schema
 from dpads.data.sources import Data
-from dpads.data.table import Table
 from dpads.errors import InputError, require_between
+from dpads.models import storage
 from dpads.models.ads import TwoTowerModel
 from dpads.models.logits import build
-from dpads.models.probe import gradient_scaler
 from dpads.privacy.randomness import Key
 from dpads.privacy.statement import Statement
-from dpads.runs.checkpoint import Checkpoint, OpenRun, open_run
-from dpads.runs.provenance import architecture_digest, mark_trained, model_digest, seed_keras
+from dpads.runs.checkpoint import OpenRun, open_run
+from dpads.runs.provenance import Parent, require_untrained, seed_keras
 from dpads.runs.run import Run
-from dpads.runs.scorer import Scorer
-from dpads.training.course import Course, first_checkpoint
+from dpads.training.compiled import Compiled
+from dpads.training.course import Course, Job
+from dpads.training.log import Log, Reading
 from dpads.training.monitor import Monitor
-from dpads.training.phases import LabelDpPhase, Phase
-from dpads.training.steps import Compiled
+from dpads.training.phases import Phase
 from dpads.training.team import Team
+
+
+class DivergedError(InputError):
+    def __init__(self, privacy: Statement) -> None:
+        super().__init__("Training diverged: the weights are not finite. Lower the learning rate.")
+        self.privacy = privacy
 
 
 class Trainer:
@@ -62,6 +65,11 @@ class Trainer:
         holdout: str | float | None = None,
         verbose: bool = True,
         *,
+        user_column: str | None = None,
+        max_rows_per_user: int | None = None,
+        negative_rate: float | None = None,
+        init_from: str | PathLike[str] | None = None,
+        init_data: str = "same",
         out: str | PathLike[str] | OpenRun | None = None,
         resume: bool = False,
         checkpoint_seconds: float | None = None,
@@ -73,135 +81,90 @@ class Trainer:
             validation_data: rows for `run.metrics`, and for the callbacks after each epoch.
             holdout: take those rows from `data` instead: 0.1, "time:0.1" or "user:0.1".
             verbose: show a progress bar on standard error.
+            user_column: protect all rows that share a value of this column together.
+            max_rows_per_user: keep at most this many of them; by default 8.
+            negative_rate: the share of negatives that `data` kept. Predictions are corrected.
+            init_from: a run to take the first weights from. The statement carries its cost.
+            init_data: whether that run's data may be the "same", is "disjoint" or is "public".
             out: a run folder, which gets checkpoints on the way and the release at the end.
             resume: go on from the last checkpoint in `out`.
             checkpoint_seconds: between checkpoints; by default 30, or more if saving is slow.
             strategy: a `MultiWorkerMirroredStrategy`. Only its chief writes to `out`.
         """
-        if validation_data is not None and holdout is not None:
-            raise InputError("Give either evaluation data or a holdout, not both.")
         if out is None and (resume or checkpoint_seconds is not None):
             raise InputError("Checkpoints need a run folder: pass out=.")
         if checkpoint_seconds is not None:
             require_between("checkpoint_seconds", checkpoint_seconds, 0, 1e9)
-        team = Team(strategy)
+        reading = Reading(holdout, user_column, max_rows_per_user, negative_rate)
+        parent = None if init_from is None else Parent.open(Path(init_from), init_data)
+        compiled = Compiled(self.model, self.schema, team := Team(strategy))
         with _opened(out if team.is_chief else None, resume) as folder, team.together():
-            split = self.read(
-                data, validation_data, holdout, folder.path / "private" if folder else None
-            )
-            monitor = Monitor(self.model, callbacks or (), split.held_out, self.private, verbose)
-            run = self.train(split, monitor, Compiled(team), folder, checkpoint_seconds)
-            run.settings["holdout"] = holdout
+            scratch = folder.path / "private" if folder else None
+            log = reading.read(data, validation_data, self.schema, self.reads_sensitive, scratch)
+            monitor = Monitor(self.model, callbacks or (), log.held_out, self.private, verbose)
+            run = self.train(Job(log, compiled, monitor, parent, folder, checkpoint_seconds))
             if folder and not folder.is_finished:
                 run.write(folder.path)
         return run
 
-    def read(
-        self,
-        data: Data,
-        validation_data: Data | None,
-        holdout: str | float | None,
-        scratch: Path | None = None,
-    ) -> Split:
-        def read(source: Data, *also: str) -> Table:
-            wanted = columns_for(self.schema, sensitive=self.reads_sensitive, also=also)
-            return read_table(source, self.schema, wanted, scratch)
-
-        if holdout is not None:
-            parsed = Holdout.parse(holdout)
-            return parsed.split(read(data, *parsed.columns(self.schema)), self.schema)
-        held_out = None if validation_data is None else read(validation_data)
-        return Split(read(data), held_out)
-
-    def train(
-        self,
-        split: Split,
-        monitor: Monitor,
-        compiled: Compiled,
-        folder: OpenRun | None = None,
-        checkpoint_seconds: float | None = None,
-    ) -> Run:
+    def train(self, job: Job) -> Run:
         """`fit` on rows that have been read, with graphs that earlier runs may have traced."""
-
-        def scorer(sensitive: bool) -> Scorer:
-            make = partial(Scorer, self.model, self.schema, sensitive)
-            return compiled.get(("scorer", sensitive), make)
-
-        self._build(len(split.train))
-        start = self._start(compiled, folder)
-        # All phases are planned first, so that bad settings are refused before anything is spent.
-        phases = self._plan(split, start.progress["scale"], monitor, compiled)
-        identity = self._identity(split, phases) if folder or not compiled.team.alone else {}
-        compiled.team.require_agreement(identity)
-        if start.identity:
-            start.require_same(identity, folder.path if folder else "the run")
-        keys = self._keys(Key(start.secret), phases)
-        mark_trained(self.model)
-        course = Course(self.model, phases, monitor, identity, folder, checkpoint_seconds)
-        course.run(start, keys, scorer)
+        log, compiled = job.log, job.compiled
+        self._build(job)
+        course = Course(job, self._seed)
+        # All is planned first, so that bad settings are refused before anything is spent.
+        phases = self._plan(job, course.gradient_scale)
+        privacy, own = self._describe(phases, log)
+        if job.parent:
+            privacy = job.parent.carry(privacy)
+        if correction := math.log(log.reading.negative_rate or 1):
+            compiled.require_bias()
+        noisy_labels = course.run(phases)
         if not all(np.isfinite(weight).all() for weight in self.model.get_weights()):
-            raise InputError(
-                "Training diverged: the weights are not finite. Lower the learning rate."
-            )
-        privacy, own = self._describe(phases, split)
-        sensitive = phases[-1].reads_sensitive
+            raise DivergedError(privacy)
+
+        scorer, held_out = compiled.scorer(phases[-1].reads_sensitive), log.held_out
+        # A holdout is as downsampled as its log. Other evaluation data is taken to be whole.
+        early = scorer.evaluate(held_out) if held_out and log.reading.holdout is not None else None
+        compiled.shift_logits(correction)
+        metrics = early or (scorer.evaluate(held_out) if held_out else None)
         settings = {
             "method": self.method,
-            "rows": len(split.train),
-            "reads_sensitive": sensitive,
+            "rows": len(log.train),
+            "reads_sensitive": scorer.sensitive,
+            **asdict(log.reading),
+            "user_column": log.user_column,
             **own,
             "phases": {phase.name: asdict(phase.schedule) for phase in phases},
         }
-        metrics = None if split.held_out is None else scorer(sensitive).evaluate(split.held_out)
-        noisy = phases[0].noisy_labels(keys[0]) if isinstance(phases[0], LabelDpPhase) else None
-        return Run(self.model, self.schema, privacy, settings, metrics, monitor.history, noisy)
+        history = job.monitor.history
+        return Run(self.model, self.schema, privacy, settings, metrics, history, noisy_labels)
 
-    def _plan(
-        self, split: Split, scale: float, monitor: Monitor, compiled: Compiled
-    ) -> list[Phase]:
+    def _plan(self, job: Job, scale: float) -> list[Phase]:
         raise NotImplementedError
 
-    def _describe(self, phases: list[Phase], split: Split) -> tuple[Statement, dict[str, Any]]:
+    def _describe(self, phases: list[Phase], log: Log) -> tuple[Statement, dict[str, Any]]:
         """The statement of these phases, and the settings that their schedules do not hold."""
         raise NotImplementedError
 
-    def _build(self, rows: int) -> None:
+    def _build(self, job: Job) -> None:
         seed_keras(self._seed)
+        parent = job.parent and job.parent.release
         if isinstance(self.model, TwoTowerModel):
-            self.model.build_for(rows)
+            if parent and not self.model.buckets:
+                self.model.buckets = storage.stored_setting(parent.path, "buckets") or 0
+            self.model.build_for(len(job.log.train))
         build(self.model, self.schema)
-
-    def _start(self, compiled: Compiled, folder: OpenRun | None) -> Checkpoint:
-        """The last checkpoint or a new beginning. All workers get the chief's."""
-        start = folder.load() if folder else None
-        if start is None:
-            key = Key.new(self._seed)
-            if self._seed is not None:
-                key = key.derive(model_digest(self.model))
-            scale = compiled.get("scale", partial(gradient_scaler, self.model, self.schema))()
-            start = first_checkpoint(self.model, key, scale)
-        if compiled.team.alone:
-            return start
-        return Checkpoint.from_bytes(compiled.team.from_chief(start.to_bytes()))
-
-    def _keys(self, key: Key, phases: list[Phase]) -> list[Key]:
-        """A seed must not give the same noise to other inputs, where it would cancel."""
-        keys = []
-        for phase in phases:
-            if self._seed is not None:
-                key = key.derive("inputs", phase.table.digest(), phase.settings())
-            keys.append(key.derive(phase.name))
-        return keys
-
-    def _identity(self, split: Split, phases: list[Phase]) -> dict[str, str]:
-        """What a resumed run shares with its first start, and a worker with the others."""
-        return {
-            "schema": repr(self.schema),
-            "data": split.train.digest(),
-            "model": architecture_digest(self.model),
-            "seed": "" if self._seed is None else Key.new(self._seed).derive("check").secret.hex(),
-            "settings": repr([(phase.name, phase.settings()) for phase in phases]),
-        }
+        if self.private:
+            require_untrained(self.model)
+        if parent:
+            if parent.schema() != self.schema:
+                raise InputError(f"{parent.path} was trained with another schema.")
+            users = parent.settings.get("user_column"), job.log.user_column
+            if all(users) and users[0] != users[1]:
+                raise InputError(f"The users of {parent.path} are by {users[0]}, not {users[1]}.")
+            storage.load_weights(self.model, parent.path)
+            job.compiled.shift_logits(-math.log(parent.settings.get("negative_rate") or 1))
 
 
 def _opened(

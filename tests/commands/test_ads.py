@@ -25,6 +25,7 @@ def run(cli, log):
 @pytest.mark.parametrize(
     ("method", "mechanisms"),
     [
+        ("hybrid-plus", ["poisson-gaussian"]),
         ("hybrid", ["randomized-response", "poisson-gaussian"]),
         ("dp-sgd", ["poisson-gaussian"]),
         ("rr", ["randomized-response"]),
@@ -33,6 +34,7 @@ def run(cli, log):
 )
 def test_every_method_trains_every_model(cli, log, tmp_path, model, method, mechanisms):
     budget = ["--epsilon", 8] if mechanisms else []
+    budget += ["--split", 0.5] * (method == "hybrid")
     result = cli("train", log, "--out", tmp_path / "run", "--method", method, "--model", model,
                  "--holdout", 0.25, "--seed", 0, *budget, "--json")  # fmt: skip
     assert result["metrics"]["auc"] > 0.6
@@ -45,7 +47,8 @@ def test_the_defaults_reach_the_target_on_real_rows(cli, real_data, tmp_path, mo
     train, test = (real_data / "criteo" / f"{name}.tsv.gz" for name in ("train", "test"))
     result = cli("train", train, "--eval-data", test, "--epsilon", 4, "--model", model, "--seed", 0,
                  "--out", tmp_path / "run", "--json")  # fmt: skip
-    assert result["metrics"]["auc"] > 0.725
+    assert result["metrics"]["auc"] > 0.74
+    assert result["metrics"]["calibration"] == pytest.approx(1, abs=0.05)
 
 
 def test_predict_keeps_order_and_text_and_agrees_with_evaluate(cli, log, run, tmp_path):

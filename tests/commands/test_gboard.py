@@ -9,7 +9,6 @@ import tensorflow as tf
 
 import dpads
 from dpads.federated import simulation
-from dpads.runs.provenance import inherited
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +86,10 @@ def test_a_run_from_an_earlier_one_says_so(cli, files, trained, tmp_path):
     more = ["--rounds", 1, "--epsilon", 2, "--mechanism", "gaussian", "--init-from", files / "run"]
     privacy = cli(*command(files, tmp_path / "run", *more))["privacy"]
     assert "earlier run trained at epsilon" in privacy["not_covered"][-1]
-    assert inherited(tmp_path / "run")[1][0] == privacy["not_covered"][-1]  # A grandchild's too.
+    more[-1] = tmp_path / "run"
+    child = cli(*command(files, tmp_path / "child", *more, "--init-data=same"))["privacy"]
+    assert child["epsilon"] == 2 * privacy["epsilon"]
+    assert privacy["not_covered"][-1] in child["not_covered"]
 
 
 def test_a_resume_on_tff_through_a_pipe_ends_as_the_unbroken_local_run(

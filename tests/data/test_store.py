@@ -11,6 +11,7 @@ import dpads
 from dpads.data import store
 from dpads.data.fingerprint import plain_fingerprints
 from dpads.data.reader import read_table
+from dpads.runs.checkpoint import open_run
 from tests.helpers import SCHEMA, make_frame
 
 FRAME = make_frame(300)
@@ -91,3 +92,12 @@ def test_every_command_takes_a_store_for_its_log(cli, tmp_path):
     for command in (["inspect"], ["evaluate", run], ["predict", run]):
         assert cli(*command, prepared).stdout == cli(*command, log).stdout
     assert "raw files" in cli("predict", run, prepared, "--keep=user_id", code=2).stderr
+
+
+def test_a_folder_never_gives_its_rows_twice_or_a_runs_files(tmp_path):
+    FRAME.to_csv(tmp_path / "log.csv", index=False)
+    with open_run(tmp_path / "run"):
+        assert len(read_table(tmp_path, SCHEMA)) == 300
+    dpads.prepare(tmp_path, tmp_path / "store", SCHEMA)
+    with pytest.raises(dpads.InputError, match="same rows"):
+        read_table(tmp_path, SCHEMA)

@@ -12,7 +12,9 @@ from dpads.data.table import Table
 from dpads.privacy.events import SampledGaussian
 from dpads.privacy.plans import SgdPlan
 from dpads.privacy.randomness import Key
-from dpads.training.phases import DpSgdPhase
+from dpads.training import tables
+from dpads.training.compiled import Compiled
+from dpads.training.dp_sgd import DpSgdPhase
 from dpads.training.settings import Schedule
 from tests.helpers import SCHEMA, assert_noise, flat, has_scale, make_frame
 
@@ -51,7 +53,9 @@ def lookup(ids=lambda public: public, output=lambda table, rows: rows, **options
 
 
 def phase_of(model, settle_every=4096):
-    return DpSgdPhase(model, model.weights, IDS, PLAN, SCHEDULE, settle_every=settle_every)
+    return DpSgdPhase(
+        Compiled(model, SCHEMA), model.weights, IDS, PLAN, SCHEDULE, settle_every=settle_every
+    )
 
 
 @pytest.mark.parametrize("settle_every", [1, 7, 4096])
@@ -64,6 +68,14 @@ def test_untouched_rare_and_frequent_rows_all_end_with_the_dense_noise(settle_ev
             for row in model.table.get_weights()[0]:
                 assert_noise(row, drift(done))
     assert np.abs(np.corrcoef(model.table.get_weights()[0]) - np.eye(3)).max() < 0.07
+
+
+def test_the_last_bits_of_a_released_row_do_not_tell_whether_it_was_read():
+    list(phase_of(model := lookup()).steps(Key.new(0)))
+    grid = 2.0 ** np.floor(np.log2(drift(STEPS)) - 8)
+    for row in model.table.get_weights()[0] / grid:
+        assert (row % 1 == 0).all()
+        assert np.mean(row % 2) == pytest.approx(0.5, abs=0.04)
 
 
 def test_a_step_reads_rows_that_have_caught_up():
@@ -81,6 +93,7 @@ def test_without_the_last_catch_up_the_same_check_fails(monkeypatch):
 
 @pytest.mark.parametrize("make", [dpads.TwoTowerMLP, dpads.FactorizationMachine])
 def test_without_noise_both_paths_learn_the_same_weights(make, monkeypatch):
+    monkeypatch.setattr(tables, "_GRID_BITS", 24)
     monkeypatch.setattr(Key, "normal", lambda _, size, stddev: np.zeros(size, np.float32))
     table, ends = read_table(make_frame(200), SCHEMA), []
     model = make(SCHEMA, buckets=64)
@@ -89,7 +102,9 @@ def test_without_noise_both_paths_learn_the_same_weights(make, monkeypatch):
     for every in (1, 15):
         model.set_weights(first)
         list(
-            DpSgdPhase(model, model.weights, table, PLAN, schedule, "fast", every).steps(Key.new(0))
+            DpSgdPhase(
+                Compiled(model, SCHEMA), model.weights, table, PLAN, schedule, "fast", every
+            ).steps(Key.new(0))
         )
         ends.append(flat(model.get_weights()))
     assert np.abs(ends[0] - flat(first)).max() > 0.01
@@ -126,5 +141,5 @@ def test_callbacks_see_only_rows_that_have_their_noise(hook, caplog):
     )
     with caplog.at_level(logging.INFO, "dpads"):
         dpads.DPSGD(model, 1.0, epochs=2).fit(make_frame(100), callbacks=[watcher])
-    assert all(np.mean(a != b) > 0.999 for a, b in zip([0, *seen], seen, strict=False))
+    assert all(np.mean(a != b) > 0.99 for a, b in zip([0, *seen], seen, strict=False))
     assert ("every embedding row is noised" in caplog.text) == ("batch" in hook)

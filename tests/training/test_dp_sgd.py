@@ -12,7 +12,9 @@ from dpads.privacy.budget import Adjacency
 from dpads.privacy.events import SampledGaussian
 from dpads.privacy.plans import SgdPlan
 from dpads.privacy.randomness import Key
-from dpads.training import phases
+from dpads.training import dp_sgd
+from dpads.training.compiled import Compiled
+from dpads.training.dp_sgd import DpSgdPhase
 from dpads.training.engines import FastEngine
 from dpads.training.monitor import Monitor
 from dpads.training.settings import Schedule
@@ -39,7 +41,9 @@ def expected_drift(run):
 @pytest.mark.parametrize("engine", ["fast", "tf-privacy"])
 def test_rows_that_no_example_touches_get_the_stated_noise(engine):
     model = dpads.FactorizationMachine(SCHEMA, 4, buckets=600)
-    run = dpads.Hybrid(model, 2.0, engine=engine, seed=1, **PLAIN_SGD).fit(FRAME, verbose=False)
+    run = dpads.Hybrid(model, 2.0, split=0.5, engine=engine, seed=1, **PLAIN_SGD).fit(
+        FRAME, verbose=False
+    )
     table = model.sensitive_tower.list_tables[0].get_weights()[0]  # It starts at zero.
     ids = read_table(FRAME, SCHEMA).sensitive[:, 1:4].astype(int)
     assert_noise(np.delete(table, (ids - 1) % 599 + 1, axis=0), expected_drift(run))
@@ -71,9 +75,9 @@ def test_a_users_own_model_trains_on_tf_privacy_with_the_stated_noise(tmp_path):
     with pytest.raises(dpads.InputError, match="tf-privacy"):
         dpads.Hybrid(own_model(), 2.0, schema=SCHEMA).fit(FRAME)
     model = own_model()
-    run = dpads.Hybrid(model, 2.0, schema=SCHEMA, engine="tf-privacy", seed=2, **PLAIN_SGD).fit(
-        FRAME
-    )
+    run = dpads.Hybrid(
+        model, 2.0, split=0.5, schema=SCHEMA, engine="tf-privacy", seed=2, **PLAIN_SGD
+    ).fit(FRAME)
     assert_noise(model.get_layer("idle").idle.numpy(), expected_drift(run))
     run.save(tmp_path / "run")
     with pytest.raises(dpads.InputError, match="model=model"):
@@ -83,9 +87,9 @@ def test_a_users_own_model_trains_on_tf_privacy_with_the_stated_noise(tmp_path):
 
 
 def test_the_batches_that_run_are_the_poisson_samples_that_are_stated(monkeypatch):
-    seen, make_batch = [], phases._batch
+    seen, make_batch = [], dp_sgd.take_batch
     monkeypatch.setattr(
-        phases, "_batch", lambda table, rows: seen.append(rows) or make_batch(table, rows)
+        dp_sgd, "take_batch", lambda table, rows, _: seen.append(rows) or make_batch(table, rows)
     )
     trainer = dpads.DPSGD(dpads.FactorizationMachine(SCHEMA), 3.0, batch_size=20, epochs=60, seed=3)
     privacy = trainer.fit(FRAME, verbose=False).privacy
@@ -110,7 +114,9 @@ def test_every_step_divides_by_the_expected_size_and_an_empty_one_is_still_noisy
     assert max(sizes) >= 3
     schedule = Schedule("sgd", 1.0, 0.0, 2, steps=10**6, steps_per_epoch=1)
     before = flat(model.get_weights())
-    for _ in phases.DpSgdPhase(model, model.weights, table, plan, schedule, "fast", 1).steps(key):
+    for _ in DpSgdPhase(
+        Compiled(model, SCHEMA), model.weights, table, plan, schedule, "fast", 1
+    ).steps(key):
         after = flat(model.get_weights())
         assert_noise(after - before, 5.0 * 0.1 / 1.5)
         before = after
@@ -134,7 +140,11 @@ def test_a_replaced_row_moves_a_step_by_at_most_twice_the_plans_clip_norm():
         model.build_for()
         table = read_table(FRAME.assign(click=[label, *FRAME.click[1:]]), SCHEMA)
         schedule = Schedule("sgd", 200.0, 0.0, 200, 1, 1)
-        list(phases.DpSgdPhase(model, model.weights, table, plan, schedule).steps(Key.new(0)))
+        list(
+            DpSgdPhase(Compiled(model, SCHEMA), model.weights, table, plan, schedule).steps(
+                Key.new(0)
+            )
+        )
         ends.append(flat(model.get_weights()))
     assert np.linalg.norm(ends[0] - ends[1]) == pytest.approx(0.02, rel=1e-3)
 
@@ -145,7 +155,9 @@ def test_samples_and_label_flips_are_secret(monkeypatch):
         SgdPlan, "sample", lambda *args: samples.append(sample(*args)) or samples[-1]
     )
     one, other = (
-        dpads.Hybrid(dpads.FactorizationMachine(SCHEMA), 1.0, batch_size=100, epochs=0.5).fit(FRAME)
+        dpads.Hybrid(
+            dpads.FactorizationMachine(SCHEMA), 1.0, split=0.5, batch_size=100, epochs=0.5
+        ).fit(FRAME)
         for _ in range(2)
     )
     assert not np.array_equal(*samples)

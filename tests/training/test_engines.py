@@ -7,7 +7,8 @@ from tensorflow_privacy import DPKerasSGDOptimizer
 
 import dpads
 from dpads.data.reader import read_table
-from dpads.training.engines import ENGINES, Batch
+from dpads.training.batches import Batch
+from dpads.training.engines import ENGINES
 from dpads.training.losses import cross_entropy
 from tests.helpers import SCHEMA, flat, make_frame
 
@@ -49,18 +50,17 @@ def make(name, frozen=False):
     return model, [weight for weight in model.weights if weight.ref() not in skipped]
 
 
-def summer(engine, model, weights, clip_norm):
+def summer(engine, model, weights, clip_norm, like=BATCH):
     clipper = ENGINES[engine](model, weights, cross_entropy(model), clip_norm)
-    spec = Batch(*(tf.TensorSpec((None, *array.shape[1:])) for array in BATCH))
+    spec = like.map(lambda array: tf.TensorSpec((None, *array.shape[1:]), array.dtype))
     function = tf.function(
         lambda batch: list(map(tf.convert_to_tensor, clipper.clipped_sum(batch)[0])),
-        input_signature=[spec],
-    )
+    ).get_concrete_function(spec)
     return lambda batch: flat(function(batch))
 
 
 def rows(index):
-    return Batch(*(array[index] for array in BATCH))
+    return BATCH.map(lambda array: array[index])
 
 
 def row_gradients(model, weights):
@@ -68,7 +68,7 @@ def row_gradients(model, weights):
     def gradient(batch):
         return list(map(tf.convert_to_tensor, tf.gradients(cross_entropy(model)(batch), weights)))
 
-    return np.stack([flat(gradient(Batch(*map(tf.constant, rows([i]))))) for i in range(70)])
+    return np.stack([flat(gradient(rows([i]).map(tf.constant))) for i in range(70)])
 
 
 @pytest.mark.parametrize(

@@ -54,14 +54,14 @@ def test_phase_one_of_hybrid_never_sees_a_sensitive_column():
 
 def test_noisy_labels_are_drawn_once_for_all_epochs(monkeypatch):
     """Privacy rule 6."""
-    seen, make_batch = np.zeros((600, 2)), phases._batch
+    seen, make_batch = np.zeros((600, 2)), phases.take_batch
 
     def spy(table, rows):
         batch = make_batch(table, rows)
         seen[rows, batch.labels.numpy().astype(int)] += 1
         return batch
 
-    monkeypatch.setattr(phases, "_batch", spy)
+    monkeypatch.setattr(phases, "take_batch", spy)
     run = dpads.LabelDP(dpads.FactorizationMachine(SCHEMA), 1.0, epochs=4, seed=0).fit(FRAME)
     assert np.all(np.sort(seen) == [0, 4])
     np.testing.assert_array_equal(seen.argmax(1), run.noisy_labels)
@@ -128,7 +128,9 @@ def test_runs_differ_unless_seeded_and_a_seed_gives_other_inputs_other_noise():
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "adagrad"])
 def test_hybrid_learns_from_the_sensitive_columns(optimizer):
     frame, test = make_frame(6000), make_frame(2000, seed=1)
-    run = dpads.Hybrid(dpads.TwoTowerMLP(SCHEMA), 4, optimizer=optimizer, seed=0).fit(frame, test)
+    run = dpads.Hybrid(dpads.TwoTowerMLP(SCHEMA), 4, split=0.5, optimizer=optimizer, seed=0).fit(
+        frame, test
+    )
     assert run.metrics["auc"] > 0.72 > run.evaluate(test, public_only=True)["auc"] > 0.6
 
 

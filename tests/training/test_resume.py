@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import dpads
 from dpads.runs.checkpoint import Checkpoint, OpenRun, open_run
@@ -20,7 +21,8 @@ FRAME = make_frame(300)
 def fit(out, frame=FRAME, seed=None, resume=False, **options):
     model = dpads.FactorizationMachine(SCHEMA, buckets=options.pop("buckets", 64))
     settings = {"epsilon": 4, "split": 0.5, "epochs": 2, **options}
-    trainer = dpads.Hybrid(model, label_phase=dpads.Optimization(epochs=2), seed=seed, **settings)
+    kind = dpads.Hybrid if options.get("optimizer") == "adam" else dpads.HybridPlus
+    trainer = kind(model, label_phase=dpads.Optimization(epochs=2), seed=seed, **settings)
     return trainer.fit(frame, verbose=False, out=out, resume=resume, checkpoint_seconds=0)
 
 
@@ -111,3 +113,19 @@ def test_a_killed_command_resumes(cli, tmp_path):
     ends = [flat(dpads.load(tmp_path / name).model.get_weights()) for name in ("whole", "run")]
     np.testing.assert_array_equal(*ends)
     assert json.dumps(run.load().progress["ledger"]) == json.dumps(whole["privacy"]["phases"])
+
+
+def test_a_model_is_told_by_its_graph_and_random_layers_are_not_replayed_in_view(tmp_path):
+    def fit_own(factor, resume):
+        inputs = [tf.keras.Input((width,)) for width in SCHEMA.widths]
+        hidden = tf.keras.layers.Dropout(0.5)(inputs[1][:, :1] * factor)
+        model = tf.keras.Model(inputs, tf.keras.layers.Dense(1)(hidden))
+        failing = tf.keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
+        trainer = dpads.DPSGD(model, 1, schema=SCHEMA)
+        trainer.fit(FRAME, callbacks=[failing], out=tmp_path / "run", resume=resume)
+
+    with pytest.raises(ZeroDivisionError):
+        fit_own(2.0, False)
+    for factor, message in ((3.0, "other model"), (2.0, "one noise on two gradients")):
+        with pytest.raises(dpads.InputError, match=message):
+            fit_own(factor, True)

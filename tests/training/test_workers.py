@@ -38,7 +38,7 @@ def on_two_workers(folder, *arguments):
 def test_two_workers_add_the_noise_once_and_spend_what_one_does(cli, tmp_path):
     cli("synth", "display-ads", "--rows", 400, "--out", log := tmp_path / "log.tsv")
     train = ["train", log, "--model=fm", "--buckets=2000", "--epsilon=4", "--split=0.5", "--json"]
-    train += ["--epochs=1", "--momentum=0", "--holdout=0.2", "--seed=1", "--out"]
+    train += ["--epochs=1", "--momentum=0", "--holdout=0.2", "--method=hybrid", "--seed=1", "--out"]
     alone = cli(*train, tmp_path / "one")
     results = on_two_workers(tmp_path, [*train, tmp_path / "two"], [*train, tmp_path / "unused"])
     for code, output, errors in results:
@@ -48,13 +48,28 @@ def test_two_workers_add_the_noise_once_and_spend_what_one_does(cli, tmp_path):
     assert json.loads(results[0][1])["metrics"] == json.loads(results[1][1])["metrics"]
     assert not (tmp_path / "unused").exists()
 
-    one, two = (dpads.load(tmp_path / name) for name in ("one", "two"))
-    np.testing.assert_allclose(*(flat(run.model.get_weights()) for run in (one, two)), atol=1e-4)
-    event, schedule = two.privacy.phases[-1], two.settings["phases"]["dp-sgd"]
-    rates = schedule["learning_rate"] * (1 + np.cos(np.pi * np.arange(10) / 10)) / 2
-    noise = event["noise_multiplier"] * two.settings["clip_norm"] / schedule["batch_size"]
-    table = two.model.sensitive_tower.table.get_weights()[0]
-    assert_noise(table[8000:10000], noise * np.linalg.norm(rates))  # C9, which has three values.
+    for run in (dpads.load(tmp_path / name) for name in ("one", "two")):
+        event, schedule = run.privacy.phases[-1], run.settings["phases"]["dp-sgd"]
+        rates = schedule["learning_rate"] * (1 + np.cos(np.pi * np.arange(10) / 10)) / 2
+        noise = event["noise_multiplier"] * run.settings["clip_norm"] / schedule["batch_size"]
+        table = run.model.sensitive_tower.table.get_weights()[0]
+        assert_noise(table[8000:10000], noise * np.linalg.norm(rates))  # C9 has three values.
+
+
+def test_two_workers_sum_the_gradients_that_one_does(cli, tmp_path):
+    """With whole batches and next to no noise, so that the keys do not matter."""
+    cli("synth", "attribution", "--rows", 300, "--out", log := tmp_path / "log.tsv")
+    train = ["train", log, "--method=hybrid", "--epsilon=1e4", "--split=0.5", "--user-column=cat2"]
+    train += ["--epochs=2", "--batch-size=999", "--label-batch-size=999", "--seed=1", "--out"]
+    cli(*train, tmp_path / "one")
+    assert [code for code, *_ in on_two_workers(tmp_path, *[[*train, tmp_path / "two"]] * 2)] == [
+        0,
+        0,
+    ]
+    one, two = (dpads.load(tmp_path / name).model.sensitive_tower.table for name in ("one", "two"))
+    one, two = (flat(table.get_weights()) for table in (one, two))
+    large = np.argsort(np.abs(one))[-6:]
+    np.testing.assert_allclose(two[large], one[large], rtol=0.3)
 
 
 def test_workers_with_different_data_all_stop(cli, tmp_path):

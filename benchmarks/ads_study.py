@@ -1,0 +1,150 @@
+"""The comparisons of the ads paper, and hybrid-plus beside them, on a generated log.
+
+The plain methods' learning rates and clip norm are tuned on validation rows; hybrid-plus keeps its
+defaults. All are scored on other rows. FOLDER keeps the rows and the runs, so the study resumes.
+"""
+
+from benchmarks.timing import print_table  # isort: skip
+
+import logging
+from pathlib import Path
+
+import click
+
+import dpads
+from dpads.data.synth.ads import generate
+from dpads.models.probe import gradient_scale
+from dpads.runs.provenance import seed_keras
+from dpads.sweeps.ads import AdsRuns
+from dpads.sweeps.record import open_sweep
+from dpads.sweeps.report import write_results
+from dpads.sweeps.summary import Summary, grouped
+from dpads.training import recipes
+from dpads.training.log import Reading
+
+EPSILONS, TUNING_EPSILON = (1, 4, 0.5, 8), 2
+SPLITS = {"hybrid": (0, 0.25, 0.5, 0.75, 1), "hybrid-plus": (0, 0.25, 0.5)}
+EPOCHS = 2  # Of DP-SGD, for every method.
+
+
+class Study:
+    def __init__(self, name: str, folder: Path, rows: int) -> None:
+        self.name, self.folder, self.rows, self.schema = name, folder, rows, dpads.Schema.load(name)
+        self.runs = {}
+        for seed, (part, size) in enumerate(
+            {"": rows, "-valid": 300_000, "-test": 500_000}.items()
+        ):
+            if not (store := folder / f"{name}{part}").exists():
+                dpads.prepare(list(generate(name, size, seed)), store, self.schema)
+            if part:
+                log = Reading().read(folder / name, store, self.schema)
+                self.runs[part] = AdsRuns(self.schema, log)
+
+    def sweep(self, part: str, points: list[dict]) -> Summary:
+        command = ["dpads", "train", self.name, "--eval-data", f"{self.name}{part}"]
+        with open_sweep(self.folder / f"{self.name}{part}-sweep", "train", command, {}) as sweep:
+            sweep.run(points, 1, None, self.runs[part])
+            write_results(summary := Summary(sweep))
+        return summary
+
+    def best(self, points: list[dict]) -> dict:
+        summary = self.sweep("-valid", points)
+        return summary.best_of(
+            summary.scored(s for s in summary.settings if s.point in points)
+        ).point
+
+    def tune(self, model: str) -> tuple[dict, dict]:
+        """The settings of DP-SGD and of the label phase."""
+        seed_keras(0)
+        (built := recipes.make_model(self.schema, {"model": model})).build_for(self.rows)
+        scale = gradient_scale(built, self.schema)
+        base = {"model": model, "epsilon": TUNING_EPSILON}
+
+        def sgd(rate: float, clip: float) -> dict:
+            own = {"learning_rate": short(rate / scale**2), "clip_norm": short(clip * scale)}
+            return {
+                **base,
+                "method": "dp-sgd",
+                "epochs": EPOCHS,
+                "batch_size": 10_000,
+                "calibrate": True,
+                **own,
+            }
+
+        ladder = {rate: sgd(rate, 0.5) for rate in (10, 25, 60)}
+        best = self.best(list(ladder.values()))
+        rate = next(rate for rate, point in ladder.items() if point == best)
+        best = self.best([best, sgd(rate * 3, 0.25)])
+        rates = (short(rate / scale**2) for rate in (3, 8, 24, 60))
+        return best, self.best([{**base, "method": "rr", "learning_rate": rate} for rate in rates])
+
+    def points(self, model: str) -> list[dict]:
+        sgd, labels = self.tune(model)
+        points = [{"method": "non-private", "model": model}]
+        for epsilon in EPSILONS:
+            for split in SPLITS["hybrid"]:
+                # Less budget means more noise, which a smaller rate bears better.
+                factor = (epsilon * (1 - split) / TUNING_EPSILON) ** 0.3
+                point = {
+                    **sgd,
+                    "epsilon": epsilon,
+                    "learning_rate": short(sgd["learning_rate"] * factor),
+                }
+                if split:
+                    point |= {
+                        "method": "hybrid",
+                        "split": split,
+                        "label_learning_rate": labels["learning_rate"],
+                    }
+                points.append({**labels, "epsilon": epsilon} if split == 1 else point)
+                if split == 0.5 and epsilon in (1, 4):
+                    points.append({**point, "freeze": True})
+            plus = {
+                "model": model,
+                "method": "hybrid-plus",
+                "epsilon": epsilon,
+                "epochs": EPOCHS,
+                "batch_size": 10_000,
+            }
+            points += [{**plus, "split": split} for split in SPLITS["hybrid-plus"]]
+        small = [{"embedding_dim": 2, "buckets": 1024}, {"embedding_dim": 4, "buckets": 4096}]
+        for size in small * (model == "mlp"):
+            points += [{**points[0], **size}, {**plus, "epsilon": 4, "split": 0, **size}]
+        return points
+
+
+def short(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def print_results(summary: Summary) -> None:
+    def title(setting: object) -> tuple:
+        point = setting.point
+        size = f", {setting.rows[0]['parameters']:,} weights" * ("buckets" in point)
+        split = f", split {point['split']:g}" if "split" in point else ""
+        return point["model"], point["method"] + split + ", frozen" * ("freeze" in point) + size
+
+    epsilons, rows = sorted(EPSILONS), []
+    for key, group in sorted(grouped(summary.settings, title).items()):
+        cells = {
+            s.point.get("epsilon"): f"{s.mean('auc'):.4f} ({s.mean('relative_auc_loss'):.1%})"
+            for s in group
+        }
+        rows.append([*key, *(cells.get(e, cells.get(None, "")) for e in epsilons)])
+    print_table(["model", "method", *(f"ε {epsilon:g}" for epsilon in epsilons)], rows)
+
+
+@click.command(help=__doc__)
+@click.argument("name", type=click.Choice(["display-ads", "sponsored-search"]))
+@click.argument("folder", type=Path)
+@click.option("--rows", default=2_000_000, show_default=True)
+def main(name: str, folder: Path, rows: int) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    study = Study(name, folder, rows)
+    for model in ("mlp", "fm"):
+        summary = study.sweep("-test", study.points(model))
+    print_results(summary)
+
+
+if __name__ == "__main__":
+    main()

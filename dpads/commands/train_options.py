@@ -1,0 +1,68 @@
+"""The options of `dpads train`, which `dpads sweep` takes as lists."""
+
+from typing import Any
+
+import click
+
+from dpads.commands import options
+
+
+class Split(click.ParamType):
+    name = "auto|SHARE"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        return value if value == "auto" else click.FLOAT.convert(value, param, ctx)
+
+
+method = options.stack(
+    click.option(
+        "--method",
+        type=click.Choice(["hybrid-plus", "hybrid", "dp-sgd", "rr", "non-private"]),
+        help="[default: hybrid-plus; hybrid given a learning rate, another optimizer or engine]",
+    ),
+    click.option("--epsilon", type=float, help="The budget; needed for every private method."),
+    click.option("--delta", type=float, help="[default: a power of ten below 1 / rows]"),
+    click.option("--split", type=Split(), help="The share of epsilon for labels. [default: auto]"),
+    click.option("--freeze", is_flag=True, help="Keep the public tower fixed during DP-SGD."),
+    click.option(
+        "--calibrate/--no-calibrate",
+        default=None,
+        help="Correct the mean prediction, within the budget. [default: with hybrid-plus]",
+    ),
+)
+
+READING = ("holdout", "user_column", "max_rows_per_user", "negative_rate")
+reading = options.stack(
+    click.option("--eval-data", type=options.PATH, multiple=True, help="Rows to evaluate on."),
+    click.option("--holdout", metavar="0.1|time:0.1|user:0.1", help="Evaluate on a part of DATA."),
+    click.option("--user-column", help="Protect all rows that share this column's value together."),
+    click.option("--max-rows-per-user", type=int, help="Keep at most so many. [default: 8]"),
+    click.option("--negative-rate", type=float, help="The share of negatives that DATA kept."),
+)
+
+model = options.stack(
+    click.option("--model", type=click.Choice(["mlp", "fm"]), help="[default: mlp]"),
+    click.option("--embedding-dim", type=int, help="[default: 8]"),
+    click.option("--buckets", type=int, help="Rows of each column's table. [default: by size]"),
+    click.option(
+        "--tower-units", type=options.Numbers(int), help="The MLP's towers. [default: 32]"
+    ),
+    click.option("--common-units", type=options.Numbers(int), help="The MLP's top. [default: 32]"),
+)
+
+optimization = options.stack(
+    click.option(
+        "--optimizer", type=click.Choice(["sgd", "adam", "adagrad"]), help="[default: sgd]"
+    ),
+    click.option("--epochs", type=float, help="Of the last phase. [default: by size]"),
+    click.option("--batch-size", type=int, help="Of the last phase. [default: by size]"),
+    click.option("--learning-rate", type=float, help="Of the last phase. [default: by size]"),
+    click.option("--momentum", type=float, help="[default: 0.9]"),
+    click.option("--label-epochs", type=float, help="Of Hybrid's first phase."),
+    click.option("--label-batch-size", type=int, help="Of Hybrid's first phase."),
+    click.option("--label-learning-rate", type=float, help="Of Hybrid's first phase."),
+    click.option(
+        "--clip-norm", type=float, help="The bound on a unit's gradient. [default: by model]"
+    ),
+    click.option("--engine", type=click.Choice(["fast", "tf-privacy"]), help="[default: fast]"),
+)

@@ -1,0 +1,123 @@
+"""The cost of several runs: one that starts from another's weights, or releases side by side.
+
+A statement lists the phases of the runs before it first. Each of those names its `run`, and says
+whether the next run's `data` may overlap with all before it ("same") or not ("disjoint").
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from dpads.errors import InputError
+from dpads.privacy.statement import SEEDED, Statement, round_up
+
+RELATIONS = ("same", "disjoint", "public")
+FIRST_WEIGHTS = "The first weights"
+
+
+def total_of(phases: Iterable[Mapping[str, Any]]) -> tuple[float, float]:
+    """Epsilon and delta: sums over data that may overlap, and the larger over disjoint data."""
+    total, relation = (0.0, 0.0), "same"
+    for (_, following), group in groupby(phases, lambda p: (p.get("run"), p.get("data"))):
+        own = list(group)
+        join = max if relation == "disjoint" else sum
+        total = (
+            join((total[0], sum(phase["epsilon"] for phase in own))),
+            join((total[1], sum(phase["delta"] for phase in own))),
+        )
+        relation = following
+    return total
+
+
+def require_composable(earlier: Statement, unit: str, adjacency: str, name: object) -> None:
+    if earlier.epsilon is None:
+        raise InputError(f"{name} was trained without privacy, so no epsilon bounds the total.")
+    if (earlier.unit, earlier.adjacency) != (unit, adjacency):
+        raise InputError(
+            f"{name} protects one {earlier.unit} ({earlier.adjacency}), and its epsilon cannot be "
+            f"added to one for a {unit} ({adjacency})."
+        )
+
+
+def after(own: Statement, earlier: Statement, run: str, relation: str | None) -> Statement:
+    """`own`, for a model that started from the release `run`. Without `relation`, no claim."""
+    if own.epsilon is None:
+        return own
+    if relation == "public":
+        public = f"{FIRST_WEIGHTS} come from the run {run}, whose data was declared public."
+        return replace(own, assumptions=(*own.assumptions, public))
+    older = tuple(line for line in earlier.not_covered if line.startswith(FIRST_WEIGHTS))
+    alike = earlier.epsilon is not None and (earlier.unit, earlier.adjacency) == (
+        own.unit,
+        own.adjacency,
+    )
+    if relation is None or (relation == "disjoint" and not alike):
+        return replace(own, not_covered=(*own.not_covered, *older, _left_out(earlier, own.unit)))
+    try:
+        require_composable(earlier, own.unit, own.adjacency, "The earlier run")
+    except InputError as error:
+        raise InputError(
+            f"{error} If its data is public, or shares no {own.unit} with this run's, pass "
+            "--init-data public or disjoint."
+        ) from None
+    phases = (*({"run": run, "data": relation, **phase} for phase in earlier.phases), *own.phases)
+    epsilon, delta = total_of(phases)
+    claim = {
+        "same": "Its cost is added.",
+        "disjoint": f"No {own.unit} of this run's data is in an earlier run's, as was declared, so "
+        "the larger cost holds.",
+    }[relation]
+    assumptions = (
+        *(line for line in earlier.assumptions if line == SEEDED),
+        *own.assumptions,
+        *earlier.assumptions,
+        f"{FIRST_WEIGHTS} come from the run {run}. {claim}",
+    )
+    scope = dict(own.scope)
+    if "formal_statement" in scope:
+        scope["formal_statement"] = f"({round_up(epsilon)}, {delta:g})-DP with the earlier runs."
+    return replace(
+        own,
+        epsilon=epsilon,
+        delta=delta,
+        phases=phases,
+        scope=scope,
+        assumptions=tuple(dict.fromkeys(assumptions)),
+        not_covered=tuple(dict.fromkeys((*own.not_covered, *earlier.not_covered))),
+    )
+
+
+def side_by_side(releases: Mapping[str, Statement]) -> Statement:
+    """The cost of all these runs, by their ids, on data that may overlap. Each counts once."""
+    first = next(iter(releases.values()))
+    by_run: dict[str, list[dict[str, Any]]] = {}
+    for run, statement in releases.items():
+        require_composable(statement, first.unit, first.adjacency, f"The run {run}")
+        phases = ({"run": run, **phase, "data": "same"} for phase in statement.phases)
+        by_run |= {name: list(own) for name, own in groupby(phases, lambda phase: phase["run"])}
+    every = tuple(phase for own in by_run.values() for phase in own)
+    return Statement(
+        *total_of(every),
+        first.unit,
+        first.adjacency,
+        every,
+        {"protected": "what every one of these runs protects."},
+        tuple(dict.fromkeys(line for each in releases.values() for line in each.assumptions)),
+        tuple(dict.fromkeys(line for each in releases.values() for line in each.not_covered)),
+    )
+
+
+def _left_out(earlier: Statement, unit: str) -> str:
+    cost = "without privacy"
+    if earlier.epsilon is not None:
+        cost = (
+            f"at epsilon {round_up(earlier.epsilon)} and delta {earlier.delta:g} for one "
+            f"{earlier.unit}"
+        )
+        if SEEDED in earlier.assumptions:
+            cost += ", with a seed that must stay secret"
+    return (
+        f"{FIRST_WEIGHTS}, which come from an earlier run trained {cost}. This guarantee stands "
+        f"alone only if that run's data is public or from other {unit}s."
+    )

@@ -1,0 +1,76 @@
+"""The runs of an ads sweep, which share the rows and, for each model, the compiled steps."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dpads.data.schema import Schema
+from dpads.errors import InputError
+from dpads.runs.provenance import mark_trained, seed_keras
+from dpads.sweeps.record import Point, Result, grid, name_of
+from dpads.training import recipes
+from dpads.training.compiled import Compiled
+from dpads.training.course import Job
+from dpads.training.log import Log
+from dpads.training.monitor import Monitor
+from dpads.training.trainer import DivergedError
+
+log = logging.getLogger(__name__)
+
+
+def ads_points(schema: Schema, lists: Mapping[str, Sequence[Any]]) -> list[Point]:
+    """Every combination that differs, by model, each model's non-private reference first."""
+    points, used = [], set()
+    for given in grid({"model": ["mlp"], **lists}):
+        given = {"method": recipes.default_method(given), **given}
+        point = {name: given[name] for name in given if name not in recipes.unused(given)}
+        used |= set(point)
+        if not point.get("freeze") or point.get("split") in (0, 1):
+            point.pop("freeze", None)
+        if point.get("split") == "auto":
+            del point["split"]
+        if point["method"] == "hybrid" and point.get("split") == 0:
+            point = {name: value for name, value in point.items() if not name.startswith("label_")}
+        if "epsilon" not in point and point["method"] != "non-private":
+            raise InputError(f"--method {point['method']} needs budgets, such as --epsilon 1,4.")
+        recipes.make_trainer(recipes.make_model(schema, point), point)  # Refuses bad settings now.
+        points += [{"method": "non-private", **model_of(point)}, point]
+    if idle := sorted(set(lists) - used):
+        raise InputError(f"--{idle[0].replace('_', '-')} applies to none of these runs.")
+    models = list(dict.fromkeys(name_of(model_of(point)) for point in points))
+    return sorted(points, key=lambda point: models.index(name_of(model_of(point))))
+
+
+def model_of(point: Point) -> Point:
+    return {name: point[name] for name in recipes.MODEL_SETTINGS if name in point}
+
+
+class AdsRuns:
+    def __init__(self, schema: Schema, rows: Log) -> None:
+        self._schema, self._rows = schema, rows
+        self._shared: dict[str, Compiled] = {}
+
+    def __call__(self, point: Point, repeat: int, seed: int | None) -> Result:
+        compiled = self._fresh(model_of(point), repeat)
+        model, held_out = compiled.model, self._rows.held_out
+        trainer = recipes.make_trainer(model, {**point, "seed": seed})
+        job = Job(self._rows, compiled, Monitor(model, (), held_out, trainer.private, False))
+        try:
+            run = trainer.train(job)
+        except DivergedError as error:  # That is a result, and it has its cost.
+            log.warning(error)
+            return {"metrics": {}, "privacy": error.privacy.to_dict()}
+        facts = {"parameters": model.count_params(), "label_share": run.settings.get("split")}
+        return {"metrics": run.metrics, "privacy": run.privacy.to_dict(), "facts": facts}
+
+    def _fresh(self, shape: Point, repeat: int) -> Compiled:
+        """New first weights, in the model that the last run's graphs were traced for."""
+        seed_keras(repeat)  # They need no secrecy, and settings compare better from one start.
+        new = recipes.make_model(self._schema, shape)
+        new.build_for(len(self._rows.train))
+        if (name := name_of(shape)) not in self._shared:
+            self._shared = {name: Compiled(new, self._schema)}
+        model = self._shared[name].model
+        model.set_weights(new.get_weights())
+        mark_trained(model, False)
+        return self._shared[name]

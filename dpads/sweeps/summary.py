@@ -1,0 +1,106 @@
+"""A sweep's runs as rows, and its settings with the mean and the spread over their repeats."""
+
+import shlex
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dpads.errors import InputError
+from dpads.sweeps.record import Point, Result, Sweep, flags, name_of
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+_MODEL = ("model", "embedding_dim", "buckets", "tower_units", "common_units")
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+@dataclass(frozen=True)
+class Setting:
+    point: Point
+    rows: list[dict[str, Any]]
+
+    def values(self, figure: str) -> list[float]:
+        return [row[figure] for row in self.rows if row.get(figure) is not None]
+
+    def mean(self, figure: str) -> float:
+        """NaN if any repeat lacks the figure, as one that diverged does."""
+        values = self.values(figure)
+        return float(np.mean(values)) if len(values) == len(self.rows) else np.nan
+
+    def spread(self, figure: str) -> float:
+        values = self.values(figure)
+        return float(np.std(values, ddof=1)) if len(values) > 1 else np.nan
+
+    @property
+    def is_private(self) -> bool:
+        return self.rows[0]["spent_epsilon"] is not None
+
+
+class Summary:
+    def __init__(self, sweep: Sweep) -> None:
+        self.sweep, self.rows = sweep, list(map(_row, sweep.results))
+        self.metric = "auc" if any("auc" in row for row in self.rows) else "accuracy"
+        pairs = zip(sweep.results, self.rows, strict=True)
+        self.settings = [
+            Setting(group[0][0]["settings"], [row for _, row in group])
+            for group in grouped(pairs, lambda pair: name_of(pair[0]["settings"])).values()
+        ]
+        references = {name_of(setting.point): setting.mean("auc") for setting in self.settings}
+        for setting in self.settings if sweep.task == "train" else ():
+            model = {name: setting.point[name] for name in _MODEL if name in setting.point}
+            best = references.get(name_of({"method": "non-private", **model}), np.nan)
+            for row in setting.rows:
+                if row.get("auc") is not None and best < 1:
+                    row["relative_auc_loss"] = (best - row["auc"]) / (1 - best)
+
+    def scored(self, settings: Iterable[Setting] | None = None) -> list[Setting]:
+        chosen = self.settings if settings is None else settings
+        return [s for s in chosen if s.is_private and not np.isnan(s.mean(self.metric))]
+
+    def best_of(self, settings: Iterable[Setting]) -> Setting:
+        return max(settings, key=lambda setting: setting.mean(self.metric))
+
+    def best(self) -> list[Setting]:
+        """The best private setting for each budget, or for each noise."""
+
+        def budget(setting: Setting) -> float:
+            return setting.point.get("epsilon") or -setting.point.get("noise_multiplier", 0)
+
+        return [self.best_of(group) for _, group in sorted(grouped(self.scored(), budget).items())]
+
+    def command(self, setting: Setting) -> str:
+        return shlex.join([*self.sweep.command, *flags(setting.point), "--out", "run"])
+
+    def noisiest(self, tolerance: float) -> dict[str, Any]:
+        """A row of the DP-FTRL setting with the most noise for its cohort that kept its utility."""
+        means = [setting.mean(self.metric) for setting in self.settings]
+        least = (1 - tolerance) * max((mean for mean in means if not np.isnan(mean)), default=0)
+        rows = [s.rows[0] for s in self.scored() if s.mean(self.metric) >= least]
+        if not (rows := [row for row in rows if row.get("noise") in ("tree", "blt")]):
+            raise InputError(
+                f"{self.sweep.path} has no run with tree or BLT noise within {tolerance:.1%} of "
+                f"its best {self.metric}. Sweep less noise, or raise --tolerance."
+            )
+        return max(rows, key=lambda row: row["noise_multiplier"] / row["clients_per_round"])
+
+
+def _row(result: Result) -> dict[str, Any]:
+    privacy = result["privacy"]
+    return {
+        **result["settings"],
+        "repeat": result["repeat"],
+        "spent_epsilon": privacy["epsilon"],
+        "spent_delta": privacy["delta"],
+        **result.get("facts", {}),
+        **(result["metrics"] or {}),
+        "seconds": result["seconds"],
+    }

@@ -1,0 +1,43 @@
+"""Rows on their way into a training step."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from dpads.data.table import Table
+from dpads.models.logits import input_specs
+
+
+class Batch(NamedTuple):
+    """`units` numbers each row's privacy unit, in rising order. Without it, each row is one."""
+
+    public: tf.Tensor
+    sensitive: tf.Tensor
+    labels: tf.Tensor
+    units: tf.Tensor | None = None
+
+    def map(self, function: Callable[[tf.Tensor], tf.Tensor]) -> "Batch":
+        return Batch._make(None if tensor is None else function(tensor) for tensor in self)
+
+    def part(self, index: tf.Tensor, count: int) -> "Batch":
+        """One of `count` slices, which together hold each unit once, and whole."""
+        if self.units is None:
+            return self.map(lambda tensor: tensor[index::count])
+        own = tf.equal(self.units % count, index)
+        return self.map(lambda tensor: tf.boolean_mask(tensor, own))
+
+
+Losses = Callable[[Batch], tf.Tensor]
+
+
+def take_batch(table: Table, rows: np.ndarray, units: np.ndarray | None = None) -> Batch:
+    arrays = (table.public, table.sensitive, table.require_labels())
+    return Batch._make([*(array.take(rows, axis=0) for array in arrays), units]).map(tf.constant)
+
+
+def batch_spec(table: Table, units: bool = False) -> Batch:
+    public, sensitive = input_specs((table.public.shape[1], table.sensitive.shape[1]))
+    numbers = tf.TensorSpec([None], tf.int32) if units else None
+    return Batch(public, sensitive, tf.TensorSpec([None]), numbers)

@@ -1,0 +1,68 @@
+"""From flat settings, named like the options of `dpads train`, to a model and its trainer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from dpads.data.schema import Schema
+from dpads.models.ads import FactorizationMachine, TwoTowerMLP, TwoTowerModel
+from dpads.training.baseline import NonPrivate
+from dpads.training.hybrid import DPSGD, Hybrid, HybridPlus, LabelDP
+from dpads.training.settings import Optimization
+from dpads.training.trainer import Trainer
+
+Settings = Mapping[str, Any]
+
+_TABLES = ("embedding_dim", "buckets")
+MODELS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "mlp": (TwoTowerMLP, (*_TABLES, "tower_units", "common_units")),
+    "fm": (FactorizationMachine, _TABLES),
+}
+MODEL_SETTINGS = ("model", *MODELS["mlp"][1])
+
+_PLAIN = ("optimizer", "momentum", "epochs", "batch_size", "learning_rate", "seed")
+_NOISY = (*_PLAIN, "epsilon", "delta", "clip_norm", "engine", "calibrate")
+_LABEL = ("label_epochs", "label_batch_size", "label_learning_rate")
+_BOTH = (*_NOISY, "split", "freeze", *_LABEL)
+METHODS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "hybrid-plus": (HybridPlus, _BOTH),
+    "hybrid": (Hybrid, _BOTH),
+    "dp-sgd": (DPSGD, _NOISY),
+    "rr": (LabelDP, (*_PLAIN, "epsilon")),
+    "non-private": (NonPrivate, _PLAIN),
+}
+
+
+def default_method(settings: Settings) -> str:
+    """A learning rate means something else to hybrid-plus, so one that is given is Hybrid's."""
+    rated = settings.keys() & {"learning_rate", "label_learning_rate"}
+    usual = (settings.get("optimizer", "sgd"), settings.get("engine", "fast")) == ("sgd", "fast")
+    return "hybrid-plus" if usual and not rated else "hybrid"
+
+
+def unused(settings: Settings) -> list[str]:
+    """The names in `settings` that its method and its model would ignore."""
+    taken = {*MODELS[settings.get("model", "mlp")][1], *METHODS[settings["method"]][1]}
+    return [name for name in settings if name not in {"model", "method", *taken}]
+
+
+def make_model(schema: Schema, settings: Settings) -> TwoTowerModel:
+    kind, names = MODELS[settings.get("model", "mlp")]
+    return kind(schema, **_among(settings, names))
+
+
+def make_trainer(
+    model: tf.keras.Model, settings: Settings, schema: Schema | None = None
+) -> Trainer:
+    kind, names = METHODS[settings["method"]]
+    arguments = _among(settings, names)
+    if "split" in names:
+        label = {name.removeprefix("label_"): arguments.pop(name, None) for name in _LABEL}
+        shared = _among(settings, ("optimizer", "momentum"))
+        arguments["label_phase"] = Optimization(**shared, **label)
+    return kind(model, schema=schema, **arguments)
+
+
+def _among(settings: Settings, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: settings[name] for name in names if name in settings}

@@ -1,0 +1,97 @@
+"""Privacy rule 9: weights from an earlier run bring their cost along."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import dpads
+from tests.helpers import flat
+
+QUICK = ["--epochs=1", "--json"]
+
+
+@pytest.fixture(scope="module")
+def folder(cli, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("retraining")
+    cli("synth", "attribution", "--rows", 2000, "--out", log := folder / "log.tsv")
+    cli("train", log, "--model=fm", "--epsilon=3", "--seed=1", *QUICK, "--out", folder / "first")
+    cli(
+        "train",
+        log,
+        "--init-from",
+        folder / "first",
+        "--epsilon=1",
+        *QUICK,
+        "--out",
+        folder / "second",
+    )
+    return folder
+
+
+def retrain(cli, folder, parent, out, *more, code=0):
+    arguments = ["train", folder / "log.tsv", "--init-from", folder / parent, "--out", out]
+    return cli(*arguments, *QUICK, *more, code=code)
+
+
+def test_a_child_starts_from_its_parent_and_adds_its_cost(cli, folder, tmp_path):
+    more = ["--epsilon=0.5", "--learning-rate=1e-9"]
+    privacy = retrain(cli, folder, "second", tmp_path / "third", *more)["privacy"]
+    assert privacy["epsilon"] == pytest.approx(4.5, rel=1e-3)
+    assert privacy["delta"] == pytest.approx(3e-4)
+    assert sum(phase["epsilon"] for phase in privacy["phases"]) == pytest.approx(privacy["epsilon"])
+    assert "seed is secret" in privacy["assumptions"][0]
+    ends = [
+        flat(dpads.load(run).model.get_weights()) for run in (folder / "second", tmp_path / "third")
+    ]
+    np.testing.assert_allclose(*ends, atol=1e-5)
+
+
+@pytest.mark.parametrize(("relation", "epsilon"), [("disjoint", 4), ("public", 2)])
+def test_declared_data_costs_less(cli, folder, tmp_path, relation, epsilon):
+    result = retrain(
+        cli, folder, "second", tmp_path / "run", "--epsilon=2", "--init-data", relation
+    )
+    assert result["privacy"]["epsilon"] == pytest.approx(epsilon, rel=1e-3)
+    assert "declared" in " ".join(result["privacy"]["assumptions"])
+
+
+def test_account_runs_counts_each_run_once(cli, folder, tmp_path):
+    retrain(cli, folder, "first", tmp_path / "sibling", "--epsilon=2", "--init-data=disjoint")
+    runs = [folder / "second", tmp_path / "sibling/release", folder / "first", folder / "second"]
+    total = cli("account", "runs", *runs, "--json")
+    assert (total["epsilon"], total["delta"]) == pytest.approx((6, 3e-4), rel=1e-3)
+
+
+def test_costs_that_cannot_be_added_are_refused(cli, folder, tmp_path):
+    by_user = ["--epsilon=1", "--user-column=uid"]
+    assert (
+        "cannot be added" in retrain(cli, folder, "first", tmp_path / "a", *by_user, code=2).stderr
+    )
+    assert not (tmp_path / "a").exists()
+    retrain(cli, folder, "first", tmp_path / "open", "--method=non-private")
+    refused = retrain(cli, folder, tmp_path / "open", tmp_path / "b", "--epsilon=1", code=2)
+    assert "without privacy" in refused.stderr
+    assert (
+        "without privacy"
+        in cli("account", "runs", folder / "first", tmp_path / "open", code=2).stderr
+    )
+
+
+def test_a_downsampled_log_predicts_the_whole_logs_rate(cli, tmp_path):
+    cli("synth", "display-ads", "--rows", 20_000, "--out", whole := tmp_path / "whole.csv")
+    frame = pd.read_csv(whole, dtype=str)
+    frame[(frame.label == "1") | (frame.index % 4 == 0)].to_csv(tmp_path / "kept.csv", index=False)
+    options = [
+        "--model=fm",
+        "--epsilon=8",
+        "--epochs=4",
+        "--negative-rate=0.25",
+        "--eval-data",
+        whole,
+    ]
+    for out, more in {"a": options, "b": [*options[1:], "--init-from", tmp_path / "a"]}.items():
+        result = cli(
+            "train", tmp_path / "kept.csv", *more, "--seed=0", "--out", tmp_path / out, "--json"
+        )
+        assert result["metrics"]["calibration"] == pytest.approx(1, abs=0.15)
+    assert "odds of a positive label by 4" in " ".join(result["privacy"]["not_covered"])

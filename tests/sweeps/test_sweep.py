@@ -1,0 +1,97 @@
+import csv
+import re
+import shlex
+
+import pytest
+
+from dpads.sweeps.ads import AdsRuns
+from dpads.training.steps import PrivateStep
+
+
+@pytest.fixture(scope="module")
+def log(cli, tmp_path_factory):
+    path = tmp_path_factory.mktemp("sweep") / "<b>clicks & co.tsv"
+    cli("synth", "display-ads", "--rows", 1500, "--out", path)
+    return path
+
+
+def test_a_sweep_resumes_shares_its_steps_and_reports(cli, log, tmp_path, monkeypatch):
+    arguments = ["sweep", log, "--model=fm", "--method=hybrid,rr", "--epsilon=1,4", "--split=0,0.5"]
+    arguments += ["--epochs=1", "--repeats=2", "--seed=0", "--out", tmp_path / "sweep"]
+    calls, traced, train, trace = [], [], AdsRuns.__call__, PrivateStep.__init__
+
+    def fail_once(runs, *arguments):
+        calls.append(arguments)
+        return 1 / 0 if len(calls) == 3 else train(runs, *arguments)
+
+    monkeypatch.setattr(AdsRuns, "__call__", fail_once)
+    monkeypatch.setattr(PrivateStep, "__init__", lambda *a: traced.append(1) or trace(*a))
+    with pytest.raises(ZeroDivisionError):
+        cli(*arguments)
+    result = cli(*arguments, "--json")
+    assert (len(result["runs"]), len(calls), len(traced)) == (14, 15, 1)
+    assert len({seed for *_, seed in calls}) == 14
+    assert len({run["auc"] for run in result["runs"]}) == 14
+    assert result["privacy"]["epsilon"] == pytest.approx(2 * 3 * (1 + 4), rel=1e-3)
+
+    with (tmp_path / "sweep/results.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    reference = sum(float(row["auc"]) for row in rows if row["method"] == "non-private") / 2
+    loss = ((1 - float(rows[-1]["auc"])) - (1 - reference)) / (1 - reference)
+    assert float(rows[-1]["relative_auc_loss"]) == pytest.approx(loss)
+    page = (tmp_path / "sweep/report.html").read_text("utf-8")
+    assert re.findall('<img alt="(.*?)"', page) == [
+        "What privacy costs",
+        "The effect of the split",
+        "Calibration",
+    ]
+    assert "<b>clicks" not in page
+    assert not re.search('(src|href)="(?!data:)', page)
+
+    monkeypatch.chdir(tmp_path)
+    best = cli(*shlex.split(result["best"][-1]["command"])[1:], "--json")
+    assert best["privacy"]["epsilon"] == pytest.approx(4, rel=1e-3)
+    assert "other data" in cli(*arguments, "--holdout=0.3", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ([], "needs budgets"),
+        (["--epsilon=1,x"], "not a valid float"),
+        (["--epsilon=1", "--split=0.5,2"], "split must be"),
+        (["--epsilon=1", "--model=fm", "--tower-units=8x4"], "applies to none"),
+    ],
+)
+def test_bad_lists_are_refused_before_any_run(cli, log, tmp_path, more, message):
+    assert message in cli("sweep", log, "--out", tmp_path / "s", *more, code=2).stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_federated_sweep_feeds_the_plan(cli, tmp_path):
+    cli("synth", "apps", "--rows", 3000, "--out", records := tmp_path / "records.parquet")
+    lists = ["--mechanism=tree", "--noise-multiplier=0.01,300", "--clients-per-round=100"]
+    more = [
+        "--rounds=25",
+        "--local-epochs=1",
+        "--server-optimizer=sgd",
+        "--server-learning-rate=10",
+    ]
+    result = cli(
+        "federated",
+        "sweep",
+        "apps",
+        records,
+        *lists,
+        *more,
+        "--seed=0",
+        "--out",
+        tmp_path / "s",
+        "--json",
+    )
+    assert result["privacy"]["epsilon"] == sum(run["spent_epsilon"] for run in result["runs"])
+    assert "Noise against utility" in (tmp_path / "s/report.html").read_text("utf-8")
+    plan = ["plan", "--population=1000000", "--rounds=25", "--clients-per-round=1000", "--json"]
+    for tolerance, noise in ((0.01, 0.1), (1, 3000)):
+        found = cli(*plan, "--from-sweep", tmp_path / "s", "--tolerance", tolerance)
+        assert found["tree"]["noise_multiplier"] == pytest.approx(noise)

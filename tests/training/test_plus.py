@@ -1,0 +1,128 @@
+"""Gains by frequency and calibration stay inside DP-SGD's guarantee, and do their work."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from scipy import sparse
+
+import dpads
+from dpads.data.reader import read_table
+from dpads.privacy.events import SampledGaussian
+from dpads.privacy.plans import SgdPlan
+from dpads.privacy.randomness import Key
+from dpads.training.compiled import Compiled
+from dpads.training.dp_sgd import DpSgdPhase
+from dpads.training.engines import FastEngine
+from dpads.training.gains import Gains
+from dpads.training.settings import Schedule, Weighting
+from tests.helpers import SCHEMA, assert_noise, flat, make_frame
+
+FRAME = make_frame(400)
+PLAN = SgdPlan(SampledGaussian(2.0, 1.0, 3, 1e-5), 400, 0.05, 1, 1)
+
+
+@given(arrays(float, (4, 3), elements=st.floats(width=32)), st.booleans())
+def test_a_unit_moves_a_noisy_sum_by_at_most_its_bound(vectors, as_sparse):
+    kind = sparse.csr_array if as_sparse and np.isfinite(vectors).all() else np.asarray
+    whole, rest = (PLAN.noisy_sum(Key.new(0), 1, kind(v), 0.7) for v in (vectors, vectors[1:]))
+    assert np.linalg.norm(whole - rest) <= 0.7 + 1e-6
+
+
+def test_a_noisy_sum_has_the_events_noise_and_a_step_of_its_own():
+    one, other = (PLAN.noisy_sum(Key.new(0), step, np.zeros((0, 5000)), 0.7) for step in (1, 2))
+    assert_noise(one, 2 * 0.7)
+    assert abs(np.corrcoef(one, other)[0, 1]) < 0.06
+    for step in (0, 3):
+        with pytest.raises(dpads.InputError, match="paid for"):
+            PLAN.noisy_sum(Key.new(0), step, np.zeros((0, 1)), 1)
+
+
+@pytest.mark.parametrize("settle_every", [1, 9])
+def test_a_step_is_dp_sgd_on_the_weights_over_their_gains(settle_every, monkeypatch):
+    rng = np.random.default_rng(0)
+    model = dpads.TwoTowerMLP(SCHEMA, buckets=300)
+    model.build_for()
+    model.set_weights(first := [rng.normal(0, 0.05, weight.shape) for weight in model.weights])
+    compiled, first = Compiled(model, SCHEMA), flat(first)
+
+    def any_gains(gains, *_):
+        for gain in gains.of.values():
+            gain.assign(np.exp(np.random.default_rng(1).normal(size=gain.shape) + 0.5))
+        return 1.0
+
+    def moved(label):
+        frame = FRAME.assign(click=[label, *FRAME.click[1:]])
+        plan = SgdPlan(SampledGaussian(2.0, 1.0, 2, 1e-5), 400, 0.05, counting_steps=1)
+        schedule = Schedule("sgd", 400.0, 0.0, 400, 1, 1, Weighting(10, True))
+        table, before = read_table(frame, SCHEMA), model.get_weights()
+        phase = DpSgdPhase(compiled, model.weights, table, plan, schedule, "fast", settle_every)
+        phase.starts = False
+        list(phase.steps(Key.new(0)))
+        gains = flat(np.broadcast_to(phase.step.gains.of[w.ref()], w.shape) for w in model.weights)
+        after = flat(model.get_weights())
+        model.set_weights(before)
+        return (after - first) / gains
+
+    monkeypatch.setattr(Gains, "assign", any_gains)
+    one, other = moved(0), moved(1)
+    assert np.linalg.norm(one - other) == pytest.approx(2 * 0.05, rel=0.03)
+    assert_noise(one[np.abs(one) < 1][-3000:], 2 * 0.05)
+
+
+def test_protected_values_reach_the_model_through_noisy_sums_alone(monkeypatch):
+    """Privacy rule 7: with every sum emptied, labels and sensitive columns change nothing."""
+    noisy_sum, clipped_sum = SgdPlan.noisy_sum, FastEngine.clipped_sum
+    monkeypatch.setattr(Key, "new", lambda seed=None: Key(bytes(32)))
+    monkeypatch.setattr("dpads.training.monitor.SETTLE_EVERY", 1)
+    monkeypatch.setattr(SgdPlan, "noisy_sum", lambda p, k, s, v, b: noisy_sum(p, k, s, 0 * v, b))
+
+    def of_no_rows(engine, batch):
+        return clipped_sum(engine, batch.map(lambda tensor: tensor[:0]))
+
+    monkeypatch.setattr(FastEngine, "clipped_sum", of_no_rows)
+    weights = []
+    for frame in (FRAME, FRAME.assign(click=1, age=3, user="x", interests="")):
+        tf.keras.utils.set_random_seed(0)
+        run = dpads.HybridPlus(dpads.TwoTowerMLP(SCHEMA), 1.0, split=0, epochs=1).fit(frame)
+        weights.append(flat(run.model.get_weights()))
+    np.testing.assert_array_equal(*weights)
+
+
+def test_counting_and_calibrating_take_fresh_steps_of_the_stated_event(monkeypatch):
+    steps, sample = [], SgdPlan.sample
+    monkeypatch.setattr(SgdPlan, "sample", lambda *a: steps.append(a[2]) or sample(*a))
+    run = dpads.HybridPlus(dpads.FactorizationMachine(SCHEMA), 2, split=0, epochs=3).fit(FRAME)
+    (phase,) = run.privacy.phases
+    assert sorted(steps) == list(range(phase["steps"]))
+    assert "30 sum gradients, 3 count sensitive values and 1 measure" in run.privacy.scope["steps"]
+    event = SampledGaussian(phase["noise_multiplier"], 0.1, 34, 1e-3)
+    assert run.privacy.epsilon == event.epsilon <= 2
+
+
+def test_calibration_undoes_the_bias_of_a_tight_clip():
+    frame = make_frame(30_000)
+    frame["click"] *= np.arange(30_000) % 3 == 0
+    found = [
+        dpads.DPSGD(
+            dpads.FactorizationMachine(SCHEMA), 4, clip_norm=0.7, epochs=6, calibrate=on, seed=0
+        )
+        .fit(frame, holdout=0.3, verbose=False)
+        .metrics["calibration"]
+        for on in (False, True)
+    ]
+    assert found[0] < 0.7
+    assert found[1] == pytest.approx(1, abs=0.12)
+
+
+def test_a_model_without_tables_or_a_bias_trains_and_cannot_be_asked_to_calibrate():
+    def bare():
+        inputs = [tf.keras.Input((width,)) for width in SCHEMA.widths]
+        return tf.keras.Model(inputs, tf.keras.layers.Dense(1, use_bias=False)(inputs[1][:, :1]))
+
+    run = dpads.HybridPlus(bare(), 2, schema=SCHEMA, batch_size=1, epochs=0.1).fit(FRAME)
+    assert not run.settings["calibrate"]
+    with pytest.raises(dpads.InputError, match="ends in a bias"):
+        dpads.HybridPlus(bare(), 2, schema=SCHEMA, calibrate=True).fit(FRAME)
