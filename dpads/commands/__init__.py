@@ -9,8 +9,10 @@ from dpads import __version__
 from dpads.commands import (
     account,
     apps,
+    campaign,
     data,
     demo,
+    deploy,
     federated,
     federated_ads,
     gboard,
@@ -46,6 +48,11 @@ for _command in (
     plan.plan,
     federated.federated,
     gboard.text_commands,
+    campaign.fleet,
+    campaign.serve,
+    deploy.enroll,
+    deploy.aggregate,
+    deploy.device,
 ):
     main.add_command(_command)
 for _command in (

@@ -3,10 +3,10 @@
 import gzip
 import json
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -33,6 +33,7 @@ from dpads.files import require_unused, staged
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_METADATA = ("os_version", "asset")
 RECORD = pa.schema(
     {
         "version": pa.int8(),
@@ -43,7 +44,7 @@ RECORD = pa.schema(
             pa.struct({"app": pa.string(), **dict.fromkeys(CANDIDATE_SIGNALS, pa.float32())})
         ),
         "choice": pa.string(),
-        "metadata": pa.struct({"os_version": pa.string(), "asset": pa.string()}),
+        "metadata": pa.struct(dict.fromkeys(_METADATA, pa.string())),
     }
 )
 
@@ -79,6 +80,73 @@ def read_request_blocks(
         yield block, _requests(block, features, counts, listed), listed.columns["app"]
     if absent:
         log.warning(f"No record has the signals {', '.join(sorted(absent))}; they are unknown.")
+
+
+def requests_of(records: Sequence[Mapping[str, Any]]) -> Requests:
+    """The requests of records that are already in memory."""
+    try:
+        table = pa.RecordBatch.from_pylist(list(records), RECORD)
+    except (pa.ArrowException, OverflowError, TypeError) as error:
+        raise InputError(f"A record is not in the format of app selection: {error}") from None
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    block = Block(columns, len(records), lambda row: f"record {row + 1}")
+    return _requests(block, _fields(block, "features", CONTEXT_SIGNALS), *_candidates(block))
+
+
+def read_whole_records(data: Data) -> list[dict[str, Any]]:
+    """One device's records, checked as for training, as plain values."""
+    records = []
+    wanted = Wanted(("features", "candidates", "choice"), ("version", "user", "time", "metadata"))
+    users: set[str] = set()
+    for block in read_records(data, wanted):
+        if "version" in block.columns:
+            block.convert("version", _require_version)
+        features, (counts, listed) = _fields(block, "features", CONTEXT_SIGNALS), _candidates(block)
+        requests, apps = (
+            _requests(block, features, counts, listed),
+            iter(listed.convert("app", cells.to_tokens).to_pylist()),
+        )
+        texts = {
+            n: block.convert(n, cells.to_tokens).to_pylist()
+            for n in ("choice", "user")
+            if n in block.columns
+        }
+        users |= set(texts.get("user", ())) - {""}
+        times = (
+            block.convert("time", cells.to_times)
+            if "time" in block.columns
+            else np.full(block.rows, np.nan)
+        )
+        described = (
+            _fields(block, "metadata", _METADATA).columns if "metadata" in block.columns else {}
+        )
+        metadata = {
+            name: raw.to_pylist() for name, raw in described.items()
+        }  # As written: 18.0 is not 18.
+        for row in range(block.rows):
+            own = requests.candidates[row, : counts[row]]
+            records.append(
+                {
+                    "version": FORMAT_VERSION,
+                    **_known(["time"], times[row : row + 1]),
+                    "features": _known(CONTEXT_SIGNALS, requests.context[row]),
+                    "candidates": [
+                        {"app": next(apps), **_known(CANDIDATE_SIGNALS, c)} for c in own
+                    ],
+                    "choice": texts["choice"][row] or None,
+                    "metadata": {
+                        name: None if values[row] is None else str(values[row])
+                        for name, values in metadata.items()
+                    },
+                }
+            )
+    if len(users) > 1:
+        raise InputError(f"These records are of {len(users):,} users, and a device is one user's.")
+    return records
+
+
+def _known(names: Sequence[str], values: np.ndarray) -> dict[str, float]:
+    return {name: float(v) for name, v in zip(names, values, strict=True) if not np.isnan(v)}
 
 
 def write_records(path: Path, tables: Iterable[pa.Table]) -> int:

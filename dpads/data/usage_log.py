@@ -78,6 +78,13 @@ class Habits:
         self._last_app, self._last_time = name, time
 
 
+def make_record(user: str | None, time: float, request: dict[str, Any], app: str) -> dict[str, Any]:
+    """The record of a request after which the user launched `app`."""
+    offered = any(candidate["app"] == app for candidate in request["candidates"])
+    choice = app if offered else None
+    return {"version": FORMAT_VERSION, "user": user, "time": time, **request, "choice": choice}
+
+
 def clock(time: Any) -> dict[str, Any]:
     """The hour and the weekday (0 is Monday) of Unix times."""
     return {"hour": time % _DAY / _HOUR, "weekday": (time // _DAY + 3) % 7}
@@ -102,16 +109,8 @@ def _records(launches: pd.DataFrame, most: int) -> Iterator[dict[str, Any]]:
         habits = Habits()
         for time, together in groupby(own, lambda row: row.time):
             apps, request = [row.app for row in together], habits.request(time, most)
-            offered = {candidate["app"] for candidate in request["candidates"]}
             for app in apps:
-                choice = app if app in offered else None
-                yield {
-                    "version": FORMAT_VERSION,
-                    "user": user,
-                    "time": time,
-                    **request,
-                    "choice": choice,
-                }
+                yield make_record(user, time, request, app)
                 habits.observe(time, app)
 
 

@@ -1,10 +1,8 @@
 """TFF's runtime, with workers that cannot outlive this process or hold its output open."""
 
 import logging
-import os
 import re
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,19 +11,12 @@ from typing import Any
 
 from dpads.errors import InputError, require_count
 from dpads.federated.libraries import tff
+from dpads.processes import child
 
 log = logging.getLogger(__name__)
 
 Workers = int | Sequence[str]
 
-# Asks Linux to kill this process when its parent dies, even by SIGKILL, then becomes the worker.
-_LAUNCHER = """
-import ctypes, os, signal, sys
-PR_SET_PDEATHSIG = 1
-failed = ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
-if not failed and os.getppid() == int(sys.argv[1]):
-    os.execv(sys.argv[2], sys.argv[2:])
-"""
 _START_SECONDS = 60
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", 2_000_000_000),
@@ -71,13 +62,8 @@ def worker(port: int, max_concurrent_calls: int = -1) -> Iterator[subprocess.Pop
     log.warning(f"TFF's worker opens port {port} on every interface, without authentication.")
     binary = Path(tff.__file__).parent / "data" / "worker_binary"
     flags = [f"--port={port}", f"--max_concurrent_computation_calls={max_concurrent_calls}"]
-    command = [sys.executable, "-I", "-c", _LAUNCHER, str(os.getpid()), str(binary), *flags]
-    nowhere = subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+    with child([str(binary), *flags]) as process:
+        yield process
 
 
 def _connect(address: str, own: subprocess.Popen | None = None) -> Any:

@@ -1,0 +1,107 @@
+"""The parties of the device workflow: `enroll`, `aggregate` and `device`."""
+
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dpads.commands import options
+from dpads.commands.output import emit
+from dpads.errors import InputError
+
+log = logging.getLogger(__name__)
+
+folder = click.argument("folder", type=options.PATH)
+host = click.option("--host", default="127.0.0.1", show_default=True, help="Where to listen.")
+
+
+def deployment(required: bool = True) -> Callable[[Any], Any]:
+    return click.option(
+        "--deployment", type=options.PATH, required=required, help="deployment.json, or its folder."
+    )
+
+
+@click.command()
+@folder
+@click.option("--devices", type=int, help="Make a whole deployment for this machine.")
+@options.as_json
+def enroll(folder: Path, devices: int | None, as_json: bool) -> None:
+    """Make one party's key in FOLDER and print its public half, or make a whole deployment."""
+    from dpads.deploy import directory
+    from dpads.deploy.identity import Identity
+
+    if devices is None:
+        public = Identity.create(folder / "key").public
+        emit(as_json, {"key": public}, public)
+    else:
+        directory.enroll(folder, devices)
+        emit(as_json, {"devices": devices}, f"Enrolled {devices:,} devices in {folder}.")
+
+
+@click.command()
+@folder
+@deployment()
+@host
+def aggregate(folder: Path, deployment: Path, host: str) -> None:
+    """Run the aggregator whose key and state are in FOLDER, until it is stopped."""
+    from dpads.deploy import web
+    from dpads.deploy.aggregator import MOST_BYTES, Aggregator
+    from dpads.deploy.directory import Directory
+
+    aggregator = Aggregator(folder, Directory.read(deployment))
+    with web.serving(aggregator.app(), host, aggregator.party.port, MOST_BYTES):
+        log.info(f"Listening on {host}:{aggregator.party.port}.")
+        threading.Event().wait()
+
+
+@click.command()
+@folder
+@deployment(required=False)
+@click.option("--add", type=options.PATH, multiple=True, help="Store these app-selection records.")
+@click.option("--learning", type=click.Choice(["on", "off"]), help="The user's switch.")
+@click.option("--erase", is_flag=True, help="Erase all records.")
+@click.option("--poll-seconds", type=click.FloatRange(0.01), default=1.0, show_default=True)
+@click.option(
+    "--patience",
+    type=click.FloatRange(0),
+    default=600,
+    metavar="SECONDS",
+    help="For a silent server.",
+)
+@options.as_json
+def device(
+    folder: Path,
+    deployment: Path | None,
+    add: tuple[Path, ...],
+    learning: str | None,
+    erase: bool,
+    poll_seconds: float,
+    patience: float,
+    as_json: bool,
+) -> None:
+    """Manage the device in FOLDER and, given --deployment, take part until the campaign ends."""
+    from dpads.data.app_records import read_whole_records
+    from dpads.deploy.policy import Policy
+    from dpads.deploy.store import STORE_FILE, DeviceStore
+
+    if not any((folder / name).is_file() for name in ("key", STORE_FILE)):
+        raise InputError(f"{folder} holds no device. Make one with `dpads enroll {folder}`.")
+    store, records = DeviceStore(folder / STORE_FILE), read_whole_records(add) if add else []
+    if learning:
+        store.learning = learning == "on"
+    if erase:
+        log.info(f"Erased {store.erase():,} records.")
+    if (add or deployment) and not store.learning:
+        raise InputError("Learning is off on this device. Pass --learning on.")
+    store.add("apps", records)
+    if deployment:
+        from dpads.deploy.device import Device
+        from dpads.deploy.directory import Directory
+
+        Device(folder, Directory.read(deployment)).run(poll_seconds, patience)
+    summary, policy = store.summary(), Policy.of(folder)
+    spent = policy.spent(summary.pop("rho"))
+    emit(as_json, {**summary, "epsilon": spent if spent < 1e300 else None, "delta": policy.delta})

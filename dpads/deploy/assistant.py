@@ -1,0 +1,45 @@
+"""Inference on a device, which leaves the records that later tasks learn from."""
+
+from typing import Any
+
+import pyarrow as pa
+
+from dpads.data.app_records import RECORD
+from dpads.data.usage_log import Habits, make_record
+from dpads.deploy.store import DeviceStore
+from dpads.runs.app_model import AppModel
+
+_WORKLOAD = "apps"
+
+
+class Assistant:
+    """Its records are those that `dpads convert` makes of the same launches."""
+
+    def __init__(
+        self,
+        store: DeviceStore,
+        model: AppModel,
+        os_version: str | None = None,
+        asset: str | None = None,
+        max_candidates: int = 8,
+    ) -> None:
+        self._store, self._model, self._most = store, model, max_candidates
+        self._metadata = {"os_version": os_version, "asset": asset}
+
+    def suggest(self, time: float) -> dict[str, Any]:
+        """The action, its apps and the uncertainties, as in `AppModel.predict`."""
+        request = pa.Table.from_pylist([self._request(time)], RECORD)
+        return dict(self._model.predict(request).iloc[0])
+
+    def record(self, time: float, app: str) -> None:
+        """The user wanted `app` at this time."""
+        record = make_record(None, time, self._request(time), app)
+        self._store.add(_WORKLOAD, [{**record, "metadata": self._metadata, "launched": app}])
+
+    def _request(self, time: float) -> dict[str, Any]:
+        """From the store alone, so that erasing it leaves no habit behind."""
+        habits = Habits()
+        for record in self._store.select(_WORKLOAD):
+            if "launched" in record and record["time"] < time:
+                habits.observe(record["time"], record["launched"])
+        return habits.request(time, self._most)

@@ -1,0 +1,223 @@
+"""A campaign: count the devices that have records, train, then compare with the baseline."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dpads.deploy import plugin, statistics
+from dpads.deploy.statistics import Histogram
+from dpads.deploy.store import Criteria
+from dpads.deploy.task import Task
+from dpads.deploy.workloads import WORKLOADS
+from dpads.errors import require_between, require_count, require_positive
+from dpads.federated import LocalSGD, LocalWork, RoundPlan, server_optimizer
+from dpads.privacy.budget import choose_delta
+from dpads.privacy.participation import Timer
+from dpads.runs.checkpoint import Checkpoint
+
+_SHARES = {"count": 0.1, "train": 0.6, "compare": 0.3}  # Of epsilon. Delta is split evenly.
+
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See `dpads serve --help`. An `epsilon` of infinity adds no noise, which is for tests."""
+
+    epsilon: float = 8.0
+    delta: float | None = None
+    rounds: int = 10
+    clients_per_round: int | None = None
+    min_cohort: int | None = None
+    min_separation: int | None = None
+    clip_norm: float = 0.1
+    client_learning_rate: float = 0.1
+    work: LocalWork = field(default_factory=lambda: LocalWork(1, 32, 32))
+    server_optimizer: str = "sgd"
+    server_learning_rate: float = 2.0
+    server_momentum: float = 0.5
+    criteria: Criteria = field(default_factory=Criteria)
+    histograms: tuple[Histogram, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_between("epsilon", self.epsilon, 1e-3, math.inf)
+        require_positive("clip_norm", self.clip_norm)
+        LocalSGD(self.client_learning_rate)
+
+
+@dataclass(frozen=True)
+class Campaign:
+    """The state is a `Checkpoint`: the weights, the optimizer, and a result for each round."""
+
+    settings: Settings
+    devices: int
+    workload: str
+    model: Mapping[str, Any]
+    baseline: np.ndarray
+
+    @cached_property
+    def plans(self) -> dict[str, RoundPlan]:
+        given, queries = self.settings, len(self._histograms)
+        shapes = {
+            "count": (queries, self.devices, 0),
+            "train": (given.rounds, self.cohort, given.min_separation),
+            "compare": (1, self.devices, 0),
+        }
+        delta, plans = choose_delta(given.delta, self.devices) / len(shapes), {}
+        for kind, (rounds, cohort, separation) in shapes.items():
+            noise: dict[str, Any] = {"mechanism": "none"}
+            if given.epsilon < math.inf:
+                noise = {
+                    "mechanism": "gaussian",
+                    "epsilon": given.epsilon * _SHARES[kind],
+                    "delta": delta,
+                }
+            plans[kind] = RoundPlan.create(
+                self.devices, rounds, cohort, sampling="timer", min_separation=separation, **noise
+            )
+        require_count("min_cohort", self.min_cohort)
+        require_between("min_cohort", self.min_cohort, 1, self.cohort)
+        return plans
+
+    @property
+    def cohort(self) -> int:
+        return (
+            self.devices
+            if self.settings.clients_per_round is None
+            else self.settings.clients_per_round
+        )
+
+    @property
+    def min_cohort(self) -> int:
+        given = self.settings.min_cohort
+        return -(-self.cohort // 2) if given is None else given
+
+    @cached_property
+    def schedule(self) -> list[tuple[str, int]]:
+        return [(kind, n) for kind, plan in self.plans.items() for n in range(plan.rounds)]
+
+    def begin(self, name: bytes, identity: Mapping[str, str]) -> Checkpoint:
+        optimizer = map(np.asarray, tf.nest.flatten(self._first_optimizer))
+        return Checkpoint(identity, name, [self.baseline, *optimizer], [])
+
+    def task(self, state: Checkpoint) -> tuple[Task, bytes] | None:
+        """The next round's task and weights; None when it is over, or was found not feasible."""
+        history = state.history
+        if len(history) == len(self.schedule) or (
+            history and not self.feasibility(history)["feasible"]
+        ):
+            return None
+        (kind, number), given = self.schedule[len(history)], self.settings
+        settings: dict[str, Any] = {"model": dict(self.model)}
+        if kind == "count":
+            settings, weights = asdict(self._histograms[number]), b""
+            size = len(self._histograms[number].names)
+        elif kind == "train":
+            size, weights = self._trained + 2, state.arrays[0].tobytes()
+            settings |= {"learning_rate": given.client_learning_rate, "clip_norm": given.clip_norm}
+            settings["work"] = asdict(given.work)
+        else:
+            size = 2 * len(WORKLOADS[self.workload].outcome_names) + 1
+            weights = self.baseline.tobytes() + state.arrays[0].tobytes()
+        timer = self.plans[kind].participation
+        assert isinstance(timer, Timer)
+        task = Task(
+            state.secret.hex(),
+            kind,
+            self.workload,
+            number,
+            size,
+            self.plans[kind].noise_multiplier,
+            self.min_cohort,
+            timer.min_separation,
+            timer.max_participation,
+            replace(given.criteria, part="test" if kind == "compare" else "train"),
+            settings,
+            hashlib.sha256(weights).hexdigest(),
+        )
+        return task, weights
+
+    def after(
+        self, state: Checkpoint, task: Task, reports: int, total: np.ndarray | None
+    ) -> Checkpoint:
+        """Takes in a round's noisy sum. A round without one changes nothing, and is still spent."""
+        result: Result = {"kind": task.kind, "round": task.round, "reports": reports}
+        result["sum"] = None if total is None else total[-2 * (task.kind == "train") :].tolist()
+        arrays = state.arrays
+        if task.kind == "train" and total is not None:
+            mean = total[:-2] * self.settings.clip_norm / plugin.UPDATE_WEIGHT / self.cohort
+            optimizer, weights = self._optimizer.next(
+                tf.nest.pack_sequence_as(self._first_optimizer, list(map(tf.constant, arrays[1:]))),
+                tf.constant(arrays[0][: self._trained]),
+                tf.constant(mean, tf.float32),
+            )
+            whole = np.append(weights, arrays[0][self._trained :])
+            arrays = [whole, *map(np.asarray, tf.nest.flatten(optimizer))]
+        return replace(state, arrays=arrays, history=[*state.history, result])
+
+    def feasibility(self, history: Sequence[Result]) -> Result:
+        if (first := history[0])["sum"] is None:
+            return {"feasible": False, "of": first["reports"], "needed_a_round": self.min_cohort}
+        sizes = (first["reports"], self.cohort, self.settings.rounds, self.min_cohort)
+        return statistics.feasibility(first["sum"][0], self._noise("count"), *sizes)
+
+    def figures(self, history: Sequence[Result]) -> Result:
+        """All of them come from noisy sums, so they are as private as the model."""
+        sums = {
+            kind: {
+                r["round"]: np.array(r["sum"]) for r in history if r["kind"] == kind and r["sum"]
+            }
+            for kind in self.plans
+        }
+        histograms = {
+            self._histograms[number].of: self._histograms[number].read(total, self._noise("count"))
+            for number, total in sums["count"].items()
+        }
+        names, comparison = WORKLOADS[self.workload].outcome_names, None
+        if sums["compare"]:
+            comparison = statistics.read_comparison(
+                sums["compare"][0], self._noise("compare"), names
+            )
+        marks, losses = sum(sums["train"].values(), np.zeros(2))
+        metrics = {
+            name: comparison[name]["new"]["estimate"] if comparison else None for name in names
+        }
+        metrics["training_loss"] = float(plugin.MOST_LOSS * losses / marks) if marks > 0 else None
+        return {
+            "feasibility": self.feasibility(history),
+            "histograms": histograms,
+            "rounds_trained": len(sums["train"]),
+            "comparison": comparison,
+            "metrics": metrics,
+        }
+
+    def _noise(self, kind: str) -> float:
+        """Of a sum, to which both aggregators add theirs."""
+        return math.sqrt(2) * self.plans[kind].noise_multiplier
+
+    @property
+    def _histograms(self) -> tuple[Histogram, ...]:
+        return (Histogram(), *self.settings.histograms)
+
+    @cached_property
+    def _trained(self) -> int:
+        weights = WORKLOADS[self.workload].task(self.model).model.trainable_weights
+        return sum(weight.shape.num_elements() for weight in weights)
+
+    @cached_property
+    def _optimizer(self) -> Any:
+        given = self.settings
+        return server_optimizer(
+            given.server_optimizer, given.server_learning_rate, given.server_momentum
+        )
+
+    @cached_property
+    def _first_optimizer(self) -> Any:
+        state = self._optimizer.initialize(tf.TensorSpec([self._trained]))
+        return tf.nest.map_structure(tf.convert_to_tensor, state)

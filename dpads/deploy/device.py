@@ -1,0 +1,92 @@
+"""A device's side: fetch a task, check it, take a place, report."""
+
+import hashlib
+import logging
+import time
+from pathlib import Path
+
+from dpads.deploy import plugin, shares, web
+from dpads.deploy.directory import Directory
+from dpads.deploy.identity import Identity, verified
+from dpads.deploy.policy import DeclinedError, Policy
+from dpads.deploy.store import STORE_FILE, DeviceStore
+from dpads.deploy.task import Task
+from dpads.errors import InputError
+from dpads.files import locked
+
+log = logging.getLogger(__name__)
+
+
+class Device:
+    """Its folder has its `key`, its store and, if the defaults do not suit, a `policy.toml`."""
+
+    def __init__(self, folder: Path, directory: Directory, policy: Policy | None = None) -> None:
+        self.me, self.store = Identity.load(folder / "key"), DeviceStore(folder / STORE_FILE)
+        self._folder, self._directory = folder, directory
+        self.policy = policy or Policy.of(folder)
+        self._url = f"{directory.server.url}/v1/devices/{self.me.public}"
+
+    def step(self) -> bool:
+        """Reports in the open round, if it has not yet. Returns whether it sent anything."""
+        with locked(self._folder / "lock", f"Another process is the device in {self._folder}."):
+            if not self.store.learning:
+                raise DeclinedError("Learning is off on this device.")
+            task, weights = self.fetch()
+            if not (outbox := self.report(task, weights)):
+                return False
+            for side, share in enumerate(outbox):
+                self.upload(task, side, share)
+            self.store.mark_sent(task.series, task.round)
+            return True
+
+    def run(self, poll_seconds: float, patience: float) -> None:
+        """Until the campaign ends, or the server has been silent for `patience` seconds."""
+        heard, said = time.monotonic(), ""
+        while self.store.learning:
+            try:
+                self.step()
+                heard = time.monotonic()
+            except web.UnreachableError:
+                if time.monotonic() - heard > patience:
+                    raise
+            except (web.RefusedError, DeclinedError) as error:
+                if (status := getattr(error, "status", 409)) == 410:
+                    return
+                if status != 409:
+                    raise
+                if str(error) != said:
+                    log.info(error)
+                heard, said = time.monotonic(), str(error)
+            time.sleep(poll_seconds)
+
+    def fetch(self) -> tuple[Task, bytes]:
+        text, _, weights = verified(self._directory.server.key, "task", self._ask("")).partition(
+            b"\n"
+        )
+        if (task := Task.parse(text)).weights != hashlib.sha256(weights).hexdigest():
+            raise InputError("The weights are not the task's.")
+        return task, weights
+
+    def report(self, task: Task, weights: bytes) -> list[bytes]:
+        """The two shares. A round gets one report: asking again gives the same until it is sent."""
+        turn = next((t for t in self.store.turns(task.series) if t.round == task.round), None)
+        if turn:
+            outbox = turn.outbox if turn.task == task.digest else None
+        else:
+            self.policy.require_allowed(task, self.store)
+            compute = plugin.prepare(task, weights, self.policy)
+            if self._ask(task.digest):  # The answer is another task.
+                raise web.RefusedError(409, "The round is over.")
+            values = compute(self.store.select(task.workload, task.criteria))
+            keys = [party.key for party in self._directory.aggregators]
+            outbox = b"".join(shares.split(task, values, self.me, keys))
+            self.store.take_turn(task.series, task.round, task.rho, task.digest, outbox)
+        return [outbox[: len(outbox) // 2], outbox[len(outbox) // 2 :]] if outbox else []
+
+    def upload(self, task: Task, side: int, share: bytes) -> None:
+        web.call(f"{self._url}/shares/{task.digest}/{side}", share, 1024)
+
+    def _ask(self, digest: str) -> bytes:
+        """For the task or, by naming it, for a place in its round."""
+        message = self.me.sign("task", f"{int(time.time())} {digest}".encode())
+        return web.call(f"{self._url}/task", message, 8 * self.policy.max_values + 65_536)

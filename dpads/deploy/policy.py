@@ -1,0 +1,76 @@
+"""A device's own limits. No task can change them."""
+
+import math
+import time
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from dpads.deploy.store import DeviceStore
+from dpads.deploy.task import KINDS, Task
+from dpads.errors import InputError, require_between, require_choice, require_count
+from dpads.files import read_toml
+from dpads.privacy.budget import require_delta
+from dpads.privacy.zcdp import gaussian_epsilon
+
+
+class DeclinedError(InputError):
+    """The device will not take a task. The reason never depends on its records."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What a device asks of every task.
+
+    Attributes:
+        epsilon: for all reports that the device ever makes, by its own count.
+        min_seconds: between two reports.
+        max_values: in a model or a report.
+        max_steps: of local training in one round.
+    """
+
+    epsilon: float = 16.0
+    delta: float = 1e-6
+    min_cohort: int = 20
+    min_seconds: float = 0.0
+    max_values: int = 1_000_000
+    max_steps: int = 1000
+    kinds: tuple[str, ...] = KINDS
+
+    def __post_init__(self) -> None:
+        require_between("epsilon", self.epsilon, 0, math.inf)
+        require_between("min_seconds", self.min_seconds, 0, math.inf)
+        require_delta(self.delta)
+        for name in ("min_cohort", "max_values", "max_steps"):
+            require_count(name, getattr(self, name))
+        for kind in self.kinds if isinstance(self.kinds, list | tuple) else [None]:
+            require_choice("A kind of task", kind, KINDS)
+
+    @classmethod
+    def of(cls, folder: Path) -> "Policy":
+        """From the `policy.toml` in a device's folder, if there is one."""
+        given = read_toml(path) if (path := folder / "policy.toml").exists() else {}
+        for name in given:
+            require_choice(f"A setting in {path}", name, [field.name for field in fields(cls)])
+        return cls(**given)
+
+    def spent(self, rho: float) -> float:
+        return gaussian_epsilon(rho, self.delta) if 0 < rho < 1e9 else math.inf if rho else 0.0
+
+    def require_allowed(self, task: Task, store: DeviceStore) -> None:
+        rounds = [turn.round for turn in store.turns(task.series)]
+        latest = max((turn.time for turn in store.turns()), default=-math.inf)
+        spent = self.spent(store.summary()["rho"] + task.rho)
+        objections = {
+            f"tasks of the kind {task.kind} are not allowed": task.kind not in self.kinds,
+            f"its minimum cohort is below {self.min_cohort}": task.min_cohort < self.min_cohort,
+            f"its report has over {self.max_values:,} values": task.size > self.max_values,
+            f"it would take this device past epsilon {self.epsilon:g}": spent > self.epsilon,
+            "this device has taken part as often as it may": len(rounds) >= task.max_participation,
+            "this device's timer has not run out": (
+                any(task.round - earlier <= task.min_separation for earlier in rounds)
+                or 0 <= time.time() - latest < self.min_seconds
+            ),
+        }
+        for objection, holds in objections.items():
+            if holds:
+                raise DeclinedError(f"The task was declined: {objection}.")

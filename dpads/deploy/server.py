@@ -1,0 +1,162 @@
+"""The server: it publishes each round's task, passes shares on, and steps the campaign.
+
+It keeps nothing of a round under way. After a restart it asks the aggregators where that stands.
+"""
+
+import json
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dpads.deploy import shares, web
+from dpads.deploy.campaign import Campaign
+from dpads.deploy.directory import Directory
+from dpads.deploy.identity import Identity, verified
+from dpads.deploy.task import Task
+from dpads.errors import InputError
+from dpads.runs.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.02
+_RETRY_SECONDS = 0.5
+
+
+@dataclass
+class _Round:
+    task: Task
+    offer: bytes
+    places: int
+    deadline: float
+    assigned: set[str] = field(default_factory=set)
+    received: tuple[set[str], ...] = ()
+
+    def admit(self, device: str) -> None:
+        """Places go by who asks first, which is before a device has read any record."""
+        if device not in self.assigned and len(self.assigned) >= self.places:
+            raise web.RefusedError(409, "The round is full.")
+        self.assigned.add(device)
+
+    @property
+    def is_due(self) -> bool:
+        return (
+            len(self.received[0] & self.received[1]) >= self.places
+            or time.monotonic() > self.deadline
+        )
+
+
+class Server:
+    def __init__(
+        self,
+        me: Identity,
+        directory: Directory,
+        campaign: Campaign,
+        state: Checkpoint,
+        save: Callable[[Checkpoint], None],
+        round_seconds: float,
+    ) -> None:
+        if me.public != directory.server.key:
+            raise InputError("This key is not the deployment's server's.")
+        self._me, self._directory, self._campaign = me, directory, campaign
+        self.state, self._save, self._seconds = state, save, round_seconds
+        self._lock, self._finished = threading.Lock(), False
+        self._round: _Round | None = None
+
+    def app(self) -> Any:
+        app = web.new_app()
+        app.post("/v1/devices/<device>/task")(self._offer)
+        app.post("/v1/devices/<device>/shares/<digest>/<any('0', '1'):side>")(self._pass_on)
+        return app
+
+    def run(self) -> None:
+        """Takes the campaign to its end, waiting for an aggregator that is down."""
+        waiting = False
+        while not self._finished:
+            try:
+                self.tick()
+                waiting = False
+            except web.UnreachableError as error:
+                if not waiting:
+                    log.warning(f"Waiting for an aggregator. {error}")
+                waiting = True
+            time.sleep(_RETRY_SECONDS if waiting else _TICK_SECONDS)
+
+    def tick(self, force: bool = False) -> None:
+        """Closes the round if it is due, and opens the next."""
+        if self._round and (force or self._round.is_due):
+            task, self._round = self._round.task, None
+            self._close(task)
+        while not (self._round or self._finished):
+            if (upcoming := self._campaign.task(self.state)) is None:
+                self._finished = True
+            else:
+                self._open(*upcoming)
+
+    def _open(self, task: Task, weights: bytes) -> None:
+        states = [json.loads(self._ask(side, task, "open", task.text)) for side in (0, 1)]
+        if any(state["sealed"] for state in states):
+            return self._close(task)
+        received = tuple(set(state["reports"]) for state in states)
+        offer = self._me.sign("task", task.text + b"\n" + weights)
+        places, deadline = (
+            self._campaign.plans[task.kind].clients_per_round,
+            time.monotonic() + self._seconds,
+        )
+        self._round = _Round(task, offer, places, deadline, set.union(*received), received)
+        return None
+
+    def _close(self, task: Task) -> None:
+        seals, answers = [self._ask(side, task, "seal") for side in (0, 1)], []
+        for side, party in enumerate(self._directory.aggregators):
+            signed = self._ask(side, task, "answer", seals[1 - side])
+            answers.append(verified(party.key, f"answer {task.digest}", signed))
+        reports, total = int.from_bytes(answers[0][:4]), None
+        if answers[0][:4] == answers[1][:4] and {len(a) for a in answers} == {4 + 8 * task.size}:
+            total = shares.combine(task, [answer[4:] for answer in answers], reports)
+        outcome = "" if total is not None else ", which gave no usable sum"
+        log.info(f"{task.kind} {task.round + 1}: {reports} reports{outcome}.")
+        state = self._campaign.after(self.state, task, reports, total)
+        self._save(state)
+        self.state = state
+
+    def _offer(self, device: str) -> bytes:
+        """A device signs the time and, to take a place in the round, the task's digest."""
+        self._require_enrolled(device)
+        asked, _, digest = verified(device, "task", web.body()).partition(b" ")
+        if not (asked.isdigit() and len(asked) < 12 and abs(int(asked) - time.time()) < 600):
+            raise web.RefusedError(403, "The request is old, or the device's clock is wrong.")
+        current = self._current()
+        if digest != current.task.digest.encode():
+            return current.offer
+        with self._lock:
+            current.admit(device)
+        return b""
+
+    def _pass_on(self, device: str, digest: str, side: str) -> bytes:
+        self._require_enrolled(device)
+        if (current := self._current()).task.digest != digest:
+            raise web.RefusedError(409, "The round is over.")
+        shares.check(current.task, device, self._directory.aggregators[int(side)].key, web.body())
+        with self._lock:
+            current.admit(device)
+        self._ask(int(side), current.task, f"shares/{device}", web.body())
+        current.received[int(side)].add(device)
+        return b""
+
+    def _current(self) -> _Round:
+        if self._finished:
+            raise web.RefusedError(410, "The campaign has ended.")
+        if (current := self._round) is None:
+            raise web.UnreachableError("No round is open just now.")
+        return current
+
+    def _require_enrolled(self, device: str) -> None:
+        if device not in self._directory.devices:
+            raise web.RefusedError(403, "The device is not enrolled.")
+
+    def _ask(self, side: int, task: Task, action: str, message: bytes = b"") -> bytes:
+        party, path = self._directory.aggregators[side], f"{task.digest}/{action}"
+        return web.call(f"{party.url}/v1/{path}", self._me.sign(f"{path} {party.key}", message))

@@ -1,0 +1,77 @@
+"""A campaign for the app selector, from an earlier release to a run folder."""
+
+import secrets
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from dpads.deploy import plugin, shares, web
+from dpads.deploy.campaign import Campaign, Settings
+from dpads.deploy.directory import Directory
+from dpads.deploy.identity import Identity
+from dpads.deploy.server import Server
+from dpads.deploy.statement import campaign_statement
+from dpads.errors import InputError
+from dpads.files import write_json
+from dpads.runs.app_model import TASK, AppModel
+from dpads.runs.checkpoint import open_run
+from dpads.runs.provenance import Parent
+
+_FAREWELL_SECONDS = 2.0  # In which devices that ask learn that the campaign has ended.
+
+
+def serve(
+    me: Identity,
+    directory: Directory,
+    parent: Parent,
+    settings: Settings,
+    *,
+    fine_tune: str,
+    out: Path,
+    resume: bool,
+    host: str,
+    round_seconds: float,
+) -> dict[str, Any]:
+    """Returns the figures and the statement. Where training is not feasible, none is done."""
+    if parent.release.task != TASK:
+        raise InputError(f"This needs an app selector, and {parent.release.path} is none.")
+    model = AppModel.from_release(parent.release).model
+    if fine_tune == "top":
+        model.train_only_the_top()
+    described = {"units": model.units, "heads": model.heads, "fine_tune": fine_tune}
+    campaign = Campaign(
+        settings, len(directory.devices), TASK, described, plugin.flat_weights(model)
+    )
+    parent.carry(campaign_statement(campaign.plans))  # Refuses now what it would refuse at the end.
+    identity = {
+        "settings": repr((settings, described)),
+        "first weights": repr((parent.release.id, parent.relation)),
+        "devices or aggregators": repr(
+            (len(directory.devices), [a.key for a in directory.aggregators])
+        ),
+    }
+    with open_run(out, resume, finished_too=True) as run:
+        saved = run.load(identity)
+        state = saved or campaign.begin(secrets.token_bytes(16), identity)
+        server = Server(me, directory, campaign, state, run.save, round_seconds)
+        most_bytes = shares.share_bytes(max(campaign.baseline.size + 2, 1001))
+        with web.serving(server.app(), host, directory.server.port, most_bytes):
+            run.save(state)
+            server.run()
+            time.sleep(_FAREWELL_SECONDS)
+        history, figures = server.state.history, campaign.figures(server.state.history)
+        begun = {
+            kind: campaign.plans[kind] for kind in dict.fromkeys(row["kind"] for row in history)
+        }
+        privacy = parent.carry(campaign_statement(begun))
+        if not run.is_finished:
+            plugin.assign(model, server.state.arrays[0])
+            write_json(out / "private" / "figures.json", figures)
+            public = {
+                **asdict(settings),
+                "epsilon": privacy.epsilon and settings.epsilon,
+                **described,
+            }
+            AppModel(model, privacy, public).write_release(out)
+    return {**figures, "privacy": privacy}

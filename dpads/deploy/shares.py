@@ -1,0 +1,81 @@
+"""A report as two additive shares modulo 2⁶⁴, each signed, and encrypted to one aggregator."""
+
+import secrets
+from collections.abc import Sequence
+
+import numpy as np
+
+from dpads.deploy.identity import ENCRYPTION_BYTES, SIGNATURE_BYTES, Identity, encrypt, verified
+from dpads.deploy.task import Task
+from dpads.errors import InputError
+from dpads.privacy.randomness import Key
+
+_WORD = np.dtype("<u8")
+_NAME_BYTES = 16  # Two shares belong together if they bear one name.
+_TAIL = 12  # In deviations; more than the noise can reach.
+
+
+def scale_of(task: Task) -> float:
+    """The integer that stands for 1. It keeps the noise within what a float32 holds exactly."""
+    return 2.0**20 / max(task.noise_multiplier, 1)
+
+
+def share_bytes(size: int) -> int:
+    return SIGNATURE_BYTES + _NAME_BYTES + ENCRYPTION_BYTES + _WORD.itemsize * size
+
+
+def quantize(task: Task, report: np.ndarray) -> np.ndarray:
+    """Clips to norm 1 and rounds towards zero, which cannot lengthen it. Not finite is zero."""
+    report = np.asarray(report, np.float64).reshape(task.size)
+    if not np.isfinite(norm := float(np.linalg.norm(report))):
+        return np.zeros(task.size, _WORD)
+    return np.trunc(report * (scale_of(task) / max(norm, 1))).astype(np.int64).view(_WORD)
+
+
+def split(
+    task: Task, report: np.ndarray, device: Identity, aggregators: Sequence[str]
+) -> list[bytes]:
+    mask = np.frombuffer(secrets.token_bytes(_WORD.itemsize * task.size), _WORD)
+    name, shares = secrets.token_bytes(_NAME_BYTES), []
+    for key, words in zip(aggregators, (mask, quantize(task, report) - mask), strict=True):
+        sealed = encrypt(key, _context(task, device.public, name), words.tobytes())
+        shares.append(device.sign(_purpose(task, key), name + sealed))
+    return shares
+
+
+def check(task: Task, device: str, aggregator: str, share: bytes) -> bytes:
+    """All that can be checked without decrypting. Returns the report's name and the ciphertext."""
+    if len(share) != share_bytes(task.size):
+        raise InputError(f"A share of this task has {share_bytes(task.size)} bytes.")
+    return verified(device, _purpose(task, aggregator), share)
+
+
+def open_share(task: Task, device: str, aggregator: Identity, share: bytes) -> tuple[str, bytes]:
+    message = check(task, device, aggregator.public, share)
+    name, sealed = message[:_NAME_BYTES], message[_NAME_BYTES:]
+    return name.hex(), aggregator.decrypt(_context(task, device, name), sealed)
+
+
+def noisy_total(task: Task, shares: Sequence[bytes], key: Key) -> bytes:
+    """One aggregator's answer. The true sum is whole, so rounding the noise only post-processes."""
+    noise = key.normal(task.size, task.noise_multiplier * scale_of(task))
+    total = np.round(noise).astype(np.int64).view(_WORD)
+    for share in shares:
+        total += np.frombuffer(share, _WORD)
+    return total.tobytes()
+
+
+def combine(task: Task, answers: Sequence[bytes], reports: int) -> np.ndarray | None:
+    """The noisy sum, or None if it is longer than honest reports and the noise could make it."""
+    first, second = (np.frombuffer(answer, _WORD) for answer in answers)
+    total = (first + second).view(np.int64) / scale_of(task)
+    noise = np.sqrt(2) * task.noise_multiplier * (np.sqrt(task.size) + _TAIL)
+    return total if np.linalg.norm(total) <= (reports + noise) * 1.001 else None
+
+
+def _purpose(task: Task, aggregator: str) -> str:
+    return f"share {task.digest} {aggregator}"
+
+
+def _context(task: Task, device: str, name: bytes) -> bytes:
+    return f"{task.digest} {device}".encode() + name

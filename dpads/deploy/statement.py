@@ -1,0 +1,51 @@
+"""The words of a campaign's privacy statement."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from dpads.privacy.budget import Adjacency
+from dpads.privacy.ledger import Ledger
+from dpads.privacy.round_plan import RoundPlan
+from dpads.privacy.statement import EVALUATION, SECRET_DRAWS, Statement
+
+
+def campaign_statement(plans: Mapping[str, RoundPlan]) -> Statement:
+    """For the stages that were begun, each at its whole cost."""
+    if any(plan.strategy is None for plan in plans.values()):
+        return Statement.not_private()
+    statement = Statement.of(
+        Ledger(Adjacency.ZERO_OUT, tuple(plan.event for plan in plans.values())),
+        unit="device",
+        scope={
+            "setting": "two aggregators, each of which adds the full noise to its share of a sum.",
+            "neighbours": "zero-out: one device's reports are replaced by zeros in every round.",
+            "output": "all that the server sees of the reports: the histograms, the model of every "
+            "round, the training loss and the comparison.",
+            "accounting": "zCDP by the most reports that a device's own timer allows. The server "
+            "knows who took part, so no amplification by sampling is claimed. The stages' "
+            "epsilons and deltas are added.",
+        },
+        assumptions=[
+            "At least one aggregator follows the protocol and keeps its key, its shares and its "
+            "noise secret. The other's noise is not counted.",
+            "Each device runs this code, has the aggregators' true keys, and keeps its store.",
+            "The settings and the first weights do not depend on the devices' data, except as "
+            "listed here.",
+        ],
+        not_covered=[
+            "That a device exists, when it took part, and how long it took to answer.",
+            "A person with several devices, and data about one person on another's device.",
+            "The records on a device, from whoever can read its storage.",
+        ],
+        seeded=False,
+    )
+    phases = zip(plans.items(), statement.phases, strict=True)
+    return replace(
+        statement,
+        phases=tuple(
+            {**p, "stage": kind, "clients_per_round": plan.clients_per_round}
+            for (kind, plan), p in phases
+        ),
+        assumptions=tuple(line for line in statement.assumptions if line != SECRET_DRAWS),
+        not_covered=tuple(line for line in statement.not_covered if line != EVALUATION),
+    )
