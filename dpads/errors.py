@@ -2,13 +2,33 @@
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 
 class InputError(ValueError):
     """Bad data or settings. The message names the cause and, where there is one, the remedy."""
 
     ag_pass_through = True  # Keeps TensorFlow's autograph from wrapping it in an error of its own.
+
+
+class DivergedError(InputError):
+    """`privacy` is the statement of what the run spent; see `costing`."""
+
+    privacy: Any = None
+
+    def __init__(self, sign: str) -> None:
+        super().__init__(f"Training diverged: {sign}. Lower the learning rate.")
+
+
+@contextmanager
+def costing(privacy: Any) -> Iterator[None]:
+    try:
+        yield
+    except DivergedError as error:
+        error.privacy = privacy
+        raise
 
 
 def require_positive(name: str, value: float) -> None:

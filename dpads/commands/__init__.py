@@ -9,6 +9,7 @@ from dpads import __version__
 from dpads.commands import (
     account,
     apps,
+    audit,
     campaign,
     data,
     demo,
@@ -46,6 +47,8 @@ for _command in (
     release.export,
     account.account,
     plan.plan,
+    audit.audit,
+    audit.verify,
     federated.federated,
     gboard.text_commands,
     campaign.fleet,

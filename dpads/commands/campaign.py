@@ -99,7 +99,8 @@ def fleet(devices: int, out: Path, as_json: bool, **given: Any) -> None:
             local.make_baseline(baseline := Path(name, "baseline"))
             given |= {"init_from": baseline, "init_data": "public"}
         # These users agree to this one campaign, whatever its size and its budget.
-        members = local.devices_of(folder, policy=Policy(float("inf"), min_cohort=1))
+        policy = Policy(float("inf"), min_cohort=1, answer_seconds=0, max_steps=1 << 30)
+        members = local.devices_of(folder, policy=policy)
         local.fill_stores(members)
         log.info(
             f"Starting a server, two aggregators and {devices} devices with synthetic records."
@@ -149,6 +150,8 @@ def _report(as_json: bool, out: Path, result: dict[str, Any]) -> None:
     for field, bins in result["histograms"].items():
         lines |= {f"{field}: {name}": shown(count, ".0f") for name, count in bins.items()}
     lines["rounds trained"] = result["rounds_trained"]
+    if result["training_loss"]:
+        lines["mean training loss"] = shown(result["training_loss"], ".2f")
     compared = {
         f"{name.replace('cder', 'CDER')}, {which}": shown(
             figure, "+.1%" if which == "change" else ".1%"

@@ -11,7 +11,7 @@ import click
 from dpads.commands import options
 from dpads.commands.federated_options import Defaults
 from dpads.commands.output import emit, saved, table
-from dpads.errors import InputError
+from dpads.errors import InputError, costing
 
 if TYPE_CHECKING:
     from dpads.federated import Population, Rounds, Task
@@ -124,7 +124,10 @@ class Job:
         if self.central is not None:
             examples, settings = rounds.population.examples, {"central_epochs": self.central}
             fed.train_centrally(rounds.task, examples, self.central, 256, seed=given["seed"])
-        with fed.open_run(self.out, given["resume"], {**(identity or {}), **first_weights}) as run:
+        with (
+            costing(privacy),
+            fed.open_run(self.out, given["resume"], {**(identity or {}), **first_weights}) as run,
+        ):
             if self.central is None:
                 history = fed.simulate(
                     rounds,

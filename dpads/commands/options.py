@@ -93,7 +93,8 @@ def init_from(default: str) -> Callable[[Any], Any]:
         click.option(
             "--init-data",
             type=click.Choice(["same", "disjoint", "public"]),
-            help=f"That run's data; with same, its cost is added. [default: {default}]",
+            help=f"That run's data: same adds its cost; disjoint must hold for its ancestors' too. "
+            f"[default: {default}]",
         ),
     )
 

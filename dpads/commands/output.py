@@ -39,5 +39,5 @@ def _show(name: str, value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.5g}"
     if isinstance(value, list):
-        return ", ".join(map(str, value))
+        return ", ".join(_show("", item) for item in value)
     return f"{value:,}" if type(value) is int else str(value)

@@ -3,6 +3,8 @@
 import contextlib
 import hashlib
 import io
+import logging
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,10 +15,12 @@ from dpads.commands import options, train_options
 from dpads.commands.federated import federated
 from dpads.commands.output import emit
 from dpads.commands.train import train
-from dpads.errors import InputError
+from dpads.errors import DivergedError, InputError
 
 if TYPE_CHECKING:
     from dpads.sweeps.record import Point, Result, Sweep
+
+log = logging.getLogger(__name__)
 
 _ADS_LISTS = (
     "method", "epsilon", "delta", "split", "freeze", "calibrate", "model", "embedding_dim",
@@ -47,7 +51,11 @@ class Several(click.ParamType):
 
 def _lists(kinds: Iterable[tuple[str, Any]]) -> Callable[[Any], Any]:
     def option(name: str, kind: Any) -> Callable[[Any], Any]:
-        bare: dict[str, Any] = {"is_flag": False, "flag_value": "yes"} if kind is click.BOOL else {}
+        bare: dict[str, Any] = (
+            {"is_flag": False, "flag_value": "yes"}
+            if isinstance(kind, click.types.BoolParamType)
+            else {}
+        )
         return click.option(f"--{name.replace('_', '-')}", type=Several(kind), **bare)
 
     return options.stack(*(option(name, kind) for name, kind in kinds))
@@ -138,13 +146,22 @@ def federated_sweep(
         folder = (
             out / "runs" / f"{hashlib.sha256(name_of(point).encode()).hexdigest()[:8]}-{repeat}"
         )
-        if not (folder / "release").exists():
-            more = flags({"resume": folder.exists(), **({} if seed is None else {"seed": seed})})
-            with context(point, folder, *more) as own, contextlib.redirect_stdout(io.StringIO()):
-                own.command.invoke(own)
-        privacy = Release.open(folder).privacy
-        if not (metrics := read_json(folder / "private" / "figures.json")["metrics"]):
-            raise InputError("A sweep needs evaluation data or a holdout.")
+        try:
+            if not (folder / "release").exists():
+                more = flags(
+                    {"resume": folder.exists(), **({} if seed is None else {"seed": seed})}
+                )
+                with (
+                    context(point, folder, *more) as own,
+                    contextlib.redirect_stdout(io.StringIO()),
+                ):
+                    own.command.invoke(own)
+            privacy = Release.open(folder).privacy
+            if not (metrics := read_json(folder / "private" / "figures.json")["metrics"]):
+                raise InputError("A sweep needs evaluation data or a holdout.")
+        except DivergedError as error:  # That is a result, and it has its cost.
+            log.warning(error)
+            privacy, metrics = error.privacy, {}
         facts: dict[str, Any] = {"run": str(folder)}
         for phase in privacy.phases[-1:]:
             facts |= {name: phase[name] for name in ("noise_multiplier", "clients_per_round")}
@@ -163,9 +180,27 @@ def federated_sweep(
     for point in points:
         context(point, out).close()  # Refuses a bad option before any run.
     command = ["dpads", "federated", task, *arguments]
-    with open_sweep(out, task, command, {"arguments": repr(arguments)}) as opened:
+    with open_sweep(
+        out,
+        task,
+        command,
+        {"arguments": repr(arguments), "files": _describe_files(arguments, out.resolve())},
+    ) as opened:
         opened.run(points, repeats, seed, run)
         _report(opened, as_json)
+
+
+def _describe_files(words: Iterable[str], out: Path) -> str:
+    """The contents of every file that the arguments name, alone or by its folder."""
+    from dpads.runs.folder import file_digest
+
+    named = filter(os.path.exists, (word.split("=", 1)[-1] for word in words))
+    paths = [file for name in named for file in (Path(name), *sorted(Path(name).rglob("*")))]
+    return " ".join(
+        file_digest(path)[:16]
+        for path in paths
+        if path.is_file() and out not in path.resolve().parents
+    )
 
 
 def _report(opened: "Sweep", as_json: bool) -> None:

@@ -92,7 +92,11 @@ class Aggregator:
 
     def answer(self, digest: str, peers_seal: bytes) -> bytes:
         """The number of reports on both lists and, if there are enough, their noisy sum."""
-        theirs = json.loads(verified(self._peer, f"seal {digest}", peers_seal))
+        listed = verified(self._peer, f"seal {digest}", peers_seal)
+        try:
+            theirs = dict(json.loads(listed))
+        except (TypeError, ValueError, RecursionError):
+            raise InputError("The other aggregator's list cannot be read.") from None
         with self._database.transaction() as db:
             task, seal, answer = self._round(db, digest)
             if seal is None:

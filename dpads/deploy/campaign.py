@@ -5,17 +5,18 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
 
 from dpads.deploy import plugin, statistics
+from dpads.deploy.policy import Policy
 from dpads.deploy.statistics import Histogram
 from dpads.deploy.store import Criteria
-from dpads.deploy.task import Task
+from dpads.deploy.task import MOST_VALUES, Task
 from dpads.deploy.workloads import WORKLOADS
-from dpads.errors import require_between, require_count, require_positive
+from dpads.errors import InputError, require_between, require_count, require_positive
 from dpads.federated import LocalSGD, LocalWork, RoundPlan, server_optimizer
 from dpads.privacy.budget import choose_delta
 from dpads.privacy.participation import Timer
@@ -49,6 +50,8 @@ class Settings:
         require_between("epsilon", self.epsilon, 1e-3, math.inf)
         require_positive("clip_norm", self.clip_norm)
         LocalSGD(self.client_learning_rate)
+        if len({"records", *(each.of for each in self.histograms)}) <= len(self.histograms):
+            raise InputError("Give each field one histogram.")
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,16 @@ class Campaign:
             history and not self.feasibility(history)["feasible"]
         ):
             return None
-        (kind, number), given = self.schedule[len(history)], self.settings
+        return self._task(state, *self.schedule[len(history)])
+
+    def require_possible(self) -> None:
+        """Refuses, before anything is spent, settings that no device could run."""
+        lenient = Policy(max_values=MOST_VALUES, max_steps=1 << 30)
+        task, weights = self._task(self.begin(b"check", {}), "train", 0)
+        plugin.prepare(task, weights, lenient)
+
+    def _task(self, state: Checkpoint, kind: str, number: int) -> tuple[Task, bytes]:
+        given = self.settings
         settings: dict[str, Any] = {"model": dict(self.model)}
         if kind == "count":
             settings, weights = asdict(self._histograms[number]), b""
@@ -125,8 +137,7 @@ class Campaign:
         else:
             size = 2 * len(WORKLOADS[self.workload].outcome_names) + 1
             weights = self.baseline.tobytes() + state.arrays[0].tobytes()
-        timer = self.plans[kind].participation
-        assert isinstance(timer, Timer)
+        timer = self._timer(kind)
         task = Task(
             state.secret.hex(),
             kind,
@@ -164,8 +175,8 @@ class Campaign:
     def feasibility(self, history: Sequence[Result]) -> Result:
         if (first := history[0])["sum"] is None:
             return {"feasible": False, "of": first["reports"], "needed_a_round": self.min_cohort}
-        sizes = (first["reports"], self.cohort, self.settings.rounds, self.min_cohort)
-        return statistics.feasibility(first["sum"][0], self._noise("count"), *sizes)
+        sizes = (first["reports"], self._timer("train"), self.min_cohort)
+        return statistics.feasibility(first["sum"], self._noise("count"), *sizes)
 
     def figures(self, history: Sequence[Result]) -> Result:
         """All of them come from noisy sums, so they are as private as the model."""
@@ -188,14 +199,23 @@ class Campaign:
         metrics = {
             name: comparison[name]["new"]["estimate"] if comparison else None for name in names
         }
-        metrics["training_loss"] = float(plugin.MOST_LOSS * losses / marks) if marks > 0 else None
+        loss = None
+        if marks > 3 * (noise := self._noise("train") * math.sqrt(len(sums["train"]))):
+            mean, most = losses / marks, plugin.MOST_LOSS
+            loss = statistics.estimate(
+                most * mean, most * noise / marks * math.hypot(1, mean), 0, most
+            )
         return {
             "feasibility": self.feasibility(history),
             "histograms": histograms,
             "rounds_trained": len(sums["train"]),
+            "training_loss": loss,
             "comparison": comparison,
             "metrics": metrics,
         }
+
+    def _timer(self, kind: str) -> Timer:
+        return cast(Timer, self.plans[kind].participation)
 
     def _noise(self, kind: str) -> float:
         """Of a sum, to which both aggregators add theirs."""

@@ -10,6 +10,10 @@ from pathlib import Path
 from dpads.errors import InputError
 
 
+class StorageError(InputError):
+    status = 503  # Over HTTP: the request may be repeated.
+
+
 @dataclass(frozen=True)
 class Database:
     """`kind` is four letters that mark the file. `tables` are made if it is new."""
@@ -47,4 +51,4 @@ class Database:
                 yield db
                 db.execute("COMMIT")
         except sqlite3.DatabaseError as error:
-            raise InputError(f"{self.path} cannot be used: {error}.") from None
+            raise StorageError(f"{self.path} cannot be used: {error}.") from None

@@ -3,14 +3,17 @@
 import hashlib
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import numpy as np
 
 from dpads.deploy import plugin, shares, web
 from dpads.deploy.directory import Directory
 from dpads.deploy.identity import Identity, verified
-from dpads.deploy.policy import DeclinedError, Policy
-from dpads.deploy.store import STORE_FILE, DeviceStore
-from dpads.deploy.task import Task
+from dpads.deploy.policy import Policy
+from dpads.deploy.store import STORE_FILE, DeclinedError, DeviceStore
+from dpads.deploy.task import KINDS, Task
 from dpads.errors import InputError
 from dpads.files import locked
 
@@ -22,7 +25,7 @@ class Device:
 
     def __init__(self, folder: Path, directory: Directory, policy: Policy | None = None) -> None:
         self.me, self.store = Identity.load(folder / "key"), DeviceStore(folder / STORE_FILE)
-        self._folder, self._directory = folder, directory
+        self._folder, self._directory, self._done = folder, directory, False
         self.policy = policy or Policy.of(folder)
         self._url = f"{directory.server.url}/v1/devices/{self.me.public}"
 
@@ -37,12 +40,13 @@ class Device:
             for side, share in enumerate(outbox):
                 self.upload(task, side, share)
             self.store.mark_sent(task.series, task.round)
+            self._done = task.kind == KINDS[-1]
             return True
 
     def run(self, poll_seconds: float, patience: float) -> None:
         """Until the campaign ends, or the server has been silent for `patience` seconds."""
         heard, said = time.monotonic(), ""
-        while self.store.learning:
+        while self.store.learning and not self._done:
             try:
                 self.step()
                 heard = time.monotonic()
@@ -77,14 +81,27 @@ class Device:
             compute = plugin.prepare(task, weights, self.policy)
             if self._ask(task.digest):  # The answer is another task.
                 raise web.RefusedError(409, "The round is over.")
-            values = compute(self.store.select(task.workload, task.criteria))
+            erasures, values = self.store.erasures, self._on_time(task, compute)
             keys = [party.key for party in self._directory.aggregators]
             outbox = b"".join(shares.split(task, values, self.me, keys))
-            self.store.take_turn(task.series, task.round, task.rho, task.digest, outbox)
+            self.store.take_turn(task.series, task.round, task.rho, task.digest, outbox, erasures)
         return [outbox[: len(outbox) // 2], outbox[len(outbox) // 2 :]] if outbox else []
 
     def upload(self, task: Task, side: int, share: bytes) -> None:
         web.call(f"{self._url}/shares/{task.digest}/{side}", share, 1024)
+
+    def _on_time(self, task: Task, compute: plugin.Reporter) -> np.ndarray:
+        """Neither a failure nor the time taken may tell the server about the records."""
+        wait, began, pool = self.policy.answer_seconds, time.monotonic(), ThreadPoolExecutor(1)
+        work = pool.submit(lambda: compute(self.store.select(task.workload, task.criteria)))
+        pool.shutdown(wait=False)
+        try:
+            values = work.result(wait or None)
+        except Exception as error:
+            log.warning(f"The report is zeros, because its work did not finish: {error!r}")
+            values = np.zeros(task.size)
+        time.sleep(max(began + wait - time.monotonic(), 0))
+        return values
 
     def _ask(self, digest: str) -> bytes:
         """For the task or, by naming it, for a place in its round."""

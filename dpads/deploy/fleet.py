@@ -18,7 +18,7 @@ from dpads.data.synth.apps import generate
 from dpads.deploy import web
 from dpads.deploy.device import Device
 from dpads.deploy.directory import Directory
-from dpads.deploy.policy import DeclinedError
+from dpads.deploy.store import DeclinedError
 from dpads.errors import InputError
 from dpads.federated import AppSelector, AppTask, train_centrally
 from dpads.privacy.statement import Statement
@@ -82,7 +82,7 @@ def run_fleet(folder: Path, devices: Sequence[Device], options: Sequence[str]) -
                 time.sleep(0.1)
             lines = (folder / "server" / "log.txt").read_text().splitlines()
             for line in lines[shown:]:
-                if " reports" in line:
+                if " reports" in line or line.startswith("Warning: delta"):
                     log.info(line)
             shown = len(lines)
         if server.returncode:

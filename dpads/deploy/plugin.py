@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dpads.deploy.policy import DeclinedError, Policy
+from dpads.deploy.policy import Policy
 from dpads.deploy.statistics import Histogram, comparison_report
-from dpads.deploy.store import Record
+from dpads.deploy.store import DeclinedError, Record
 from dpads.deploy.task import Task
 from dpads.deploy.workloads import WORKLOADS, Workload
 from dpads.errors import InputError, require_between, require_choice
@@ -52,13 +52,13 @@ def prepare(task: Task, weights: bytes, policy: Policy) -> Reporter:
                 )
         if size != task.size:
             raise InputError(f"its report would have {size} values, not {task.size}")
-    except (KeyError, TypeError, ValueError) as error:
-        raise DeclinedError(f"The task was declined: {error}") from None
+    except Exception as error:  # The settings are anyone's JSON, and tracing can raise anything.
+        raise DeclinedError(f"The task was declined: {str(error)[:300]}") from None
     workload = WORKLOADS[task.workload]
 
     def report(records: Sequence[Record]) -> np.ndarray:
         valid = _valid(workload, records)
-        return compute(valid) if valid or task.kind == "count" else np.zeros(size)
+        return compute(valid) if valid else np.zeros(size)
 
     return report
 
@@ -68,7 +68,7 @@ def _valid(workload: Workload, records: Sequence[Record]) -> Sequence[Record]:
     try:
         if records:
             workload.examples(records)
-    except InputError as error:
+    except ValueError as error:
         if len(records) == 1:
             log.warning(f"A record was left out. {error}")
             return []

@@ -5,16 +5,12 @@ import time
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from dpads.deploy.store import DeviceStore
+from dpads.deploy.store import DeclinedError, DeviceStore
 from dpads.deploy.task import KINDS, Task
-from dpads.errors import InputError, require_between, require_choice, require_count
+from dpads.errors import require_between, require_choice, require_count
 from dpads.files import read_toml
 from dpads.privacy.budget import require_delta
 from dpads.privacy.zcdp import gaussian_epsilon
-
-
-class DeclinedError(InputError):
-    """The device will not take a task. The reason never depends on its records."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +20,8 @@ class Policy:
     Attributes:
         epsilon: for all reports that the device ever makes, by its own count.
         min_seconds: between two reports.
+        answer_seconds: a report is sent this long after its place was taken, as zeros if the work
+            is not done, so that the time tells nothing. With 0, it is sent when it is ready.
         max_values: in a model or a report.
         max_steps: of local training in one round.
     """
@@ -32,6 +30,7 @@ class Policy:
     delta: float = 1e-6
     min_cohort: int = 20
     min_seconds: float = 0.0
+    answer_seconds: float = 5.0
     max_values: int = 1_000_000
     max_steps: int = 1000
     kinds: tuple[str, ...] = KINDS
@@ -39,6 +38,7 @@ class Policy:
     def __post_init__(self) -> None:
         require_between("epsilon", self.epsilon, 0, math.inf)
         require_between("min_seconds", self.min_seconds, 0, math.inf)
+        require_between("answer_seconds", self.answer_seconds, 0, 86_400)
         require_delta(self.delta)
         for name in ("min_cohort", "max_values", "max_steps"):
             require_count(name, getattr(self, name))

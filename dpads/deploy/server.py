@@ -42,10 +42,10 @@ class _Round:
 
     @property
     def is_due(self) -> bool:
-        return (
-            len(self.received[0] & self.received[1]) >= self.places
-            or time.monotonic() > self.deadline
-        )
+        """Counting waits for the minimum cohort, since without its sum the campaign would end."""
+        whole = len(self.received[0] & self.received[1])
+        may_end = self.task.kind != "count" or whole >= self.task.min_cohort
+        return whole >= self.places or (may_end and time.monotonic() > self.deadline)
 
 
 class Server:
@@ -142,7 +142,11 @@ class Server:
         shares.check(current.task, device, self._directory.aggregators[int(side)].key, web.body())
         with self._lock:
             current.admit(device)
-        self._ask(int(side), current.task, f"shares/{device}", web.body())
+        try:
+            self._ask(int(side), current.task, f"shares/{device}", web.body())
+        except web.UnreachableError:  # The device has paid, so an outage must not end the round.
+            current.deadline = time.monotonic() + self._seconds
+            raise
         current.received[int(side)].add(device)
         return b""
 

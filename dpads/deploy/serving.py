@@ -44,6 +44,7 @@ def serve(
         settings, len(directory.devices), TASK, described, plugin.flat_weights(model)
     )
     parent.carry(campaign_statement(campaign.plans))  # Refuses now what it would refuse at the end.
+    campaign.require_possible()
     identity = {
         "settings": repr((settings, described)),
         "first weights": repr((parent.release.id, parent.relation)),

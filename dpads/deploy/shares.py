@@ -10,14 +10,10 @@ from dpads.deploy.task import Task
 from dpads.errors import InputError
 from dpads.privacy.randomness import Key
 
+SCALE = 2.0**20  # The integer that stands for 1.
 _WORD = np.dtype("<u8")
 _NAME_BYTES = 16  # Two shares belong together if they bear one name.
 _TAIL = 12  # In deviations; more than the noise can reach.
-
-
-def scale_of(task: Task) -> float:
-    """The integer that stands for 1. It keeps the noise within what a float32 holds exactly."""
-    return 2.0**20 / max(task.noise_multiplier, 1)
 
 
 def share_bytes(size: int) -> int:
@@ -29,7 +25,7 @@ def quantize(task: Task, report: np.ndarray) -> np.ndarray:
     report = np.asarray(report, np.float64).reshape(task.size)
     if not np.isfinite(norm := float(np.linalg.norm(report))):
         return np.zeros(task.size, _WORD)
-    return np.trunc(report * (scale_of(task) / max(norm, 1))).astype(np.int64).view(_WORD)
+    return np.trunc(report * (SCALE / max(norm, 1))).astype(np.int64).view(_WORD)
 
 
 def split(
@@ -58,8 +54,7 @@ def open_share(task: Task, device: str, aggregator: Identity, share: bytes) -> t
 
 def noisy_total(task: Task, shares: Sequence[bytes], key: Key) -> bytes:
     """One aggregator's answer. The true sum is whole, so rounding the noise only post-processes."""
-    noise = key.normal(task.size, task.noise_multiplier * scale_of(task))
-    total = np.round(noise).astype(np.int64).view(_WORD)
+    total = key.whole_normal(task.size, task.noise_multiplier * SCALE).view(_WORD)
     for share in shares:
         total += np.frombuffer(share, _WORD)
     return total.tobytes()
@@ -68,7 +63,7 @@ def noisy_total(task: Task, shares: Sequence[bytes], key: Key) -> bytes:
 def combine(task: Task, answers: Sequence[bytes], reports: int) -> np.ndarray | None:
     """The noisy sum, or None if it is longer than honest reports and the noise could make it."""
     first, second = (np.frombuffer(answer, _WORD) for answer in answers)
-    total = (first + second).view(np.int64) / scale_of(task)
+    total = (first + second).view(np.int64) / SCALE
     noise = np.sqrt(2) * task.noise_multiplier * (np.sqrt(task.size) + _TAIL)
     return total if np.linalg.norm(total) <= (reports + noise) * 1.001 else None
 

@@ -26,14 +26,18 @@ def campaign_statement(plans: Mapping[str, RoundPlan]) -> Statement:
             "epsilons and deltas are added.",
         },
         assumptions=[
-            "At least one aggregator follows the protocol and keeps its key, its shares and its "
-            "noise secret. The other's noise is not counted.",
+            "At least one aggregator follows the protocol, keeps its key, its shares and its noise "
+            "secret, and does not lose its record of answers. The other's noise is not counted.",
+            "The server publishes the tasks that are listed here. Against one that does not, only "
+            "the epsilon of each device's own policy holds.",
             "Each device runs this code, has the aggregators' true keys, and keeps its store.",
             "The settings and the first weights do not depend on the devices' data, except as "
             "listed here.",
         ],
         not_covered=[
-            "That a device exists, when it took part, and how long it took to answer.",
+            "That a device exists, and when it took part.",
+            "How long a device took to answer, if its policy sets no fixed time. That shows "
+            "whether it has records that match a task.",
             "A person with several devices, and data about one person on another's device.",
             "The records on a device, from whoever can read its storage.",
         ],

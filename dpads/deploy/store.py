@@ -2,6 +2,7 @@
 
 import json
 import os
+import sqlite3
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -24,6 +25,10 @@ _TEST_EVERY = 5
 MOST_RECORDS = 4096  # The latest that match, for one task.
 
 Record = dict[str, Any]
+
+
+class DeclinedError(InputError):
+    """The device will not take a task. The reason never depends on its records."""
 
 
 @dataclass(frozen=True)
@@ -68,12 +73,17 @@ class DeviceStore:
     def learning(self) -> bool:
         """While it is off, nothing is recorded and the device takes part in nothing."""
         with self._database.transaction() as db:
-            return not db.execute("SELECT 1 FROM settings WHERE name = 'off' AND value").fetchone()
+            return not _setting(db, "off")
 
     @learning.setter
     def learning(self, on: bool) -> None:
         with self._database.transaction() as db:
             db.execute("REPLACE INTO settings VALUES ('off', ?)", (not on,))
+
+    @property
+    def erasures(self) -> int:
+        with self._database.transaction() as db:
+            return _setting(db, "erasures")
 
     def add(self, workload: str, records: Iterable[Mapping[str, Any]]) -> int:
         """Stores records by their `time` and `metadata`. Returns how many were stored."""
@@ -119,6 +129,9 @@ class DeviceStore:
         """Overwrites all records and unsent reports. What was spent stays on record."""
         with self._database.transaction() as db:
             db.execute("UPDATE turns SET outbox = NULL")
+            db.execute(
+                "REPLACE INTO settings VALUES ('erasures', ?)", (_setting(db, "erasures") + 1,)
+            )
             return db.execute("DELETE FROM records").rowcount
 
     def summary(self) -> dict[str, Any]:
@@ -132,9 +145,13 @@ class DeviceStore:
         with self._database.transaction() as db:
             return [Turn(*row) for row in db.execute(query, (series,))]
 
-    def take_turn(self, series: str, round: int, rho: float, task: str, outbox: bytes) -> None:
+    def take_turn(
+        self, series: str, round: int, rho: float, task: str, outbox: bytes, erasures: int
+    ) -> None:
         """Charges a report and keeps it, before any of it is sent."""
         with self._database.transaction() as db:
+            if _setting(db, "off") or _setting(db, "erasures") != erasures:
+                raise DeclinedError("The user turned learning off, or erased, during the round.")
             db.execute("UPDATE turns SET outbox = NULL WHERE series = ?", (series,))
             row = (series, round, time.time(), rho, task, outbox)
             db.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?)", row)
@@ -143,3 +160,9 @@ class DeviceStore:
         with self._database.transaction() as db:
             query = "UPDATE turns SET outbox = NULL WHERE series = ? AND round = ?"
             db.execute(query, (series, round))
+
+
+def _setting(db: sqlite3.Connection, name: str) -> int:
+    return int(
+        db.execute("SELECT total(value) FROM settings WHERE name = ?", (name,)).fetchone()[0]
+    )

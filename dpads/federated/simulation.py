@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from dpads.data.table import digest_of
-from dpads.errors import InputError, require_choice
+from dpads.errors import DivergedError, InputError, require_choice
 from dpads.federated.device_states import DeviceStates
 from dpads.federated.rounds import Rounds
 from dpads.federated.runtimes import RUNTIMES
@@ -101,7 +101,7 @@ def simulate(
             advance()
             started = time.perf_counter()
     if not np.isfinite(state["weights"]).all():
-        raise InputError("Training diverged: the weights are not finite. Lower the learning rates.")
+        raise DivergedError("the weights are not finite")
     rounds.assign(state)
     timed = history[first + 1 :] or history[first:]  # The first round includes compilation.
     seconds = sum(row["seconds"] for row in timed)

@@ -4,6 +4,7 @@ A statement lists the phases of the runs before it first. Each of those names it
 whether the next run's `data` may overlap with all before it ("same") or not ("disjoint").
 """
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import groupby
@@ -11,6 +12,8 @@ from typing import Any
 
 from dpads.errors import InputError
 from dpads.privacy.statement import SEEDED, Statement, round_up
+
+log = logging.getLogger(__name__)
 
 RELATIONS = ("same", "disjoint", "public")
 FIRST_WEIGHTS = "The first weights"
@@ -42,12 +45,24 @@ def require_composable(earlier: Statement, unit: str, adjacency: str, name: obje
 
 def after(own: Statement, earlier: Statement, run: str, relation: str | None) -> Statement:
     """`own`, for a model that started from the release `run`. Without `relation`, no claim."""
-    if own.epsilon is None:
-        return own
+    older = tuple(line for line in earlier.not_covered if line.startswith(FIRST_WEIGHTS))
+    if own.epsilon is None:  # A later run may declare this one's data public, but not its parent's.
+        line = [] if relation == "public" else [_left_out(earlier, earlier.unit)]
+        return replace(own, not_covered=(*own.not_covered, *older, *line))
     if relation == "public":
         public = f"{FIRST_WEIGHTS} come from the run {run}, whose data was declared public."
-        return replace(own, assumptions=(*own.assumptions, public))
-    older = tuple(line for line in earlier.not_covered if line.startswith(FIRST_WEIGHTS))
+        own = replace(own, assumptions=(*own.assumptions, public))
+        if not (ancestors := tuple({**p, "data": "same"} for p in earlier.phases if "run" in p)):
+            return replace(own, not_covered=(*own.not_covered, *older))
+        # The declaration is about that run alone, so what its own parents spent still counts.
+        epsilon, delta = total_of(ancestors)
+        earlier = replace(earlier, epsilon=epsilon, delta=delta, phases=ancestors)
+        run = ancestors[-1]["run"]
+        relation = (
+            "same" if earlier.adjacency == own.adjacency and earlier.unit == own.unit else None
+        )
+    elif relation == "disjoint" and any("run" in phase for phase in earlier.phases):
+        log.warning("The earlier run has ancestors. Their data must be disjoint from this too.")
     alike = earlier.epsilon is not None and (earlier.unit, earlier.adjacency) == (
         own.unit,
         own.adjacency,
@@ -58,7 +73,8 @@ def after(own: Statement, earlier: Statement, run: str, relation: str | None) ->
         require_composable(earlier, own.unit, own.adjacency, "The earlier run")
     except InputError as error:
         raise InputError(
-            f"{error} If its data is public, or shares no {own.unit} with this run's, pass "
+            f"{error} If its data is public, or it and its ancestors' share no {own.unit} with "
+            "this run's, pass "
             "--init-data public or disjoint."
         ) from None
     phases = (*({"run": run, "data": relation, **phase} for phase in earlier.phases), *own.phases)

@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from scipy import special
 
 from dpads.errors import require_count
 
@@ -49,6 +50,12 @@ class Key:
         for start in range(0, out.size, 2 * _CHUNK):
             _box_muller(stream, stddev, out[start : start + 2 * _CHUNK].reshape(2, -1))
         return out[:size]
+
+    def whole_normal(self, size: int, stddev: float) -> np.ndarray:
+        """Gaussian draws rounded to integers, from 64 bits each, so no residue is favoured."""
+        words = _Stream(self).read(size, "<i8")
+        sizes = -special.ndtri(((words ^ (words >> 63)) + 0.5) * 2.0**-64)
+        return np.floor(sizes * stddev + 0.5).astype(np.int64) * np.where(words < 0, -1, 1)
 
     def normals(self, shapes: Sequence[Sequence[int]], stddev: float) -> list[np.ndarray]:
         """An independent Gaussian array for each shape."""

@@ -15,17 +15,18 @@ from dpads.files import read_json, require_unused, staged, sync, write_json
 from dpads.privacy.statement import Statement
 
 FORMAT_VERSION = 1
-RELEASE_FILES = frozenset(
-    {
-        "release.json",
-        "privacy.json",
-        "PRIVACY.txt",
-        "schema.json",
-        "vocabulary.txt",
-        "model.json",
-        "weights.npz",
-    }
-)
+_EVERY_RELEASE = {"release.json", "privacy.json", "PRIVACY.txt", "model.json", "weights.npz"}
+_BY_TASK = {"ads": {"schema.json"}, "gboard": {"vocabulary.txt"}}
+
+
+def files_of(task: str) -> set[str]:
+    """All that a release may hold."""
+    return _EVERY_RELEASE | _BY_TASK.get(task, set())
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,11 @@ class Release:
     task: str
     settings: dict[str, Any]
     privacy: Statement
+    hashes: dict[str, str] | None = None
 
     @cached_property
     def digest(self) -> str:
-        with (self.path / "weights.npz").open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_digest(self.path / "weights.npz")
 
     @property
     def id(self) -> str:
@@ -67,8 +68,11 @@ class Release:
                     f"reads version {FORMAT_VERSION}. Upgrade dpads."
                 )
             privacy = Statement.from_dict(read_json(folder / "privacy.json"))
-            return cls(folder, manifest["task"], dict(manifest["settings"]), privacy)
-        except (KeyError, TypeError, AttributeError, FileNotFoundError) as error:
+            hashes = dict(manifest["sha256"]) if "sha256" in manifest else None
+            return cls(folder, str(manifest["task"]), dict(manifest["settings"]), privacy, hashes)
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, AttributeError, FileNotFoundError) as error:
             raise InputError(f"The release in {folder} is damaged: {error!r}.") from None
 
 
@@ -89,16 +93,18 @@ def new_release(
     """Yields the run's `release/` for a task to add its files to, and checks what it added."""
     with staged(run / "release") as folder:
         folder.mkdir()
+        write_json(folder / "privacy.json", privacy.to_dict())
+        (folder / "PRIVACY.txt").write_text(f"{privacy}\n", encoding="utf-8")
+        yield folder
+        names = sorted(file.name for file in folder.iterdir())
+        if strays := set(names) - files_of(task):
+            raise RuntimeError(f"Not allowed in a release: {sorted(strays)}")
         manifest = {
             "format_version": FORMAT_VERSION,
             "dpads_version": __version__,
             "task": task,
             "settings": settings,
+            "sha256": {name: file_digest(folder / name) for name in names},
         }
         write_json(folder / "release.json", manifest)
-        write_json(folder / "privacy.json", privacy.to_dict())
-        (folder / "PRIVACY.txt").write_text(f"{privacy}\n", encoding="utf-8")
-        yield folder
-        if strays := {file.name for file in folder.iterdir()} - RELEASE_FILES:
-            raise RuntimeError(f"Not allowed in a release: {sorted(strays)}")
         sync(folder)

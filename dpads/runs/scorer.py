@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from dpads.data.schema import Schema
 from dpads.data.table import Table
-from dpads.errors import InputError
+from dpads.errors import DivergedError
 from dpads.models.logits import input_specs, logits_of, public_logits_of
 from dpads.runs.metrics import streamed_metrics
 
@@ -28,9 +28,7 @@ class Scorer:
         batches = table.blocks(_BATCH_ROWS)
         scores = np.concatenate([self.function(b.public, b.sensitive).numpy() for b in batches])
         if np.isnan(scores).any():
-            raise InputError(
-                "The model predicts NaN. If training diverged, lower the learning rate."
-            )
+            raise DivergedError("the model predicts NaN")
         return scores
 
     def evaluate(self, table: Table) -> dict[str, float | None]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dpads.data.schema import Schema
-from dpads.errors import InputError
+from dpads.errors import DivergedError, InputError
 from dpads.runs.provenance import mark_trained, seed_keras
 from dpads.sweeps.record import Point, Result, grid, name_of
 from dpads.training import recipes
@@ -13,7 +13,6 @@ from dpads.training.compiled import Compiled
 from dpads.training.course import Job
 from dpads.training.log import Log
 from dpads.training.monitor import Monitor
-from dpads.training.trainer import DivergedError
 
 log = logging.getLogger(__name__)
 

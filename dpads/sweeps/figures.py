@@ -27,7 +27,8 @@ class Chart:
     always: bool = False
 
     def draw(self, summary: Summary) -> Figure | None:
-        settings = [setting for setting in summary.scored() if self.x(setting) is not None]
+        noised = (s for s in summary.scored() if s.rows[0]["spent_epsilon"])
+        settings = [setting for setting in noised if self.x(setting) is not None]
         lines = grouped(settings, lambda setting: (self.panel(setting), self.line(setting)))
         lines = {
             k: line for k, line in lines.items() if self.always or len(set(map(self.x, line))) > 1

@@ -9,7 +9,7 @@ from html import escape
 from matplotlib.figure import Figure
 
 from dpads.files import staged
-from dpads.privacy.statement import round_up
+from dpads.privacy.statement import SEEDED, round_up
 from dpads.sweeps.figures import figures
 from dpads.sweeps.record import flags, write_table
 from dpads.sweeps.summary import Setting, Summary
@@ -42,6 +42,8 @@ def cost_lines(summary: Summary) -> list[str]:
         f"delta {total['delta']:.3g} for one {total['unit']} ({total['adjacency']})."
         for total in summary.sweep.cost()
     ]
+    if any(SEEDED in result["privacy"]["assumptions"] for result in summary.sweep.results):
+        lines.append("Runs were seeded, so this holds only while the seed is secret.")
     return [
         *lines,
         "A setting chosen from them carries that cost, not one run's. Runs without privacy and all "

@@ -47,5 +47,5 @@ class Compiled:
 
     def start_at(self, rate: float) -> None:
         """Gives an untrained model this rate, which rows with small gains would never learn."""
-        if self.bias is not None:
+        if self.bias is not None and not self.bias.numpy().any():  # Else someone has set it.
             self.bias.assign(tf.fill(self.bias.shape, math.log(rate / (1 - rate))))

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -16,7 +16,7 @@ from dpads.privacy.plans import SgdPlan
 from dpads.privacy.randomness import Key
 from dpads.training.batches import Batch, batch_spec, take_batch
 from dpads.training.compiled import Compiled
-from dpads.training.gains import exact_counts
+from dpads.training.gains import Counts, exact_counts
 from dpads.training.losses import cross_entropy
 from dpads.training.measures import calibrating_offset, noisy_counts
 from dpads.training.phases import Phase, Steps
@@ -150,6 +150,9 @@ class DpSgdPhase(Phase):
             return 1.0
         lookups, sample = self.step.lookups, partial(self._sample, key)
         counts, rate = noisy_counts(self.plan, key, sample, lookups, self._rows_a_unit)
+        each = self._rows_a_unit  # From here on, all is counted in rows.
+        counts = {n: Counts(c.values * each, c.reads, c.stddev * each) for n, c in counts.items()}
+        weighting = replace(weighting, knee=weighting.knee * each)
         counts |= exact_counts(self.table, lookups, lookups.is_public)
         if starts:
             self.compiled.start_at(rate)

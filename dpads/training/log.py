@@ -30,6 +30,8 @@ class Reading:
         if self.max_rows_per_user is not None:
             require_count("max_rows_per_user", self.max_rows_per_user)
             require_between("max_rows_per_user", self.max_rows_per_user, 1, MOST_ROWS_PER_USER)
+        if self.user_column is not None and not str(self.user_column).strip():
+            raise InputError("The user column's name is empty.")
         if self.negative_rate is not None:
             require_between("negative_rate", self.negative_rate, 1e-6, 1)
 

@@ -40,7 +40,7 @@ class Lookups:
                 losses(Batch(*inputs))
             handles = {id(outer): inner for outer, inner in inputs[0].graph.captures}
             for layer, made in calls.items():
-                if any(ids.shape.rank == 0 for ids, _ in made):
+                if not all(isinstance(ids, tf.Tensor) and ids.shape.rank for ids, _ in made):
                     continue
                 ids = by_position([ids[..., None] for ids, _ in made], 1)[..., 0]
                 readers, sources = handles[id(layer.embeddings.handle)].consumers(), _sources(ids)

@@ -13,27 +13,22 @@ import tensorflow as tf
 
 from dpads.data.schema import Schema
 from dpads.data.sources import Data
-from dpads.errors import InputError, require_between
+from dpads.errors import DivergedError, InputError, costing, require_between
 from dpads.models import storage
 from dpads.models.ads import TwoTowerModel
 from dpads.models.logits import build
 from dpads.privacy.randomness import Key
 from dpads.privacy.statement import Statement
 from dpads.runs.checkpoint import OpenRun, open_run
-from dpads.runs.provenance import Parent, require_untrained, seed_keras
+from dpads.runs.provenance import Parent, mark_trained, require_untrained, seed_keras
 from dpads.runs.run import Run
+from dpads.runs.scorer import Scorer
 from dpads.training.compiled import Compiled
 from dpads.training.course import Course, Job
 from dpads.training.log import Log, Reading
 from dpads.training.monitor import Monitor
 from dpads.training.phases import Phase
 from dpads.training.team import Team
-
-
-class DivergedError(InputError):
-    def __init__(self, privacy: Statement) -> None:
-        super().__init__("Training diverged: the weights are not finite. Lower the learning rate.")
-        self.privacy = privacy
 
 
 class Trainer:
@@ -85,7 +80,8 @@ class Trainer:
             max_rows_per_user: keep at most this many of them; by default 8.
             negative_rate: the share of negatives that `data` kept. Predictions are corrected.
             init_from: a run to take the first weights from. The statement carries its cost.
-            init_data: whether that run's data may be the "same", is "disjoint" or is "public".
+            init_data: "same" if that run's data may overlap with `data`, "public" if it is public,
+                or "disjoint" if it and its ancestors' share no row (or user) with `data`.
             out: a run folder, which gets checkpoints on the way and the release at the end.
             resume: go on from the last checkpoint in `out`.
             checkpoint_seconds: between checkpoints; by default 30, or more if saving is slow.
@@ -117,17 +113,11 @@ class Trainer:
         privacy, own = self._describe(phases, log)
         if job.parent:
             privacy = job.parent.carry(privacy)
-        if correction := math.log(log.reading.negative_rate or 1):
+        if (log.reading.negative_rate or 1) < 1:
             compiled.require_bias()
-        noisy_labels = course.run(phases)
-        if not all(np.isfinite(weight).all() for weight in self.model.get_weights()):
-            raise DivergedError(privacy)
-
-        scorer, held_out = compiled.scorer(phases[-1].reads_sensitive), log.held_out
-        # A holdout is as downsampled as its log. Other evaluation data is taken to be whole.
-        early = scorer.evaluate(held_out) if held_out and log.reading.holdout is not None else None
-        compiled.shift_logits(correction)
-        metrics = early or (scorer.evaluate(held_out) if held_out else None)
+        noisy_labels, scorer = course.run(phases), compiled.scorer(phases[-1].reads_sensitive)
+        with costing(privacy):
+            metrics = self._finish(job, scorer)
         settings = {
             "method": self.method,
             "rows": len(log.train),
@@ -139,6 +129,16 @@ class Trainer:
         }
         history = job.monitor.history
         return Run(self.model, self.schema, privacy, settings, metrics, history, noisy_labels)
+
+    def _finish(self, job: Job, scorer: Scorer) -> dict[str, Any] | None:
+        """Corrects for downsampling, and evaluates."""
+        if not all(np.isfinite(weight).all() for weight in self.model.get_weights()):
+            raise DivergedError("the weights are not finite")
+        held_out, reading = job.log.held_out, job.log.reading
+        # A holdout is as downsampled as its log. Other evaluation data is taken to be whole.
+        early = scorer.evaluate(held_out) if held_out and reading.holdout is not None else None
+        job.compiled.shift_logits(math.log(reading.negative_rate or 1))
+        return early or (scorer.evaluate(held_out) if held_out else None)
 
     def _plan(self, job: Job, scale: float) -> list[Phase]:
         raise NotImplementedError
@@ -155,7 +155,7 @@ class Trainer:
                 self.model.buckets = storage.stored_setting(parent.path, "buckets") or 0
             self.model.build_for(len(job.log.train))
         build(self.model, self.schema)
-        if self.private:
+        if self.private and not parent:
             require_untrained(self.model)
         if parent:
             if parent.schema() != self.schema:
@@ -163,8 +163,10 @@ class Trainer:
             users = parent.settings.get("user_column"), job.log.user_column
             if all(users) and users[0] != users[1]:
                 raise InputError(f"The users of {parent.path} are by {users[0]}, not {users[1]}.")
+            mark_trained(self.model)  # First, so that no failure leaves these weights as new.
             storage.load_weights(self.model, parent.path)
-            job.compiled.shift_logits(-math.log(parent.settings.get("negative_rate") or 1))
+            # A release predicts a whole log's rate, and this one may be downsampled.
+            job.compiled.shift_logits(-math.log(job.log.reading.negative_rate or 1))
 
 
 def _opened(

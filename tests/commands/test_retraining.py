@@ -46,7 +46,7 @@ def test_a_child_starts_from_its_parent_and_adds_its_cost(cli, folder, tmp_path)
     np.testing.assert_allclose(*ends, atol=1e-5)
 
 
-@pytest.mark.parametrize(("relation", "epsilon"), [("disjoint", 4), ("public", 2)])
+@pytest.mark.parametrize(("relation", "epsilon"), [("disjoint", 4), ("public", 5)])
 def test_declared_data_costs_less(cli, folder, tmp_path, relation, epsilon):
     result = retrain(
         cli, folder, "second", tmp_path / "run", "--epsilon=2", "--init-data", relation
@@ -71,6 +71,10 @@ def test_costs_that_cannot_be_added_are_refused(cli, folder, tmp_path):
     retrain(cli, folder, "first", tmp_path / "open", "--method=non-private")
     refused = retrain(cli, folder, tmp_path / "open", tmp_path / "b", "--epsilon=1", code=2)
     assert "without privacy" in refused.stderr
+    public = retrain(
+        cli, folder, tmp_path / "open", tmp_path / "c", "--epsilon=1", "--init-data=public"
+    )
+    assert "earlier run trained at epsilon 3" in public["privacy"]["not_covered"][-1]
     assert (
         "without privacy"
         in cli("account", "runs", folder / "first", tmp_path / "open", code=2).stderr
@@ -95,3 +99,14 @@ def test_a_downsampled_log_predicts_the_whole_logs_rate(cli, tmp_path):
         )
         assert result["metrics"]["calibration"] == pytest.approx(1, abs=0.15)
     assert "odds of a positive label by 4" in " ".join(result["privacy"]["not_covered"])
+    more = ["--init-from", tmp_path / "a", "--epsilon=1", "--learning-rate=1e-9", "--holdout=0.5"]
+    result = cli("train", whole, *more, *QUICK, "--out", tmp_path / "c")
+    assert result["metrics"]["calibration"] == pytest.approx(1, abs=0.15)
+
+
+def test_a_refused_start_does_not_leave_the_parents_weights_as_new(folder):
+    model = dpads.FactorizationMachine(dpads.Schema.attribution())
+    with pytest.raises(dpads.InputError, match="cannot be added"):
+        dpads.DPSGD(model, 1).fit(folder / "log.tsv", init_from=folder / "first", user_column="uid")
+    with pytest.raises(dpads.InputError, match="trained before"):
+        dpads.DPSGD(model, 1).fit(folder / "log.tsv")

@@ -31,7 +31,9 @@ def make_selector():
 def make_devices(folder, count=6, policy=None):
     """Device n has 3 n records, so the first has none."""
     directory = enroll(folder, count)
-    devices = devices_of(folder, policy=policy or Policy(float("inf"), min_cohort=1))
+    devices = devices_of(
+        folder, policy=policy or Policy(float("inf"), min_cohort=1, answer_seconds=0)
+    )
     for number, device in enumerate(devices):
         device.store.add("apps", RECORDS[20 * number :][: 3 * number])
     return directory, devices

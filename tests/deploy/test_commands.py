@@ -37,7 +37,9 @@ def test_a_server_killed_in_mid_round_ends_as_an_unbroken_one(cli, baseline, tmp
         for _ in range(3):
             it.run_round()
     directory, devices = make_devices(folder := tmp_path / "fleet")
-    (folder / "devices/5/policy.toml").write_text("epsilon = inf\nmin_cohort = 2")
+    (folder / "devices/5/policy.toml").write_text(
+        "epsilon = inf\nmin_cohort = 2\nanswer_seconds = 1"
+    )
     serve = [
         sys.executable,
         "-m",
@@ -91,5 +93,5 @@ def test_a_fleet_runs_and_leaves_no_process(cli, baseline, tmp_path):
     assert privacy == dpads.load(tmp_path / "run").privacy.to_dict()
     assert 0 <= result["metrics"]["cder"] <= 1
     assert sum(b["estimate"] for b in result["histograms"]["os_version"].values()) == pytest.approx(
-        16, abs=4
+        14, abs=4
     )

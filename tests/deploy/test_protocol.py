@@ -2,6 +2,8 @@
 
 import json
 import secrets
+import threading
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +17,9 @@ from dpads.deploy import Criteria, plugin, shares, web
 from dpads.deploy.aggregator import Aggregator
 from dpads.deploy.device import Device
 from dpads.deploy.identity import Identity, verified
-from dpads.deploy.policy import DeclinedError, Policy
+from dpads.deploy.policy import Policy
 from dpads.deploy.server import Server
+from dpads.deploy.store import DeclinedError
 from dpads.privacy.randomness import Key
 from dpads.runs.app_model import Decider
 from tests.deploy.helpers import deployed, make_selector
@@ -43,7 +46,7 @@ def test_without_noise_the_result_is_the_simulators(tmp_path):
         history = fed.simulate(rounds, verbose=False).rounds
         assert any(row["clipped_share"] for row in history)
 
-        assert it.run_round()["sum"] == [1, 2, 3, 0]
+        assert it.run_round()["sum"] == [2, 3, 0]
         for cohort in plan.cohorts(rounds.key.derive("schedule"), 6):
             it.run_round(cohort)
         expected = plugin.flat_weights(model)
@@ -66,7 +69,7 @@ def test_dropouts_duplicates_and_late_reports_change_no_sum(tmp_path):
         task, weights = it.devices[0].fetch()
         reports = [device.report(task, weights) for device in it.devices]
         keys = [party.key for party in it.directory.aggregators]
-        other = shares.split(task, [1, 0, 0, 0], it.devices[4].me, keys)
+        other = shares.split(task, [1, 0, 0], it.devices[4].me, keys)
         # 0 drops out, 1 does so between its shares, and 4 sends halves of two reports.
         for number, side in [
             (1, 0),
@@ -83,7 +86,7 @@ def test_dropouts_duplicates_and_late_reports_change_no_sum(tmp_path):
         it.devices[4].upload(task, 1, other[1])
         refused(409, it.devices[4].upload, task, 0, other[0])
         assert it.devices[1].report(task, weights) == reports[1]
-        assert it.run_round([]) == {"kind": "count", "round": 0, "reports": 3, "sum": [0, 1, 2, 0]}
+        assert it.run_round([]) == {"kind": "count", "round": 0, "reports": 3, "sum": [1, 2, 0]}
         refused(409, it.devices[1].upload, task, 1, reports[1][1])
         refused(409, it.aggregators[1].add, task.digest, it.devices[1].me.public, reports[1][1])
         assert [device.store.summary()["reports"] for device in it.devices] == [1] * 6
@@ -106,15 +109,13 @@ def test_malformed_oversized_and_unenrolled_reports_are_refused(tmp_path):
         Identity.create(tmp_path / "stranger" / "key")
         stranger = Device(tmp_path / "stranger", it.directory)
         refused(403, stranger.step)
-        refused(
-            403, stranger.upload, task, 0, shares.split(task, [1, 0, 0, 0], stranger.me, keys)[0]
-        )
+        refused(403, stranger.upload, task, 0, shares.split(task, [1, 0, 0], stranger.me, keys)[0])
         for action in ("open", "seal", "answer"):  # Only the server may ask an aggregator.
             party, path = it.directory.aggregators[0], f"{task.digest}/{action}"
             refused(
                 403, web.call, f"{party.url}/v1/{path}", device.me.sign(f"{path} {party.key}", b"")
             )
-        assert it.run_round()["sum"] == [1, 2, 3, 0]
+        assert it.run_round()["sum"] == [2, 3, 0]
 
 
 def test_a_round_below_the_minimum_or_with_an_impossible_sum_leaves_the_model(
@@ -156,7 +157,7 @@ def test_each_aggregator_adds_the_full_noise_and_answers_once(tmp_path):
         for side, each in enumerate(it.aggregators):
             answer = each.answer(task.digest, seals[1 - side])
             words = np.frombuffer(verified(keys[side], f"answer {task.digest}", answer)[4:], "<u8")
-            assert_noise((words - sent[side]).view(np.int64) / shares.scale_of(task), 3.0)
+            assert_noise((words - sent[side]).view(np.int64) / shares.SCALE, 3.0)
             restarted = Aggregator(tmp_path / f"aggregator-{side}", it.directory)
             peer = Identity.load(tmp_path / f"aggregator-{1 - side}" / "key")
             fewer = dict(list(json.loads(seals[1 - side][64:]).items())[:2])
@@ -182,7 +183,7 @@ def test_a_server_that_dies_before_saving_gets_the_same_answers(tmp_path):
 
 
 def test_a_device_keeps_its_own_timer_and_policy_whatever_the_server_says(tmp_path):
-    policy = Policy(epsilon=3000, min_cohort=2)
+    policy = Policy(epsilon=3000, min_cohort=2, answer_seconds=0)
     with deployed(tmp_path, policy, epsilon=1000.0, rounds=4, clients_per_round=3) as it:
         it.run_round()
         task, weights = (device := it.devices[5]).fetch()
@@ -210,8 +211,28 @@ def test_a_device_keeps_its_own_timer_and_policy_whatever_the_server_says(tmp_pa
 
 def test_a_broken_record_is_left_out_and_stops_no_report(tmp_path):
     with deployed(tmp_path) as it:
-        it.devices[0].store.add("apps", [{"candidates": 7}, {"candidates": [], "choice": "x"}])
-        assert it.run_round()["sum"] == [1, 2, 3, 0]
+        it.devices[0].store.add(
+            "apps", [{"candidates": 7}, {"candidates": [], "choice": "caf\udce9"}]
+        )
+        assert it.run_round()["sum"] == [2, 3, 0]
+
+
+def test_the_answer_comes_at_the_policys_time_whatever_the_work_does(tmp_path, monkeypatch):
+    with deployed(tmp_path, Policy(float("inf"), min_cohort=1, answer_seconds=0.3)) as it:
+        (task, weights), stuck = it.devices[0].fetch(), threading.Event()
+        works = (lambda _: np.array([1.0, 0, 0]), lambda _: 1 / 0, lambda _: stuck.wait(30))
+        for device, work in zip(it.devices, works, strict=False):
+            monkeypatch.setattr(plugin, "prepare", lambda *_, work=work: work)
+            began = time.monotonic()
+            assert device.step()
+            assert 0.3 <= time.monotonic() - began < 20
+        stuck.set()
+        monkeypatch.setattr(
+            plugin, "prepare", lambda *_: lambda _: [it.devices[3].store.erase()] * 3
+        )
+        with pytest.raises(DeclinedError, match="erased"):
+            it.devices[3].report(task, weights)
+        assert it.run_round([])["sum"] == [1, 0, 0]
 
 
 @given(st.lists(st.floats(), min_size=4, max_size=4), st.floats(0, 100))
@@ -221,6 +242,4 @@ def test_a_quantized_report_is_never_longer_than_one(values, noise):
     task, me = Task("a", "count", "apps", 0, 4, noise, 1), Identity(Key.new(0))
     both = shares.split(task, values, me, [me.public] * 2)
     words = [np.frombuffer(shares.open_share(task, me.public, me, s)[1], "<u8") for s in both]
-    assert np.linalg.norm((words[0] + words[1]).view(np.int64)) <= shares.scale_of(task) * (
-        1 + 1e-12
-    )
+    assert np.linalg.norm((words[0] + words[1]).view(np.int64)) <= shares.SCALE * (1 + 1e-12)

@@ -9,6 +9,7 @@ import dpads
 from dpads.data.app_records import read_requests, requests_of
 from dpads.data.usage_log import convert_usage
 from dpads.deploy import Assistant, Criteria, DeviceStore, statistics
+from dpads.privacy.participation import Timer
 from tests.deploy.helpers import RECORDS, make_selector
 
 
@@ -44,7 +45,7 @@ def test_the_user_can_turn_learning_off_and_erase_but_not_reset_the_budget(cli, 
     store = DeviceStore(path := tmp_path / "phone" / "store.sqlite")
     np.testing.assert_equal(requests_of(store.select("apps")), read_requests(records).requests)
     assert store.select("apps")[0]["metadata"] == RECORDS[0]["metadata"]
-    store.take_turn("series", 0, 0.5, "task", b"unsent")
+    store.take_turn("series", 0, 0.5, "task", b"unsent", 0)
     assert not cli(*device, "--learning=off")["learning"]
     assert store.add("apps", RECORDS) == 0
     after = cli(*device, "--erase")
@@ -106,12 +107,15 @@ def test_the_intervals_cover_the_truth_with_noise_and_sampling():
 
 def test_a_histogram_puts_a_device_in_one_bin():
     by_system = statistics.Histogram("os_version", ["17.5", "18.0"])
-    systems = [[], [{"metadata": {"os_version": "18.0"}}], [{"metadata": {"os_version": "19"}}]]
+    systems = [[{}], [{"metadata": {"os_version": "18.0"}}], [{"metadata": {"os_version": "19"}}]]
     assert sum(map(by_system.report, systems)).tolist() == [2, 0, 1]
-    assert [statistics.Histogram().report([{}] * n).argmax() for n in (0, 1, 7, 8, 99)] == [
-        0,
-        1,
-        1,
-        2,
-        3,
-    ]
+    places = [statistics.Histogram().report([{}] * n).argmax() for n in (1, 7, 8, 31, 32)]
+    assert places == [0, 0, 1, 1, 2]
+    with pytest.raises(dpads.InputError, match="list"):
+        statistics.Histogram("os_version", {"18.1": 0})
+
+
+def test_feasibility_counts_the_timer_and_who_answered():
+    timer = Timer(1000, 100, 10, min_separation=9, max_participation=1)
+    found = [statistics.feasibility([n], 3.0, n, timer, 50)["feasible"] for n in (60, 480, 520)]
+    assert found == [False, False, True]

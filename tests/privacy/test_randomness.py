@@ -88,3 +88,11 @@ def test_a_plan_gives_fresh_noise_for_each_paid_step_and_no_more():
     assert_noise(a - c, 6.0 * math.sqrt(2))
     with pytest.raises(InputError, match="paid for"):
         plan.sample(KEY, 2)
+
+
+def test_whole_noise_has_its_scale_and_favours_no_residue():
+    """Uneven residues would show those of the integer sum that the noise is to hide."""
+    draws = Key.new(0).whole_normal(400_000, 2.4 * 2**20)
+    assert stats.kstest(draws / (2.4 * 2**20), "norm").pvalue > 1e-3
+    for part in (draws, draws[np.abs(draws) > 6e6]):
+        assert stats.chisquare(np.bincount(part % 16)).pvalue > 1e-3

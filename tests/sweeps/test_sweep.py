@@ -58,7 +58,7 @@ def test_a_sweep_resumes_shares_its_steps_and_reports(cli, log, tmp_path, monkey
     ("more", "message"),
     [
         ([], "needs budgets"),
-        (["--epsilon=1,x"], "not a valid float"),
+        (["--freeze", "--epsilon", "1,x"], "not a valid float"),
         (["--epsilon=1", "--split=0.5,2"], "split must be"),
         (["--epsilon=1", "--model=fm", "--tower-units=8x4"], "applies to none"),
     ],

@@ -1,0 +1,62 @@
+"""Canary devices for the federated mechanisms (Andrew et al., 2023). The result is an estimate."""
+
+import math
+
+import numpy as np
+import tensorflow as tf
+
+from dpads import federated as fed
+from dpads.audit.bounds import Finding
+from dpads.federated.clients import Device, Weights
+from dpads.privacy.randomness import Key
+from dpads.privacy.zcdp import gaussian_epsilon
+
+DELTA = 1e-6
+_SIZE, _ROUNDS, _TURNS = 100_000, 16, 2
+
+
+def _direction(number: tf.Tensor) -> tf.Tensor:
+    """The same for a canary in every round, and far longer than the clip norm."""
+    return tf.random.stateless_normal([_SIZE], tf.stack([number, 0]))
+
+
+def _canary(weights: Weights, device: Device) -> tuple[Weights, tf.Tensor]:
+    return [weights[0] + _direction(device.examples[0])[None]], tf.constant(0.0)
+
+
+def audit_federated(
+    mechanism: str, epsilon: float, canaries: int | None = None, seed: int | None = None
+) -> Finding:
+    """Compares the canaries' cosines with the model's whole change to those of absent ones."""
+    count = canaries or 1000
+    model = tf.keras.Sequential([tf.keras.layers.Dense(_SIZE, None, False, "zeros", input_dim=1)])
+    numbers = Key.new(seed).generator().choice(2**30, 2 * count, replace=False).astype(np.int32)
+    cohort = max(count * _TURNS // _ROUNDS, 1)
+    plan = fed.RoundPlan.create(
+        count, _ROUNDS, cohort, mechanism=mechanism, epsilon=epsilon, delta=DELTA
+    )
+    rounds = fed.Rounds(
+        fed.Task(model),
+        fed.Population(numbers[:count], [1] * count),
+        plan,
+        client=_canary,
+        server=fed.server_optimizer("sgd", 1.0, 0.0),
+        seed=seed,
+    )
+    fed.simulate(rounds, verbose=False)
+    change = tf.math.l2_normalize(model.weights[0][0])
+    scores = tf.map_fn(
+        lambda n: tf.tensordot(_direction(n), change, 1), numbers, fn_output_signature=tf.float32
+    )
+    present, absent = np.split(scores.numpy(), 2)
+    # An absent canary's score is a standard normal, so the mean is the mechanism's shift.
+    shift, error = float(present.mean()), 1 / math.sqrt(count)
+
+    def to_epsilon(mu: float) -> float:
+        return gaussian_epsilon(mu**2 / 2, DELTA) if mu > 0 else 0.0
+
+    spread = [to_epsilon(shift + side * error) for side in (-2, 2)]
+    details = {"mechanism": mechanism, "canaries": count, "estimate_range": spread}
+    return Finding(
+        rounds.statement().epsilon, DELTA, present, absent, None, to_epsilon(shift), details
+    )

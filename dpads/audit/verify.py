@@ -1,0 +1,128 @@
+"""Checks a release against itself, without TensorFlow and without running anything in it."""
+
+import math
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpads.errors import InputError
+from dpads.privacy.blt import Blt
+from dpads.privacy.budget import Adjacency
+from dpads.privacy.events import Event, RandomizedResponse, SampledGaussian
+from dpads.privacy.lineage import total_of
+from dpads.privacy.tree import Tree
+from dpads.privacy.zcdp import Independent, ScheduledGaussian
+from dpads.runs.folder import Release, file_digest, files_of
+
+_SECRETS = ("seed", "secret", "key", "digest")
+_TOLERANCE = 1e-3  # For another release of the accountant's libraries.
+
+
+def verify(path: Path) -> dict[str, list[str]]:
+    """For each check, what is wrong. A release that cannot be opened is an `InputError`."""
+    release = Release.open(path)
+    checks: dict[str, Callable[[Release], list[str]]] = {
+        "contents": _contents,
+        "hashes": _hashes,
+        "statement": _statement,
+    }
+    found = {}
+    for name, check in checks.items():
+        try:
+            found[name] = check(release)
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            ArithmeticError,
+            EOFError,
+            zipfile.BadZipFile,
+        ) as error:
+            found[name] = [f"It cannot be checked: {error!r}"]
+    return found
+
+
+def event_of(phase: Mapping[str, Any]) -> Event:
+    """The inverse of `Event.describe`."""
+    if (name := phase["mechanism"]) == "randomized-response":
+        return RandomizedResponse(phase["epsilon"], phase.get("labels", 1))
+    noise, delta = phase["noise_multiplier"], phase["delta"]
+    if name == "poisson-gaussian":
+        sampling = phase["sampling_rate"], phase["steps"]
+        return SampledGaussian(noise, *sampling, delta, Adjacency(phase["adjacency"]))
+    strategies: dict[str, Any] = {"gaussian": Independent(), "tree": Tree()}
+    if name == "blt":
+        strategies[name] = Blt(tuple(phase["buffer_decay"]), tuple(phase["output_scale"]))
+    if name not in strategies:
+        raise InputError(f"The mechanism {name!r} is not known to this dpads.")
+    segments = tuple(phase["rounds_between_restarts"])
+    limits = phase["min_separation"], phase["max_participation"]
+    return ScheduledGaussian(noise, strategies[name], segments, *limits, delta)
+
+
+def _contents(release: Release) -> list[str]:
+    found, expected = {file.name: file for file in release.path.iterdir()}, files_of(release.task)
+    problems = [f"{name} does not belong in a release." for name in sorted(set(found) - expected)]
+    problems += [f"{name} is missing." for name in sorted(expected - set(found))]
+    problems += [
+        f"{n} is not a plain file." for n, f in found.items() if f.is_symlink() or not f.is_file()
+    ]
+    problems += [
+        f"The settings hold {name!r}." for name in _names(release.settings) if name in _SECRETS
+    ]
+    with np.load(release.path / "weights.npz", allow_pickle=False) as arrays:
+        if set(arrays) != {f"arr_{index}" for index in range(len(arrays))}:
+            problems.append("weights.npz holds more than a model's weights.")
+        elif any(array.dtype.kind not in "biuf" for array in arrays.values()):
+            problems.append("weights.npz holds something other than numbers.")
+    return problems
+
+
+def _hashes(release: Release) -> list[str]:
+    if release.hashes is None:
+        return []
+    names = sorted(files_of(release.task) - {"release.json"})
+    changed = (n for n in names if release.hashes.get(n) != file_digest(release.path / n))
+    return [f"{name} is not the file that was released." for name in changed]
+
+
+def _statement(release: Release) -> list[str]:
+    privacy, problems = release.privacy, []
+    if (release.path / "PRIVACY.txt").read_text("utf-8") != f"{privacy}\n":
+        problems.append("PRIVACY.txt does not say what privacy.json does.")
+    if privacy.epsilon is None:
+        return problems
+    for phase in privacy.phases:
+        event = event_of(phase)
+        if event.adjacency != privacy.adjacency:
+            problems.append(f"{phase['mechanism']} is accounted {event.adjacency}.")
+        for name, value in event.describe().items():
+            if isinstance(value, int | float) and not _agree(phase[name], value):
+                problems.append(
+                    f"{phase['mechanism']} states {name} {phase[name]}, and has {value}."
+                )
+    for name, total in zip(("epsilon", "delta"), total_of(privacy.phases), strict=True):
+        if not math.isclose(stated := getattr(privacy, name), total, rel_tol=1e-9):
+            problems.append(f"The statement says {name} {stated}, and its phases come to {total}.")
+    own = [phase for phase in privacy.phases if "run" not in phase]
+    if not own and release.task != "personalized":  # Whose devices may have trained alone.
+        problems.append("The statement lists no mechanism for this run.")
+    schedule = release.settings.get("phases", {}).get("dp-sgd")
+    if schedule and own[-1]["steps"] < schedule["steps"]:
+        problems.append("The settings show more steps of DP-SGD than were accounted.")
+    return problems
+
+
+def _agree(stated: float, computed: float) -> bool:
+    return math.isclose(stated, computed, rel_tol=_TOLERANCE)
+
+
+def _names(node: Any) -> set[str]:
+    if isinstance(node, dict):
+        return {*node, *_names(list(node.values()))}
+    return {name for item in node for name in _names(item)} if isinstance(node, list) else set()

@@ -1,0 +1,151 @@
+"""Plants privacy faults, one at a time in a copy of the package, and prints what catches each.
+
+It exits 1 if a fault gets past its checks, or if a check fails on the code as it is.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """In `file`, each key of `edits` becomes its value. `check` is an audit or a test."""
+
+    name: str
+    file: str
+    edits: dict[str, str]
+    check: str
+
+
+FAULTS = [
+    Fault(
+        "half the noise",
+        "privacy/randomness.py",
+        {"radius *= np.float32(stddev)": "radius *= np.float32(stddev / 2)"},
+        "tests/training/test_deferred.py -k untouched_rare",
+    ),
+    Fault(
+        "no noise on untouched rows",
+        "training/dp_sgd.py",
+        {"normals), backlog.deviation": "0 * normals), backlog.deviation"},
+        "tests/training/test_dp_sgd.py -k no_example_touches",
+    ),
+    Fault(
+        "no clipping",
+        "training/engines.py",
+        {"self.clip_norm / tf.maximum(norms, self.clip_norm)": "1.0"},
+        "audit dp-sgd",
+    ),
+    Fault(
+        "clipping by tensor",
+        "training/engines.py",
+        {
+            "rule.sums(factors)": "rule.sums(self.clip_norm / tf.maximum("
+            "sum(rule.squared_norms().values()) ** 0.5, self.clip_norm))"
+        },
+        "audit dp-sgd",
+    ),
+    Fault(
+        "labels redrawn each epoch",
+        "training/phases.py",
+        {"order = ": "table = self._labelled(key.derive(epoch)); order = "},
+        "audit rr --epsilon 1",
+    ),
+    Fault(
+        "shuffling for Poisson",
+        "privacy/plans.py",
+        {
+            'return self._key(key, "sample", step).subset(self.rows, self.event.sampling_rate)': (
+                "epoch, place = divmod(step, count := round(1 / self.event.sampling_rate))\n"
+                "        return key.derive(epoch).generator().permutation(self.rows)[place::count]"
+            )
+        },
+        "tests/training/test_dp_sgd.py -k poisson_samples",
+    ),
+    Fault(
+        "a step's noise used again after a resume",
+        "training/dp_sgd.py",
+        {"self._draw(key, index) for": "self._draw(key, index - done) for"},
+        "tests/training/test_resume.py -k ends_where",
+    ),
+    Fault(
+        "minimum separation off by one",
+        "privacy/participation.py",
+        {"= index + 1 + min(": "= index + min("},
+        "tests/privacy/test_round_plan.py -k timer_enforces",
+    ),
+    Fault(
+        "a sensitive column reaching phase 1",
+        "training/phases.py",
+        {
+            "if self.reads_sensitive:": "if True:",
+            "if not self.reads_sensitive:": "if False:",
+        },
+        "tests/training/test_hybrid.py -k never_sees",
+    ),
+]
+
+
+def caught_by(check: str, folder: Path) -> str | None:
+    """What refutes the code in `folder`. A crash catches nothing."""
+    is_audit = check.startswith("audit")
+    program = (
+        ["dpads"] if is_audit else ["pytest", "-x", "-q", "--tb=line", "-p", "no:cacheprovider"]
+    )
+    with tempfile.TemporaryFile("w+") as output:
+        subprocess.run(
+            [sys.executable, "-m", *program, *check.split()],
+            cwd=folder,
+            env={**os.environ, "PYTHONPATH": str(folder), "COLUMNS": "300"},
+            stdout=output,
+            stderr=output,
+        )
+        output.seek(0)
+        said = output.read()
+    if "REFUTED" in said:
+        claim, bound = (
+            re.search(rf"epsilon {n} +(\S+)", said)[1] for n in ("claimed", "lower bound")
+        )
+        return f"`dpads {check}`: epsilon is at least {bound}, against a claim of {claim}"
+    failed = re.search(r"FAILED (\S+).* - (AssertionError|assert )", said)
+    if not failed and not re.search(r"is not refuted|\d+ passed", said):
+        raise click.ClickException(f"{check} did not run:\n{said[-2000:]}")
+    return failed and failed[1]
+
+
+@click.command(help=__doc__)
+@click.option("--control", is_flag=True, help="First run each check on the code as it is.")
+def main(control: bool) -> None:
+    missed = 0
+    for check in dict.fromkeys(fault.check for fault in FAULTS) if control else ():
+        if caught_by(check, ROOT):
+            raise click.ClickException(f"{check} fails without any fault.")
+    for fault in FAULTS:
+        with tempfile.TemporaryDirectory() as name:
+            for part in ("dpads", "tests"):
+                shutil.copytree(ROOT / part, Path(name, part))
+            shutil.copy(ROOT / "pyproject.toml", name)
+            text = (file := Path(name, "dpads", fault.file)).read_text()
+            for old, new in fault.edits.items():
+                if text.count(old) != 1:
+                    raise click.ClickException(f"{fault.file} no longer has {old!r} once.")
+                text = text.replace(old, new)
+            file.write_text(text)
+            catcher = caught_by(fault.check, Path(name))
+        missed += not catcher
+        click.echo(f"| {fault.name} | {catcher or 'NOT CAUGHT'} |")
+    sys.exit(bool(missed))
+
+
+if __name__ == "__main__":
+    main()
