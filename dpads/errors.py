@@ -52,4 +52,6 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if isinstance(value, int):
+        return not isinstance(value, bool) and value.bit_length() < 1000  # A float can hold it.
+    return isinstance(value, numbers.Real)

@@ -6,13 +6,22 @@ import os
 import re
 import secrets
 import shutil
+import tokenize
 import tomllib
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from dpads.errors import InputError
+
+# What NumPy and zipfile raise for an .npz file that is not whole.
+DAMAGED_ARCHIVE = (
+    ValueError, LookupError, TypeError, EOFError, OSError, RuntimeError, SyntaxError, MemoryError,
+    tokenize.TokenError, zipfile.BadZipFile, zlib.error,
+)  # fmt: skip
 
 
 def require_unused(path: Path) -> None:
@@ -84,7 +93,7 @@ def write_json(path: Path, value: object) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
 
 
@@ -93,5 +102,5 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}.") from None

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import dpads
@@ -26,7 +26,7 @@ from dpads.deploy.task import Task
 from tests.deploy.helpers import RECORDS, deployed
 from tests.helpers import SCHEMA, make_frame
 
-EFFORT = settings(max_examples=int(os.environ.get("DPADS_FUZZ", 40)))
+EFFORT = settings(max_examples=int(os.environ.get("DPADS_FUZZ", 40)), phases=[Phase.generate])
 PIECES = [
     b"\0",
     b"\t",

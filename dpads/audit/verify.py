@@ -1,7 +1,6 @@
 """Checks a release against itself, without TensorFlow and without running anything in it."""
 
 import math
-import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dpads.errors import InputError
+from dpads.files import DAMAGED_ARCHIVE
 from dpads.privacy.blt import Blt
 from dpads.privacy.budget import Adjacency
 from dpads.privacy.events import Event, RandomizedResponse, SampledGaussian
@@ -33,16 +33,7 @@ def verify(path: Path) -> dict[str, list[str]]:
     for name, check in checks.items():
         try:
             found[name] = check(release)
-        except (
-            OSError,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-            ArithmeticError,
-            EOFError,
-            zipfile.BadZipFile,
-        ) as error:
+        except (*DAMAGED_ARCHIVE, AttributeError, ArithmeticError) as error:
             found[name] = [f"It cannot be checked: {error!r}"]
     return found
 

@@ -2,8 +2,6 @@
 
 import logging
 import math
-import zipfile
-import zlib
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -14,7 +12,7 @@ from scipy.io import matlab
 
 from dpads.data.sources import find_sources
 from dpads.errors import InputError
-from dpads.files import read_json
+from dpads.files import DAMAGED_ARCHIVE, read_json
 
 log = logging.getLogger(__name__)
 
@@ -65,16 +63,7 @@ def _read_file(path: Path, test: bool) -> Images:
         raise
     except KeyError as error:
         raise InputError(f"{path} lacks a part: {error}. See docs/personalized.md.") from None
-    except (
-        ValueError,
-        TypeError,
-        OSError,
-        EOFError,
-        NotImplementedError,
-        zipfile.BadZipFile,
-        zlib.error,
-        matlab.MatReadError,
-    ) as error:
+    except (*DAMAGED_ARCHIVE, matlab.MatReadError) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
 
 

@@ -101,6 +101,8 @@ class Schema:
             raise InputError('missing must be a list, such as ["-1"].')
         object.__setattr__(self, "columns", tuple(self.columns))
         object.__setattr__(self, "missing", tuple(map(str, self.missing)))
+        if re.search("[\ud800-\udfff]", "".join([*self.missing, *(c.name for c in self.columns)])):
+            raise InputError("A name or a missing value of the schema is not valid Unicode.")
         if len(self.columns) > MAX_COLUMNS:
             raise InputError(f"A schema has at most {MAX_COLUMNS:,} columns.")
         seen: dict[str, Column] = {}
@@ -125,7 +127,7 @@ class Schema:
         try:
             codecs.lookup(self.encoding)
             "a".encode(self.encoding)
-        except (LookupError, TypeError):
+        except (LookupError, TypeError, ValueError):
             raise InputError(f"{self.encoding!r} is not a known text encoding.") from None
 
     @classmethod
@@ -161,6 +163,8 @@ class Schema:
     @classmethod
     def from_dict(cls, document: dict[str, Any]) -> "Schema":
         """Reads the form of a TOML schema: settings, and a table of columns by name."""
+        if not isinstance(document, dict):
+            raise InputError("A schema must be a table of settings and columns.")
         settings = dict(document)
         if (version := settings.pop("version", 1)) != FORMAT_VERSION:
             raise InputError(f"Schema version {version!r} needs a newer dpads.")

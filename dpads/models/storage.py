@@ -2,7 +2,6 @@
 
 import json
 import re
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from dpads.errors import InputError
-from dpads.files import read_json, write_json
+from dpads.files import DAMAGED_ARCHIVE, read_json, write_json
 from dpads.models import ads, app_selector, next_word  # noqa: F401  (Registers the classes that a stored model names.)
 
 FILES = ("model.json", "weights.npz")
@@ -53,8 +52,10 @@ def load_architecture(folder: Path) -> tf.keras.Model:
         )
     try:
         return tf.keras.saving.deserialize_keras_object(architecture, safe_mode=True)
-    except (TypeError, ValueError, KeyError) as error:
-        raise InputError(f"{folder / FILES[0]} does not describe a model: {error}") from None
+    except Exception as error:  # A layer can raise anything for a setting that makes no sense.
+        raise InputError(
+            f"{folder / FILES[0]} does not describe a model: {str(error)[-300:]}"
+        ) from None
 
 
 def stored_setting(folder: Path, name: str) -> Any:
@@ -67,7 +68,7 @@ def load_weights(model: tf.keras.Model, folder: Path) -> None:
     try:
         with np.load(folder / FILES[1], allow_pickle=False) as arrays:
             model.set_weights([arrays[f"arr_{index}"] for index in range(len(arrays))])
-    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+    except DAMAGED_ARCHIVE as error:
         raise InputError(
             f"{folder / FILES[1]} is damaged, or is for another model: {str(error)[:200]}"
         ) from None

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any, Self
 
+from dpads.errors import require_between
 from dpads.privacy.ledger import Ledger
 
 SEEDED = (
@@ -80,7 +81,15 @@ class Statement:
         fields: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()
         }
-        return cls(**fields)
+        statement = cls(**fields)
+        if statement.epsilon is not None:
+            require_between("epsilon", statement.epsilon, 0, 1e300)
+            require_between("delta", statement.delta or 0, 0, 1e300)
+        lists = (statement.phases, statement.assumptions, statement.not_covered)
+        if not all(isinstance(each, tuple) for each in lists):
+            raise TypeError("phases, assumptions and not_covered must be lists")
+        str(statement).encode()  # Raises for any part that has the wrong form.
+        return statement
 
     def to_dict(self) -> dict[str, Any]:
         return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}

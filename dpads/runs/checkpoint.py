@@ -4,7 +4,6 @@ import io
 import json
 import os
 import shutil
-import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from dpads.errors import InputError
-from dpads.files import locked, remove_drafts, require_unused, staged, sync
+from dpads.files import DAMAGED_ARCHIVE, locked, remove_drafts, require_unused, staged, sync
 
 FORMAT_VERSION = 1
 _CHECKPOINT = "private/checkpoint.npz"
@@ -91,7 +90,7 @@ class OpenRun:
         try:
             with (self.path / _CHECKPOINT).open("rb") as file:
                 checkpoint = Checkpoint.read(file)
-        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        except DAMAGED_ARCHIVE as error:
             raise InputError(f"{self.path / _CHECKPOINT} is damaged or unknown: {error}.") from None
         checkpoint.require_same({**self.identity, **(identity or {})}, self.path)
         return checkpoint

@@ -72,7 +72,14 @@ class Release:
             return cls(folder, str(manifest["task"]), dict(manifest["settings"]), privacy, hashes)
         except InputError:
             raise
-        except (KeyError, TypeError, ValueError, AttributeError, FileNotFoundError) as error:
+        except (
+            LookupError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            ArithmeticError,
+            OSError,
+        ) as error:
             raise InputError(f"The release in {folder} is damaged: {error!r}.") from None
 
 

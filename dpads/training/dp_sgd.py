@@ -78,6 +78,8 @@ class DpSgdPhase(Phase):
             ):
                 log.info(f"The table {layer.name} is not just looked up, so it gets dense noise.")
         self._horizon = min(self.settle_every, len(self.plan.training))
+        averaged = self.weights if schedule.averaged_steps else ()
+        self._sums = [np.zeros(weight.shape, np.float32) for weight in averaged]
         self._backlogs = [
             Backlog(deferred.weight.shape[0], schedule.momentum, self._horizon)
             for deferred in self.step.tables
@@ -89,14 +91,14 @@ class DpSgdPhase(Phase):
         return repr((self.plan, self.schedule, shapes, self.engine, deferral, users))
 
     def state(self) -> list[np.ndarray]:
-        return [*super().state(), *self._owed()]
+        return [*super().state(), *self._arrays()]
 
     def steps(self, key: Key, done: int = 0, state: Sequence[np.ndarray] = ()) -> Steps:
         plan, last = self.plan, len(self.plan.training)
-        settled = done % self._horizon == 0
+        settled = self._settles(done)
         try:
             self._restore(state)
-            for array, value in zip(self._owed(), state[len(self.step.state) :], strict=False):
+            for array, value in zip(self._arrays(), state[len(self.step.state) :], strict=False):
                 array[...] = value
             self.step.clip_norm.assign(plan.clip_norm)
             factor = self._weigh(key, self.starts and not done)
@@ -110,9 +112,11 @@ class DpSgdPhase(Phase):
                 loss = self.step.run(batch, rate, plan.expected_batch_size, noise, dues)
                 for backlog in self._backlogs:
                     backlog.advance(rate * plan.mean_noise)
-                if (index + 1) % self._horizon == 0 or index + 1 == last:
+                if self._settles(index + 1):
                     self._settle(key, index)
                     settled = True
+                if index + 1 in self.schedule.averaged_steps:
+                    self._average(index + 1 == last)
                 if index + 1 == last and plan.calibrating:
                     self._calibrate(key)
                 yield float(loss)
@@ -124,6 +128,17 @@ class DpSgdPhase(Phase):
     @property
     def _rows_a_unit(self) -> float:
         return len(self.table) / self.plan.rows
+
+    def _settles(self, done: int) -> bool:
+        fixed = done % self._horizon == 0 or done == len(self.plan.training)
+        return fixed or done in self.schedule.averaged_steps
+
+    def _average(self, ends: bool) -> None:
+        """Only of weights that have all their noise, so it is post-processing."""
+        for total, weight in zip(self._sums, self.weights, strict=True):
+            total += weight.numpy()
+            if ends:
+                weight.assign(total / len(self.schedule.averaged_steps))
 
     def _sample(self, key: Key, index: int) -> Batch:
         rows, units = self.plan.sample(key, index), None
@@ -179,5 +194,5 @@ class DpSgdPhase(Phase):
         width = self.step.tables[table].weight.shape[1]
         return self.plan.normals(key, index, f"table {table} {use}", (rows, width))
 
-    def _owed(self) -> list[np.ndarray]:
-        return [array for backlog in self._backlogs for array in backlog.arrays]
+    def _arrays(self) -> list[np.ndarray]:
+        return [*(array for backlog in self._backlogs for array in backlog.arrays), *self._sums]

@@ -10,7 +10,6 @@ from dpads.errors import require_between, require_choice, require_count, require
 
 OPTIMIZERS = ("sgd", "adam", "adagrad")
 _SMALL_LOG = 20_000  # The defaults were tuned at this size, and drift slowly away from it.
-_LONGEST_STEP = 30
 
 # From the batch size and the number of steps to the noise in a mean gradient, and the clip norm.
 Noise = Callable[[int, int], tuple[float, float]]
@@ -68,10 +67,11 @@ class Optimization:
         if weighted:
             # The noise of the whole phase, in clipped gradients of single examples.
             examples = deviation / clip_norm * rows / math.sqrt(draft.steps)
-            floor = _by_size(rows, 72, power=0.65, least=5, most=2500)
+            floor = _by_size(rows, 72, power=0.72, least=5, most=4000)
             knee = floor + examples * _by_size(rows, 42, power=0.15, least=20, most=100)
-            reach = _by_size(rows, 1760, power=0.33, least=500, most=16_000) * (floor / knee) ** 0.6
-            return self._weighted(draft, rows, scale, reach, Weighting(round(knee), noisy=True))
+            reach = _by_size(rows, 1760, power=0.4, least=500, most=20_000) * (floor / knee) ** 0.6
+            dense = round(_by_size(rows, 4, power=0.3, least=4, most=16))
+            return self._weighted(draft, rows, scale, reach, Weighting(round(knee), True, dense))
         # The rate at which noise alone would move a logit by `drift` over the whole phase.
         drift = _by_size(rows, 0.35, power=-0.15, least=0.1, most=0.35)
         adaptive = drift / (scale * math.sqrt(draft.steps * 3 / 8))
@@ -86,7 +86,8 @@ class Optimization:
         self, draft: "Schedule", rows: int, scale: float, reach: float, weighting: "Weighting"
     ) -> "Schedule":
         """`reach` is how far rows above the knee get in the phase, if its steps can bear it."""
-        step = min(reach / draft.steps, _LONGEST_STEP) * max(rows / weighting.knee, 1)
+        longest = 50 if weighting.noisy else 30  # Clipped steps cannot run away.
+        step = min(reach / draft.steps, longest) * max(rows / weighting.knee, 1)
         rate = self.learning_rate or float(f"{(1 - self.momentum) * step / scale**2:.2g}")
         return replace(draft, learning_rate=rate, weighting=weighting)
 
@@ -105,7 +106,7 @@ class Optimization:
 def default_clip_norm(rows: int, scale: float, calibrated: bool = False) -> float:
     """Clipping biases the predicted rate, so it is looser where nothing corrects that."""
     if calibrated:
-        return float(f"{_by_size(rows, 0.42, power=0.08, least=0.4, most=0.8) * scale:.2g}")
+        return float(f"{_by_size(rows, 0.42, power=0.11, least=0.4, most=0.8) * scale:.2g}")
     return float(f"{_by_size(rows, 0.9, power=0.2, least=0.9, most=2) * scale:.2g}")
 
 
@@ -170,5 +171,14 @@ class Schedule:
     def epochs(self) -> int:
         return math.ceil(self.steps / self.steps_per_epoch)
 
+    @property
+    def averaged_steps(self) -> range:
+        """DP-SGD with gains releases the mean of the weights after these numbers of steps."""
+        if not (self.weighting and self.weighting.noisy):
+            return range(0)
+        return range(self.steps, self.steps * 3 // 10, -max(self.steps // 16, 1))
+
     def rate(self, step: int) -> float:
+        if self.averaged_steps:  # Averaging does what a falling rate would, and forgets less.
+            return self.learning_rate / 2
         return self.learning_rate * (1 + math.cos(math.pi * step / self.steps)) / 2

@@ -56,7 +56,7 @@ def test_a_step_is_dp_sgd_on_the_weights_over_their_gains(settle_every, monkeypa
     def moved(label):
         frame = FRAME.assign(click=[label, *FRAME.click[1:]])
         plan = SgdPlan(SampledGaussian(2.0, 1.0, 2, 1e-5), 400, 0.05, counting_steps=1)
-        schedule = Schedule("sgd", 400.0, 0.0, 400, 1, 1, Weighting(10, True))
+        schedule = Schedule("sgd", 800.0, 0.0, 400, 1, 1, Weighting(10, True))
         table, before = read_table(frame, SCHEMA), model.get_weights()
         phase = DpSgdPhase(compiled, model.weights, table, plan, schedule, "fast", settle_every)
         phase.starts = False
@@ -70,6 +70,25 @@ def test_a_step_is_dp_sgd_on_the_weights_over_their_gains(settle_every, monkeypa
     one, other = moved(0), moved(1)
     assert np.linalg.norm(one - other) == pytest.approx(2 * 0.05, rel=0.03)
     assert_noise(one[np.abs(one) < 1][-3000:], 2 * 0.05)
+
+
+def test_the_release_is_the_mean_of_weights_that_have_all_their_noise(monkeypatch):
+    monkeypatch.setattr(Gains, "assign", lambda *_: 1.0)
+    model = dpads.FactorizationMachine(SCHEMA, buckets=2000)
+    model.build_for()
+    plan = SgdPlan(SampledGaussian(2.0, 0.05, 65, 1e-5), 400, 1.0, counting_steps=1)
+    schedule = Schedule("sgd", 0.2, 0.0, 20, 64, 20, Weighting(10, True))
+    table = read_table(FRAME, SCHEMA)
+    list(
+        DpSgdPhase(Compiled(model, SCHEMA), model.weights, table, plan, schedule).steps(Key.new(0))
+    )
+    shares = [np.mean(np.arange(20, 65, 4) > step) for step in range(64)]
+    untouched = np.delete(
+        model.sensitive_tower.list_tables[0].get_weights()[0],
+        (table.sensitive[:, 1:4].astype(int) - 1) % 1999 + 1,
+        0,
+    )
+    assert_noise(untouched, 0.1 * 2.0 / 20 * np.linalg.norm(shares))
 
 
 def test_protected_values_reach_the_model_through_noisy_sums_alone(monkeypatch):
