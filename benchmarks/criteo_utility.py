@@ -1,44 +1,44 @@
-"""Test AUC of every method and model on default settings: mean and deviation over unseeded runs."""
+"""Test AUC on default settings: the mean and the deviation over unseeded runs, and calibration."""
 
 from benchmarks.timing import print_table  # isort: skip
-
-from functools import partial
 
 import click
 import numpy as np
 
 import dpads
+from dpads.sweeps.ads import AdsRuns
+from dpads.training.log import Reading
+
+EPSILONS = (1, 4, 8)
 
 
 @click.command(help=__doc__)
 @click.argument("train")
 @click.argument("test")
-@click.option("--epsilon", default=4.0, show_default=True)
 @click.option("--repeats", default=5, show_default=True)
-def main(train: str, test: str, epsilon: float, repeats: int) -> None:
-    trainers = {
-        "hybrid": partial(dpads.Hybrid, epsilon=epsilon),
-        "dp-sgd": partial(dpads.DPSGD, epsilon=epsilon),
-        "rr": partial(dpads.LabelDP, epsilon=epsilon),
-        "non-private": dpads.NonPrivate,
-    }
+def main(train: str, test: str, repeats: int) -> None:
+    schema = dpads.Schema.display_ads()
+    runs = AdsRuns(schema, Reading().read(train, test, schema))
 
-    def cells(trainer: partial, make: type) -> list[str]:
-        runs = [
-            trainer(make(dpads.Schema.display_ads())).fit(train, test, verbose=False).metrics
-            for _ in range(repeats)
-        ]
-        auc = [run["auc"] for run in runs]
-        calibration = np.mean([run["calibration"] for run in runs])
-        return [f"{np.mean(auc):.3f} ± {np.std(auc):.3f}", f"{calibration:.2f}"]
+    def cell(**settings: object) -> str:
+        metrics = [runs(settings, repeat, None)["metrics"] for repeat in range(repeats)]
+        auc, calibration = ([each[name] for each in metrics] for name in ("auc", "calibration"))
+        return f"{np.mean(auc):.4f} ± {np.std(auc, ddof=1):.4f} ({np.mean(calibration):.2f})"
 
-    print_table(
-        ["method", "MLP AUC", "MLP calibration", "FM AUC", "FM calibration"],
-        [
-            [name, *cells(trainer, dpads.TwoTowerMLP), *cells(trainer, dpads.FactorizationMachine)]
-            for name, trainer in trainers.items()
-        ],
-    )
+    def rows() -> object:
+        for model, methods in {
+            "mlp": ("hybrid-plus", "hybrid", "rr"),
+            "fm": ("hybrid-plus",),
+        }.items():
+            for method in methods:
+                yield (
+                    model,
+                    method,
+                    *(cell(model=model, method=method, epsilon=e) for e in EPSILONS),
+                )
+            yield model, "non-private", *[cell(model=model, method="non-private")] * len(EPSILONS)
+
+    print_table(["model", "method", *(f"ε {epsilon}" for epsilon in EPSILONS)], rows())
 
 
 if __name__ == "__main__":

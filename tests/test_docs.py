@@ -8,21 +8,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import dpads
+
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/ads.md",
-        "docs/privacy.md",
-        "docs/federated.md",
-        "docs/gboard.md",
-        "docs/apps.md",
-        "docs/personalized.md",
-    ],
-)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The benchmarks take hours, and `console` blocks install packages or start servers.
+RUNNABLE = [
+    p for p in PAGES if re.search("```(sh|python)", p.read_text("utf-8")) and p.stem != "benchmarks"
+]
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.stem)
 def test_the_examples_run(cli, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "books").mkdir()
@@ -36,7 +34,7 @@ def test_the_examples_run(cli, page, tmp_path, monkeypatch):
         labels=digits % 10,
         writer=digits // 10,
     )
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    blocks = re.findall(r"```(sh|python)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     assert blocks
     for language, code in blocks:
         if language == "python":
@@ -47,6 +45,14 @@ def test_the_examples_run(cli, page, tmp_path, monkeypatch):
 
 
 def test_the_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("datasets/*.md")]:
+    for page in [*PAGES, *ROOT.glob("datasets/*.md")]:
         for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_api_page_names_all_that_is_public():
+    from dpads import commands, deploy, federated
+
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    names = [*dpads.__all__, *federated.__all__, *deploy.__all__, *commands.main.commands]
+    assert not [name for name in names if not re.search(f"`{name}[` ]", page)]

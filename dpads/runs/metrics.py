@@ -11,10 +11,6 @@ MOST_EXACT_ROWS = 1 << 22
 _DROPPED_BITS = 10  # Of a float32's 23, so pooled probabilities agree to about one part in 8,000.
 
 
-def binary_metrics(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, Any]:
-    return streamed_metrics([(labels, probabilities)])
-
-
 def streamed_metrics(blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict[str, Any]:
     """AUC, log loss and calibration of blocks of (labels, probabilities).
 

@@ -133,12 +133,11 @@ class Hybrid(Trainer):
             return any((phase.epochs, phase.batch_size, phase.learning_rate))
 
         return Facts(
-            job.log.units,
+            len(job.log.train),
             self.epsilon,
             job.log.most_rows,
             len(self.schema.public),
             len(self.schema.sensitive),
-            self.model.count_params(),
             self.weighted,
             warm=job.parent is not None,
             wants_labels=self.freeze or is_set(self.label_phase),

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import dpads
 from dpads.data.reader import read_table
-from dpads.runs.metrics import binary_metrics
+from dpads.runs.metrics import streamed_metrics
 from tests.helpers import SCHEMA, make_frame
 
 SEED = 918_273_645
@@ -178,8 +178,8 @@ def test_a_damaged_release_is_explained(saved, tmp_path, name, content, message)
 
 
 def test_metrics_on_a_case_worked_by_hand():
-    found = binary_metrics(np.array([0, 0, 1, 1]), np.array([0.1, 0.4, 0.35, 0.8]))
+    found = streamed_metrics([(np.array([0, 0, 1, 1]), np.array([0.1, 0.4, 0.35, 0.8]))])
     assert found["auc"] == 0.75
     assert found["log_loss"] == pytest.approx(-np.log(0.9 * 0.6 * 0.35 * 0.8) / 4)
     assert found["calibration"] == pytest.approx(0.825)
-    assert binary_metrics(np.zeros(3), np.full(3, 0.5))["auc"] is None
+    assert streamed_metrics([(np.zeros(3), np.full(3, 0.5))])["auc"] is None
