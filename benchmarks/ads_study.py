@@ -23,7 +23,8 @@ from dpads.training import recipes
 from dpads.training.log import Reading
 
 EPSILONS, TUNING_EPSILON = (1, 4, 0.5, 8), 2
-SPLITS = {"hybrid": (0, 0.25, 0.5, 0.75, 1), "hybrid-plus": (0, 0.25, 0.5)}
+SPLITS = {"mlp": (0, 0.25, 0.5, 0.75, 1), "fm": (0, 0.25, 0.5, 1)}
+PLUS_SPLITS = {"mlp": (0, 0.25, 0.5), "fm": (0, 0.25)}
 EPOCHS = 2  # Of DP-SGD, for every method.
 
 
@@ -82,7 +83,7 @@ class Study:
         sgd, labels = self.tune(model)
         points = [{"method": "non-private", "model": model}]
         for epsilon in EPSILONS:
-            for split in SPLITS["hybrid"]:
+            for split in SPLITS[model]:
                 # Less budget means more noise, which a smaller rate bears better.
                 factor = (epsilon * (1 - split) / TUNING_EPSILON) ** 0.3
                 point = {
@@ -106,7 +107,7 @@ class Study:
                 "epochs": EPOCHS,
                 "batch_size": 10_000,
             }
-            points += [{**plus, "split": split} for split in SPLITS["hybrid-plus"]]
+            points += [{**plus, "split": split} for split in PLUS_SPLITS[model]]
         small = [{"embedding_dim": 2, "buckets": 1024}, {"embedding_dim": 4, "buckets": 4096}]
         for size in small * (model == "mlp"):
             points += [{**points[0], **size}, {**plus, "epsilon": 4, "split": 0, **size}]

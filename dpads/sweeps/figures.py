@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator, PercentFormatter
+from matplotlib.ticker import LogLocator, NullLocator
 
 from dpads.sweeps.summary import Setting, Summary, grouped
 
@@ -35,11 +35,9 @@ class Chart:
         }
         if not lines:
             return None
-        panels, names = (list(dict.fromkeys(key[side] for key in lines)) for side in (0, 1))
-        figure = Figure(figsize=(1.8 + 3.8 * len(panels), 3.4), layout="constrained")
-        axes = dict(
-            zip(panels, figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], strict=True)
-        )
+        panels, names = (sorted({key[side] for key in lines}) for side in (0, 1))
+        figure = Figure(figsize=(4 + 3 * len(panels), 3.6), layout="constrained")
+        axes = dict(zip(panels, figure.subplots(1, len(panels), squeeze=False)[0], strict=True))
         handles = {}
         for (panel, name), line in lines.items():
             by_x: dict[Any, list[Setting]] = grouped(line, self.x)
@@ -67,7 +65,11 @@ class Chart:
         if len(ticks) <= 8:
             plot.set_xticks(ticks, [f"{x:,.0f}" if x >= 1000 else f"{x:.3g}" for x in ticks])
         if self.y == "relative_auc_loss":
-            plot.yaxis.set_major_formatter(PercentFormatter(1))
+            if 0 < 5 * plot.dataLim.y0 < plot.dataLim.y1:  # One poor method would flatten the rest.
+                plot.set_yscale("log")
+                plot.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+                plot.yaxis.set_minor_locator(NullLocator())
+            plot.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
         if self.y == "calibration":
             plot.axhline(1, color="grey", linewidth=1, linestyle="--")
         plot.grid(alpha=0.25)

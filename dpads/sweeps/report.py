@@ -24,6 +24,7 @@ p { margin: .4rem 0; } img { max-width: 100%; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: .9rem; }
 th, td { padding: .3rem .7rem; border-bottom: 1px solid #dde2e8; text-align: right; }
 td { white-space: nowrap; } th:first-child, td:first-child { text-align: left; }
+td:first-child { white-space: normal; min-width: 16rem; }
 pre { background: #f3f5f8; padding: .6rem .8rem; white-space: pre-wrap; overflow-wrap: anywhere; }
 """
 _FORMATS = {"relative_auc_loss": ".1%", "calibration": ".3f", "label_share": ".2g"}
