@@ -44,7 +44,7 @@ def place(run: Path) -> str:
 
 @click.command(help=__doc__)
 @click.option("--kills", default=20, show_default=True)
-@click.option("--rows", default=20_000, show_default=True)
+@click.option("--rows", default=4000, show_default=True)
 def main(kills: int, rows: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, failures = Path(name), 0

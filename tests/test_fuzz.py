@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 import dpads
 from dpads.audit.verify import verify
 from dpads.data import text
-from dpads.data.app_records import read_requests, read_whole_records
+from dpads.data.app_records import read_requests
+from dpads.data.device_records import read_device_records
 from dpads.data.images import read_images
 from dpads.data.reader import choose_schema, read_table, summarize
 from dpads.data.synth.ads import write_log
@@ -156,7 +157,7 @@ def test_json_records_and_schemas(folder, data):
     schema = with_one_value_changed(SCHEMA.to_dict(), data)
     for read, source in (
         (read_requests, folder / "file"),
-        (read_whole_records, folder / "file"),
+        (read_device_records, folder / "file"),
         (dpads.Schema.from_dict, schema),
     ):
         with suppress(dpads.InputError):

@@ -83,13 +83,13 @@ def device(
     as_json: bool,
 ) -> None:
     """Manage the device in FOLDER and, given --deployment, take part until the campaign ends."""
-    from dpads.data.app_records import read_whole_records
+    from dpads.data.device_records import read_device_records
     from dpads.deploy.policy import Policy
     from dpads.deploy.store import STORE_FILE, DeviceStore
 
     if not any((folder / name).is_file() for name in ("key", STORE_FILE)):
         raise InputError(f"{folder} holds no device. Make one with `dpads enroll {folder}`.")
-    store, records = DeviceStore(folder / STORE_FILE), read_whole_records(add) if add else []
+    store, records = DeviceStore(folder / STORE_FILE), read_device_records(add) if add else []
     if learning:
         store.learning = learning == "on"
     if erase:

@@ -33,7 +33,7 @@ from dpads.files import require_unused, staged
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_METADATA = ("os_version", "asset")
+METADATA = ("os_version", "asset")
 RECORD = pa.schema(
     {
         "version": pa.int8(),
@@ -44,7 +44,7 @@ RECORD = pa.schema(
             pa.struct({"app": pa.string(), **dict.fromkeys(CANDIDATE_SIGNALS, pa.float32())})
         ),
         "choice": pa.string(),
-        "metadata": pa.struct(dict.fromkeys(_METADATA, pa.string())),
+        "metadata": pa.struct(dict.fromkeys(METADATA, pa.string())),
     }
 )
 
@@ -67,11 +67,13 @@ def read_requests(data: Data, users: bool = True) -> Records:
 
 
 def read_request_blocks(
-    data: Data, also: Sequence[str] = ()
+    data: Data, also: Sequence[str] = (), optional: Sequence[str] = ()
 ) -> Iterator[tuple[Block, Requests, pa.Array]]:
     """Yields raw blocks, their requests, and all their candidates' app names in order."""
     absent = {*CONTEXT_SIGNALS, *CANDIDATE_SIGNALS} - {"match"}
-    for block in read_records(data, Wanted(("features", "candidates", *also), ("version",))):
+    for block in read_records(
+        data, Wanted(("features", "candidates", *also), ("version", *optional))
+    ):
         if "version" in block.columns:
             block.convert("version", _require_version)
         features = _fields(block, "features", CONTEXT_SIGNALS)
@@ -91,62 +93,6 @@ def requests_of(records: Sequence[Mapping[str, Any]]) -> Requests:
     columns = dict(zip(table.column_names, table.columns, strict=True))
     block = Block(columns, len(records), lambda row: f"record {row + 1}")
     return _requests(block, _fields(block, "features", CONTEXT_SIGNALS), *_candidates(block))
-
-
-def read_whole_records(data: Data) -> list[dict[str, Any]]:
-    """One device's records, checked as for training, as plain values."""
-    records = []
-    wanted = Wanted(("features", "candidates", "choice"), ("version", "user", "time", "metadata"))
-    users: set[str] = set()
-    for block in read_records(data, wanted):
-        if "version" in block.columns:
-            block.convert("version", _require_version)
-        features, (counts, listed) = _fields(block, "features", CONTEXT_SIGNALS), _candidates(block)
-        requests, apps = (
-            _requests(block, features, counts, listed),
-            iter(listed.convert("app", cells.to_tokens).to_pylist()),
-        )
-        texts = {
-            n: block.convert(n, cells.to_tokens).to_pylist()
-            for n in ("choice", "user")
-            if n in block.columns
-        }
-        users |= set(texts.get("user", ())) - {""}
-        times = (
-            block.convert("time", cells.to_times)
-            if "time" in block.columns
-            else np.full(block.rows, np.nan)
-        )
-        described = (
-            _fields(block, "metadata", _METADATA).columns if "metadata" in block.columns else {}
-        )
-        metadata = {
-            name: raw.to_pylist() for name, raw in described.items()
-        }  # As written: 18.0 is not 18.
-        for row in range(block.rows):
-            own = requests.candidates[row, : counts[row]]
-            records.append(
-                {
-                    "version": FORMAT_VERSION,
-                    **_known(["time"], times[row : row + 1]),
-                    "features": _known(CONTEXT_SIGNALS, requests.context[row]),
-                    "candidates": [
-                        {"app": next(apps), **_known(CANDIDATE_SIGNALS, c)} for c in own
-                    ],
-                    "choice": texts["choice"][row] or None,
-                    "metadata": {
-                        name: None if values[row] is None else str(values[row])
-                        for name, values in metadata.items()
-                    },
-                }
-            )
-    if len(users) > 1:
-        raise InputError(f"These records are of {len(users):,} users, and a device is one user's.")
-    return records
-
-
-def _known(names: Sequence[str], values: np.ndarray) -> dict[str, float]:
-    return {name: float(v) for name, v in zip(names, values, strict=True) if not np.isnan(v)}
 
 
 def write_records(path: Path, tables: Iterable[pa.Table]) -> int:

@@ -93,7 +93,8 @@ def to_tokens(cells: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
     if pc.any(pc.match_substring(text, ".")).as_py():
         text = pc.replace_substring_regex(text, WHOLE_WITH_POINT, r"\1")
     if missing:
-        text = pc.if_else(pc.is_in(text, pa.array(missing)), "", text)
+        markers = [*missing, *(marker.replace("-", "\u2212") for marker in missing)]
+        text = pc.if_else(pc.is_in(text, pa.array(markers)), "", text)
     return text
 
 

@@ -21,6 +21,7 @@ from dpads.data import cells
 from dpads.data.block import Block, CellError
 from dpads.data.fingerprint import plain_fingerprints
 from dpads.data.schema import Column, Schema
+from dpads.data.spellings import warn_of_respelled
 from dpads.data.table import Table
 
 ID_COUNT = 2**24 - 1
@@ -56,9 +57,11 @@ def fingerprints(raw: pa.Array, missing: Sequence[str] = ()) -> np.ndarray:
         raise CellError(0, f"values of type {raw.type} cannot be read as text.") from None
     indices = encoded.indices.cast(pa.int32()).fill_null(-1).to_numpy()
     try:
-        tokens = cells.to_tokens(encoded.dictionary, missing).to_numpy(zero_copy_only=False)
+        distinct = cells.to_tokens(encoded.dictionary, missing)
     except CellError as error:
         raise CellError(int((indices == error.row).argmax()), str(error)) from None
+    warn_of_respelled(distinct)
+    tokens = distinct.to_numpy(zero_copy_only=False)
     prints = np.fromiter(map(farmhash.Fingerprint64, tokens), np.uint64, len(tokens))
     prints[tokens == ""] = 0
     return np.append(prints, np.uint64(0))[indices]

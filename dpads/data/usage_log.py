@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dpads.data import cells
+from dpads.data import cells, spellings
 from dpads.data.app_records import FORMAT_VERSION, RECORD
 from dpads.data.block import Block, refuse_rows
 from dpads.data.header import Wanted
@@ -120,6 +120,10 @@ def _read_launches(data: Data) -> pd.DataFrame:
     launches, rows = pd.concat(frame for frame, _ in blocks), sum(rows for _, rows in blocks)
     if launches.empty:
         raise InputError('No row has the event_type "Opened". Drop that column to use every row.')
+    users = pa.array(launches.user.unique(), pa.string())
+    spellings.warn_of_respelled(users)
+    spellings.warn_of_placeholders(users)
+    spellings.warn_of_lookalikes(launches.app.unique())
     if len(launches) < rows:
         log.info(
             f'{rows - len(launches):,} rows whose event_type is not "Opened" are not launches.'

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from dpads.data.block import refuse_rows
 from dpads.data.encoding import fingerprints
+from dpads.data.spellings import warn_of_placeholders
 from dpads.data.table import Table, digest_of
 
 MOST_ROWS_PER_USER = 1024
@@ -18,6 +19,7 @@ def user_ids(cells: pa.Array, missing: Sequence[str] = ()) -> np.ndarray:
     """Refuses a row with no user: nothing would bound what its owner contributes."""
     users = fingerprints(cells, missing)
     refuse_rows(users == 0, "the row has no user, so no user's guarantee covers it.")
+    warn_of_placeholders(cells)
     return users
 
 

@@ -8,14 +8,17 @@ import tarfile
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dpads import Column, InputError, Schema
-from dpads.data import textfile
+from dpads.data import spellings, textfile
+from dpads.data.encoding import fingerprints
 from dpads.data.reader import choose_schema, read_table, summarize
 from dpads.data.synth.ads import generate
+from dpads.data.users import user_ids
 
 ADS = Schema.display_ads()
 NAMES = [column.name for column in ADS.columns]
@@ -219,3 +222,22 @@ def test_the_real_spellings_read_as_pandas_reads_them(real_data):
         found = summarize(path, choose_schema(path, None))
         assert found == summarize(frame, ADS), path.name
         assert (found["positives"] is None) == ("unlabelled" in path.name)
+
+
+@pytest.mark.parametrize(
+    ("user", "warning"),
+    [
+        ("1,200", "thousands separators"),
+        ("\uff11\uff12", "full-width"),
+        ("NULL", "no user"),
+        ("a-1", ""),
+    ],
+)
+def test_an_id_that_may_be_another_spelling_gets_a_warning(user, warning, caplog, monkeypatch):
+    monkeypatch.setattr(spellings, "_SAID", set())
+    assert len(set(user_ids(pa.array(["1200", "12", user])))) == 3
+    assert warning in caplog.text if warning else not caplog.text
+
+
+def test_a_typographic_minus_still_marks_a_missing_id():
+    assert not fingerprints(pa.array(["\u22121", "-1"]), ["-1"]).any()
