@@ -69,13 +69,11 @@ class DpSgdPhase(Phase):
                 self.compiled, self.weights, cross_entropy(model), spec, schedule, *options
             ),
         )
-        dense = {weight.ref() for weight in self.step.dense}
+        # Such as a tied table. The factorization machine's bias is one too, but of one row.
+        dense = {weight.ref() for weight in self.step.dense if weight.shape[:1] != (1,)}
         for layer in () if reasons else model.submodules:
-            if (
-                isinstance(layer, tf.keras.layers.Embedding)
-                and layer.built
-                and layer.embeddings.ref() in dense
-            ):
+            is_table = isinstance(layer, tf.keras.layers.Embedding)
+            if is_table and dense & {weight.ref() for weight in layer.weights}:
                 log.info(f"The table {layer.name} is not just looked up, so it gets dense noise.")
         self._horizon = min(self.settle_every, len(self.plan.training))
         averaged = self.weights if schedule.averaged_steps else ()
