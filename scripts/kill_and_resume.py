@@ -29,9 +29,18 @@ def outcome(process: subprocess.Popen, run: Path) -> tuple[float, bytes]:
         return epsilon, b"".join(array.tobytes() for array in weights.values())
 
 
-def wait_for(path: Path, process: subprocess.Popen) -> None:
-    while not path.exists() and process.poll() is None:
-        time.sleep(0.005)
+def steps_done(run: Path) -> int:
+    saved = OpenRun(run, {}).load()
+    return saved.progress["steps"] if saved else -1
+
+
+def kill(process: subprocess.Popen, run: Path, step: int) -> None:
+    """At some moment soon after `step` or, if that is negative, during the start."""
+    while process.poll() is None and not ((run / "private").exists() and steps_done(run) >= step):
+        time.sleep(0.01)
+    time.sleep(random.uniform(0, 3 if step < 0 else 0.03))
+    process.kill()
+    process.communicate()
 
 
 def place(run: Path) -> str:
@@ -43,26 +52,23 @@ def place(run: Path) -> str:
 
 
 @click.command(help=__doc__)
-@click.option("--kills", default=20, show_default=True)
-@click.option("--rows", default=4000, show_default=True)
-def main(kills: int, rows: int) -> None:
+@click.option("--runs", default=5, show_default=True)
+@click.option("--kills", default=4, show_default=True, help="Of each run.")
+def main(runs: int, kills: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, failures = Path(name), 0
-        write_log("display-ads", log := folder / "log.tsv", rows)
-        process = start(log, run := folder / "unbroken")
-        wait_for(run / "private", process)
-        began = time.monotonic()
-        expected, seconds = outcome(process, run), time.monotonic() - began
-        for number in range(kills):
-            process = start(log, run := folder / str(number))
-            wait_for(run / "private", process)
-            time.sleep(delay := (number + random.random()) / kills * seconds)
-            process.kill()
-            process.communicate()
-            where = place(run) if process.returncode == -signal.SIGKILL else "too late"
-            same = outcome(start(log, run, "--resume"), run) == expected
+        write_log("display-ads", log := folder / "log.tsv", 2000)
+        expected = outcome(start(log, run := folder / "unbroken"), run)
+        last = steps_done(run)
+        for number in range(runs):
+            run, more = folder / str(number), []
+            for step in sorted(random.choices(range(-last // 10, last + 1), k=kills)):
+                kill(process := start(log, run, *more), run, step)
+                more, killed = ["--resume"], process.returncode == -signal.SIGKILL
+                click.echo(f"killed {place(run)}" if killed else "ended before the kill")
+            same = outcome(start(log, run, *more), run) == expected
             failures += not same
-            click.echo(f"killed at {delay:4.1f} s, {where}: {'identical' if same else 'DIFFERENT'}")
+            click.echo(f"run {number + 1}: {'identical' if same else 'DIFFERENT'}")
     sys.exit(bool(failures))
 
 

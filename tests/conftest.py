@@ -7,6 +7,8 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each process has one core, so more threads only wait.
+    os.environ.update(TF_NUM_INTRAOP_THREADS="1", OMP_NUM_THREADS="1")
 settings.register_profile("dpads", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("dpads")
 

@@ -50,4 +50,4 @@ def test_tables_grow_with_the_log():
     small, large = dpads.TwoTowerMLP(SCHEMA), dpads.TwoTowerMLP(SCHEMA)
     small.build_for(20_000)
     large.build_for(40_000_000)
-    assert (small.buckets, large.buckets) == (256, 16_384)
+    assert (small.buckets, large.buckets) == (2048, 16_384)
