@@ -60,7 +60,7 @@ def test_a_release_holds_no_seed_and_no_figure_from_raw_data(saved):
     assert not any(str(SEED) in text for text in texts.values())
     settings = json.loads(texts["release.json"])["settings"]
     assert set(settings) == {
- "negative_rate", "calibrate", "split_reason", "max_rows_per_user", "user_column",
+        "negative_rate", "calibrate", "split_reason", "max_rows_per_user", "user_column",
         "method", "rows", "holdout", "reads_sensitive", "epsilon", "split", "freeze", "clip_norm",
         "engine", "phases",
     }  # fmt: skip
