@@ -134,7 +134,7 @@ def test_ppsgd():
 
 def test_fedsam():
     expected = descend(START, lambda w: gradient(w + 0.5 * unit(gradient(w))))
-    close(fed.FedSAM(RATE)(tensors(START), device())[0], expected)
+    close(fed.FedSAM(RATE, 0.5)(tensors(START), device())[0], expected)
 
 
 def test_local_training_sends_nothing():
