@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dpads.data.block import CellError
+from dpads.data.block import CellError, refuse_rows
 
 # A table library writes the id 260 as 260.0 once its column has a gap.
 WHOLE_WITH_POINT = r"^(-?[0-9]+)\.0+$"
@@ -77,6 +77,15 @@ def to_times(cells: pa.Array, missing: Sequence[str] = ()) -> np.ndarray:
         if not _is_text(cells):
             raise
         return _map_distinct(cells, lambda text: _parse_time(text, missing))
+
+
+def to_seconds(cells: pa.Array) -> np.ndarray:
+    """`to_times`, where the unit matters."""
+    times = to_times(cells)
+    refuse_rows(
+        np.abs(times) > 1e11, "the number is too large for Unix seconds. Is it milliseconds?"
+    )
+    return times
 
 
 def to_tokens(cells: pa.Array, missing: Sequence[str] = ()) -> pa.Array:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from dpads.data import cells
 from dpads.data.app_records import FORMAT_VERSION, METADATA, read_request_blocks
-from dpads.data.block import Block, refuse_rows
+from dpads.data.block import Block
 from dpads.data.nested import nested_fields
 from dpads.data.signals import CANDIDATE_SIGNALS, CONTEXT_SIGNALS, NO_CHOICE, Requests
 from dpads.data.sources import Data
@@ -32,9 +32,9 @@ def read_device_records(data: Data) -> list[dict[str, Any]]:
 
 
 def _records(block: Block, requests: Requests, apps: list[str]) -> Iterator[dict[str, Any]]:
-    times = (
-        block.convert("time", _seconds) if "time" in block.columns else np.full(block.rows, np.nan)
-    )
+    times = np.full(block.rows, np.nan)
+    if "time" in block.columns:
+        times = block.convert("time", cells.to_seconds)
     metadata = block.convert("metadata", _metadata) if "metadata" in block.columns else {}
     names = iter(apps)
     for row, (context, candidates, present, choice) in enumerate(zip(*requests, strict=True)):
@@ -49,14 +49,6 @@ def _records(block: Block, requests: Requests, apps: list[str]) -> Iterator[dict
             "choice": None if choice == NO_CHOICE else listed[choice]["app"],
             "metadata": {name: values[row] for name, values in metadata.items()},
         }
-
-
-def _seconds(raw: pa.Array) -> np.ndarray:
-    times = cells.to_times(raw)
-    refuse_rows(
-        np.abs(times) > 1e11, "the number is too large for Unix seconds. Is it milliseconds?"
-    )
-    return times
 
 
 def _metadata(raw: pa.Array) -> dict[str, list[str | None]]:

@@ -25,3 +25,8 @@ def held_out_within(owners: np.ndarray, fraction: float) -> np.ndarray:
     for rows in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
         held[np.random.default_rng(0).permutation(rows)[: int(fraction * rows.size)]] = True
     return held
+
+
+def places_within(sizes: np.ndarray) -> np.ndarray:
+    """0, 1, ... within each of consecutive groups."""
+    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)

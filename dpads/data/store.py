@@ -34,7 +34,7 @@ class Store:
 
     @classmethod
     def open(cls, path: Path) -> "Store":
-        """Maps the files. No row is read until it is used."""
+        """Maps the files, and checks the labels. No other column is read until it is used."""
         manifest = read_json(path / STORE_MANIFEST)
         try:
             if (version := manifest["format_version"]) != FORMAT_VERSION:

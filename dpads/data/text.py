@@ -129,10 +129,8 @@ def read_user_text(
 def _posts(data: Data, user_column: str, text_column: str) -> Iterator[tuple[int, str]]:
     try:
         for block in read_records(data, Wanted((user_column, text_column))):
-            users, texts = (
-                block.convert(user_column, user_ids),
-                block.convert(text_column, cells.to_tokens),
-            )
+            users = block.convert(user_column, user_ids)
+            texts = block.convert(text_column, cells.to_tokens)
             yield from zip(users.tolist(), texts.to_pylist(), strict=True)
     except MissingColumnsError as error:
         raise InputError(f"{error} Name others with --user-column and --text-column.") from None

@@ -153,11 +153,8 @@ def _filled(raw: pa.Array) -> np.ndarray:
 
 
 def _seconds(raw: pa.Array) -> np.ndarray:
-    times = cells.to_times(raw)
+    times = cells.to_seconds(raw)
     refuse_rows(np.isnan(times), "the cell is empty.")
-    refuse_rows(
-        np.abs(times) > 1e11, "the number is too large for Unix seconds. Is it milliseconds?"
-    )
     if times.min() > 30_000 and times.max() < 60_000:
         refuse_rows(
             times % 1 != 0, "these look like a spreadsheet's day numbers. Save them as dates."

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from dpads.data.block import refuse_rows
 from dpads.data.encoding import fingerprints
+from dpads.data.partition import places_within
 from dpads.data.spellings import warn_of_placeholders
 from dpads.data.table import Table, digest_of
 
@@ -43,7 +44,7 @@ class UserRows:
         shuffled = np.random.default_rng(0).permutation(len(table))
         grouped, sizes = shuffled[np.argsort(owners[shuffled], kind="stable")], np.bincount(owners)
         kept = np.zeros(len(table), bool)
-        kept[grouped] = _ranks(sizes) < most_rows
+        kept[grouped] = places_within(sizes) < most_rows
         starts = np.append(0, np.cumsum(np.minimum(sizes, most_rows)))
         return table.select(kept), cls(np.argsort(owners[kept], kind="stable"), starts, most_rows)
 
@@ -54,12 +55,7 @@ class UserRows:
         """Their rows, and for each row the place of its owner among `users`."""
         sizes = self.starts[users + 1] - self.starts[users]
         owners = np.repeat(np.arange(users.size, dtype=np.int32), sizes)
-        return self.rows[self.starts[users][owners] + _ranks(sizes)], owners
+        return self.rows[self.starts[users][owners] + places_within(sizes)], owners
 
     def digest(self) -> str:
         return digest_of([self.rows, self.starts, np.array(self.most_rows)])
-
-
-def _ranks(sizes: np.ndarray) -> np.ndarray:
-    """0, 1, ... within each of consecutive groups."""
-    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)

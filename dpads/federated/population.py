@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dpads.data.partition import held_out_within
+from dpads.data.partition import held_out_within, places_within
 from dpads.data.table import digest_of
 from dpads.errors import InputError
 
@@ -94,7 +94,7 @@ class Population:
     def pack(self, devices: np.ndarray, max_examples: int, rng: np.random.Generator) -> Pack:
         sizes = self.sizes[devices]
         owners = np.repeat(np.arange(devices.size), sizes)
-        places = np.arange(owners.size) - (np.cumsum(sizes) - sizes)[owners]
+        places = places_within(sizes)
         rows = self._starts[devices][owners] + places
         rows = rows[np.lexsort((rng.random(owners.size), owners))][places < max_examples]
         return OrderedDict(
