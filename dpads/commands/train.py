@@ -76,8 +76,9 @@ def train(
 def make_model(schema: "Schema", settings: dict[str, Any]) -> "TwoTowerModel":
     """The model that `train_options.model` describe. They are removed from `settings`."""
     from dpads.training import recipes
+    from dpads.training.settings import MODEL_SETTINGS
 
-    given = options.take(settings, *recipes.MODEL_SETTINGS)
+    given = options.take(settings, *MODEL_SETTINGS)
     idle = recipes.unused({"method": "rr", **given})
     options.refuse_unused(dict.fromkeys(idle, True), "--model fm, which has no dense layers")
     return recipes.make_model(schema, given)
@@ -94,9 +95,10 @@ def _make_trainer(
 
     from dpads.models.storage import load_architecture
     from dpads.training import recipes
+    from dpads.training.settings import MODEL_SETTINGS
 
     if release:
-        own = options.take(settings, *recipes.MODEL_SETTINGS)
+        own = options.take(settings, *MODEL_SETTINGS)
         options.refuse_unused(own, "--init-from, which brings its own model")
         if schema and choose_schema(data, schema) != chosen:
             raise InputError(f"{parent} was trained with another schema than {schema}.")

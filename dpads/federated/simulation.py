@@ -1,10 +1,8 @@
 """Runs all rounds of a plan, with checkpoints and a figure for each round."""
 
-import csv
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,12 +14,10 @@ from dpads.federated.device_states import DeviceStates
 from dpads.federated.rounds import Rounds
 from dpads.federated.runtimes import RUNTIMES
 from dpads.federated.worker import Workers
-from dpads.files import staged
 from dpads.privacy.randomness import Key
 from dpads.progress import progress_bar
-from dpads.runs.checkpoint import Checkpoint, OpenRun
-
-_SECONDS_BETWEEN_CHECKPOINTS = 30.0
+from dpads.runs.checkpoint import SECONDS_BETWEEN_CHECKPOINTS, Checkpoint, OpenRun, seed_check
+from dpads.runs.tables import write_table
 
 
 @dataclass(frozen=True)
@@ -75,7 +71,7 @@ def simulate(
             arrays = list(map(np.asarray, tf.nest.flatten(state)))
             arrays += [rounds.states.checkpoint()] if rounds.graphs.kept_size else []
             run.save(Checkpoint(identity, rounds.key.secret, arrays, history))
-            _write_figures(run.path / "private" / "rounds.csv", history)
+            write_table(run.path / "private" / "rounds.csv", history, first=["round"])
 
     save()
     first, last, saved_at = len(history), rounds.plan.rounds, time.monotonic()
@@ -95,7 +91,7 @@ def simulate(
                 rounds.assign(state)
                 row.update(evaluate())
             history.append(row)
-            if number == last or time.monotonic() - saved_at >= _SECONDS_BETWEEN_CHECKPOINTS:
+            if number == last or time.monotonic() - saved_at >= SECONDS_BETWEEN_CHECKPOINTS:
                 save()
                 saved_at = time.monotonic()
             advance()
@@ -108,20 +104,12 @@ def simulate(
     return History(history, sum(row["devices"] for row in timed) / seconds if timed else None)
 
 
-def _write_figures(path: Path, history: list[dict[str, Any]]) -> None:
-    with staged(path) as draft, draft.open("w", newline="") as table:
-        names = dict.fromkeys(name for row in history for name in row)
-        writer = csv.DictWriter(table, list(names or ["round"]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(history)
-
-
 def _identity(rounds: Rounds) -> dict[str, str]:
     """What a resumed run must share with the run that it continues."""
     return {
         "data": rounds.population.digest(),
         "privacy settings": repr(rounds.plan),
         "training settings": repr(rounds.settings()),
-        "seed": Key.new(rounds.seed).derive("check").secret.hex() if rounds.seeded else "",
+        "seed": seed_check(rounds.seed),
         "frozen weights": digest_of(w.numpy() for w in rounds.task.model.non_trainable_weights),
     }

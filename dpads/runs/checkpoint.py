@@ -14,8 +14,10 @@ import numpy as np
 
 from dpads.errors import InputError
 from dpads.files import DAMAGED_ARCHIVE, locked, remove_drafts, require_unused, staged, sync
+from dpads.privacy.randomness import Key
 
 FORMAT_VERSION = 1
+SECONDS_BETWEEN_CHECKPOINTS = 30.0
 _CHECKPOINT = "private/checkpoint.npz"
 
 
@@ -94,6 +96,11 @@ class OpenRun:
             raise InputError(f"{self.path / _CHECKPOINT} is damaged or unknown: {error}.") from None
         checkpoint.require_same({**self.identity, **(identity or {})}, self.path)
         return checkpoint
+
+
+def seed_check(seed: int | None) -> str:
+    """Stands for the seed in a checkpoint's identity."""
+    return "" if seed is None else Key.new(seed).derive("check").secret.hex()
 
 
 def is_checkpointed(path: Path) -> bool:

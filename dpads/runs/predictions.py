@@ -1,8 +1,6 @@
 """Writes predictions as CSV."""
 
 import csv
-import json
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TextIO
@@ -11,10 +9,9 @@ import pandas as pd
 
 from dpads.data.block import Block
 from dpads.errors import InputError
+from dpads.runs.tables import as_text
 
 COLUMN = "probability"  # The last column, for every task.
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"\s*[+-]?[0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?\s*")
 
 
 def write_predictions(
@@ -45,11 +42,3 @@ def require_replaceable(path: Path, inputs: Sequence[Path]) -> None:
         raise InputError(
             f"{path} is an input, or holds something other than predictions. Choose another name."
         )
-
-
-def as_text(value: object) -> str:
-    """A cell that a spreadsheet will not run as a formula."""
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    text = "" if value is None else str(value)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

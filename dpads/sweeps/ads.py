@@ -7,7 +7,7 @@ from typing import Any
 from dpads.data.schema import Schema
 from dpads.errors import DivergedError, InputError
 from dpads.runs.provenance import mark_trained, seed_keras
-from dpads.sweeps.record import Point, Result, grid, name_of
+from dpads.sweeps.record import Point, Result, grid, name_of, reference_of
 from dpads.training import recipes
 from dpads.training.compiled import Compiled
 from dpads.training.course import Job
@@ -33,15 +33,11 @@ def ads_points(schema: Schema, lists: Mapping[str, Sequence[Any]]) -> list[Point
         if "epsilon" not in point and point["method"] != "non-private":
             raise InputError(f"--method {point['method']} needs budgets, such as --epsilon 1,4.")
         recipes.make_trainer(recipes.make_model(schema, point), point)  # Refuses bad settings now.
-        points += [{"method": "non-private", **model_of(point)}, point]
+        points += [reference_of(point), point]
     if idle := sorted(set(lists) - used):
         raise InputError(f"--{idle[0].replace('_', '-')} applies to none of these runs.")
-    models = list(dict.fromkeys(name_of(model_of(point)) for point in points))
-    return sorted(points, key=lambda point: models.index(name_of(model_of(point))))
-
-
-def model_of(point: Point) -> Point:
-    return {name: point[name] for name in recipes.MODEL_SETTINGS if name in point}
+    models = list(dict.fromkeys(name_of(reference_of(point)) for point in points))
+    return sorted(points, key=lambda point: models.index(name_of(reference_of(point))))
 
 
 class AdsRuns:
@@ -50,7 +46,7 @@ class AdsRuns:
         self._shared: dict[str, Compiled] = {}
 
     def __call__(self, point: Point, repeat: int, seed: int | None) -> Result:
-        compiled = self._fresh(model_of(point), repeat)
+        compiled = self._fresh(reference_of(point), repeat)
         model, held_out = compiled.model, self._rows.held_out
         trainer = recipes.make_trainer(model, {**point, "seed": seed})
         job = Job(self._rows, compiled, Monitor(model, (), held_out, trainer.private, False))

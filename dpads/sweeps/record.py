@@ -1,6 +1,5 @@
 """A sweep's folder: the runs that have finished, what they cost, and the table of them."""
 
-import csv
 import json
 import logging
 import math
@@ -15,7 +14,7 @@ from typing import Any
 from dpads.errors import InputError
 from dpads.files import locked, read_json, remove_drafts, require_unused, staged, sync, write_json
 from dpads.privacy.randomness import Key
-from dpads.runs.predictions import as_text
+from dpads.training.settings import MODEL_SETTINGS
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +34,12 @@ def grid(lists: Mapping[str, Sequence[Any]]) -> list[Point]:
 
 def name_of(point: Point) -> str:
     return json.dumps(point, sort_keys=True)
+
+
+def reference_of(point: Point) -> Point:
+    """The run of the same ads model without privacy."""
+    model = {name: point[name] for name in MODEL_SETTINGS if name in point}
+    return {"method": "non-private", **model}
 
 
 @dataclass
@@ -139,10 +144,3 @@ def flags(point: Point) -> list[str]:
             many = isinstance(value, list | tuple)
             words += [f"--{flag}", ",".join(map(str, value)) if many else str(value)]
     return words
-
-
-def write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    with staged(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerows([names, *([as_text(row.get(name)) for name in names] for row in rows)])

@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 
 from dpads.files import staged
 from dpads.privacy.statement import SEEDED, round_up
+from dpads.runs.tables import write_table
 from dpads.sweeps.figures import figures
-from dpads.sweeps.record import flags, write_table
+from dpads.sweeps.record import flags
 from dpads.sweeps.summary import Setting, Summary
 
 _STYLE = """

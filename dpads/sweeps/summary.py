@@ -8,12 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dpads.errors import InputError
-from dpads.sweeps.record import Point, Result, Sweep, flags, name_of
+from dpads.sweeps.record import Point, Result, Sweep, flags, name_of, reference_of
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
-
-_MODEL = ("model", "embedding_dim", "buckets", "tower_units", "common_units")
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -56,8 +54,7 @@ class Summary:
         ]
         references = {name_of(setting.point): setting.mean("auc") for setting in self.settings}
         for setting in self.settings if sweep.task == "train" else ():
-            model = {name: setting.point[name] for name in _MODEL if name in setting.point}
-            best = references.get(name_of({"method": "non-private", **model}), np.nan)
+            best = references.get(name_of(reference_of(setting.point)), np.nan)
             for row in setting.rows:
                 if row.get("auc") is not None and best < 1:
                     row["relative_auc_loss"] = (best - row["auc"]) / (1 - best)

@@ -4,13 +4,13 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from dpads.errors import InputError
 from dpads.privacy.randomness import Key
-from dpads.runs.checkpoint import Checkpoint, OpenRun
+from dpads.runs.checkpoint import SECONDS_BETWEEN_CHECKPOINTS, Checkpoint, OpenRun, seed_check
 from dpads.runs.provenance import (
     Parent,
     architecture_digest,
@@ -24,7 +24,6 @@ from dpads.training.log import Log
 from dpads.training.monitor import Monitor
 from dpads.training.phases import LabelDpPhase, Phase
 
-_SECONDS_BETWEEN_CHECKPOINTS = 30.0
 _TRAINING_PER_SAVING = 20  # A large model is saved less often, so that saving stays cheap.
 
 
@@ -55,12 +54,13 @@ class Course:
             if seed is not None:
                 key = key.derive(model_digest(self._model))
             progress = {"steps": 0, "losses": [], "scale": job.compiled.gradient_scale()}
-            start = Checkpoint({}, key.secret, [] if team.alone else self._weights(), [], progress)
+            weights = [] if team.alone else self._model.get_weights()
+            start = Checkpoint({}, key.secret, weights, [], progress)
         if "scale" not in start.progress:
             raise InputError("This run is federated. Resume it with its own command.")
-        self._start = (
-            start if team.alone else Checkpoint.from_bytes(team.from_chief(start.to_bytes()))
-        )
+        if not team.alone:
+            start = Checkpoint.from_bytes(team.from_chief(start.to_bytes()))
+        self._start = start
         # It follows from the first weights, and defaults follow from it, so a resume must keep it.
         self.gradient_scale: float = self._start.progress["scale"]
 
@@ -81,9 +81,8 @@ class Course:
                 done = max(start.progress["steps"] - before, 0)
                 if done < phase.schedule.steps:
                     scorer = self._job.compiled.scorer(phase.reads_sensitive)
-                    with closing(
-                        phase.steps(key, done, start.arrays[count:] if done else [])
-                    ) as steps:
+                    state = start.arrays[count:] if done else []
+                    with closing(phase.steps(key, done, state)) as steps:
                         monitor.run(phase, steps, scorer, done, partial(self._after, phase, before))
                 before += phase.schedule.steps
         return phases[0].noisy_labels(keys[0]) if isinstance(phases[0], LabelDpPhase) else None
@@ -97,9 +96,9 @@ class Course:
         identity = {
             "schema": repr(job.compiled.schema),
             "data": job.log.train.digest(),
-            "model": self._describe_model(),
+            "model": self._model_identity,
             "first weights": repr(parent),
-            "seed": "" if seed is None else Key.new(seed).derive("check").secret.hex(),
+            "seed": seed_check(seed),
             "number of workers": str(team.size),
             "callbacks": repr(job.monitor.watched),
             "settings": repr((job.log.reading, [(p.name, p.settings()) for p in self._phases])),
@@ -120,21 +119,18 @@ class Course:
         """A seed must not give the same noise to other inputs, where it would cancel."""
         key, keys = Key(self._start.secret), []
         if self._seed is not None:  # Sums over several workers round differently.
-            key = key.derive(self._describe_model(), self._job.compiled.team.size)
+            key = key.derive(self._model_identity, self._job.compiled.team.size)
         for phase in self._phases:
             if self._seed is not None:
                 key = key.derive("inputs", phase.table.digest(), phase.settings())
             keys.append(key.derive(phase.name))
         return keys
 
-    def _describe_model(self) -> str:
+    @cached_property
+    def _model_identity(self) -> str:
         scorer = self._job.compiled.scorer(self._phases[-1].reads_sensitive)
-        return architecture_digest(self._model) + graph_digest(
-            scorer.function.get_concrete_function()
-        )
-
-    def _weights(self) -> list[np.ndarray]:
-        return self._model.get_weights()
+        graph = scorer.function.get_concrete_function()
+        return architecture_digest(self._model) + graph_digest(graph)
 
     def _after(self, phase: Phase, before: int, done: int) -> None:
         if done == phase.schedule.steps:
@@ -152,8 +148,8 @@ class Course:
             "scale": self.gradient_scale,
             "ledger": [phase.event.describe() for phase in self._phases if phase.event],
         }
-        arrays, history = [*self._weights(), *state], job.monitor.history
+        arrays, history = [*self._model.get_weights(), *state], job.monitor.history
         job.folder.save(Checkpoint(self._identity, self._start.secret, arrays, history, progress))
         ended = time.monotonic()
-        wait = max(_SECONDS_BETWEEN_CHECKPOINTS, _TRAINING_PER_SAVING * (ended - began))
+        wait = max(SECONDS_BETWEEN_CHECKPOINTS, _TRAINING_PER_SAVING * (ended - began))
         self._due = ended + (wait if job.checkpoint_seconds is None else job.checkpoint_seconds)

@@ -9,17 +9,15 @@ from dpads.data.schema import Schema
 from dpads.models.ads import FactorizationMachine, TwoTowerMLP, TwoTowerModel
 from dpads.training.baseline import NonPrivate
 from dpads.training.hybrid import DPSGD, Hybrid, HybridPlus, LabelDP
-from dpads.training.settings import Optimization
+from dpads.training.settings import MODEL_SETTINGS, Optimization
 from dpads.training.trainer import Trainer
 
 Settings = Mapping[str, Any]
 
-_TABLES = ("embedding_dim", "buckets")
 MODELS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "mlp": (TwoTowerMLP, (*_TABLES, "tower_units", "common_units")),
-    "fm": (FactorizationMachine, _TABLES),
+    "mlp": (TwoTowerMLP, MODEL_SETTINGS[1:]),
+    "fm": (FactorizationMachine, ("embedding_dim", "buckets")),
 }
-MODEL_SETTINGS = ("model", *MODELS["mlp"][1])
 
 _PLAIN = ("optimizer", "momentum", "epochs", "batch_size", "learning_rate", "seed")
 _NOISY = (*_PLAIN, "epsilon", "delta", "clip_norm", "engine", "calibrate")

@@ -9,6 +9,7 @@ import numpy as np
 from dpads.errors import require_between, require_choice, require_count, require_positive
 
 OPTIMIZERS = ("sgd", "adam", "adagrad")
+MODEL_SETTINGS = ("model", "embedding_dim", "buckets", "tower_units", "common_units")
 _SMALL_LOG = 20_000  # The defaults were tuned at this size, and drift slowly away from it.
 
 # From the batch size and the number of steps to the noise in a mean gradient, and the clip norm.

@@ -97,7 +97,7 @@ def test_a_resume_on_tff_through_a_pipe_ends_as_the_unbroken_local_run(
 ):
     more = ["--rounds", 4, "--noise-multiplier", 0.01, "--estimate-clip", 2]
     whole = cli(*command(files, tmp_path / "whole", *more))
-    monkeypatch.setattr(simulation, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(simulation, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     monkeypatch.setattr(
         "rich.progress.Progress.advance",
         lambda bar, task: 1 / (bar.tasks[0].description != "rounds"),

@@ -175,7 +175,7 @@ def test_batch_normalization_is_refused():
 
 def interrupted(rounds, folder, after, monkeypatch):
     """Runs until round `after` has been saved, and the next has been computed but not saved."""
-    monkeypatch.setattr(simulation, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(simulation, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     with pytest.raises(ZeroDivisionError), fed.open_run(folder) as run:
         fed.simulate(
             rounds, run=run, evaluate=lambda: 1 / 0, evaluate_every=after + 1, verbose=False
