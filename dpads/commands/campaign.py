@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -118,16 +119,12 @@ def _settings(given: dict[str, Any]) -> Any:
     from dpads.deploy.campaign import Settings
     from dpads.deploy.statistics import Histogram
     from dpads.deploy.store import Criteria
-    from dpads.federated import LocalWork
 
-    work = options.take(given, "local_epochs", "local_batch_size", "max_examples")
+    own = options.take(given, "local_epochs", "local_batch_size", "max_examples")
+    work = {name.removeprefix("local_"): value for name, value in own.items()}
     queries = (text.partition("=") for text in given.pop("histogram"))
     return Settings(
-        work=LocalWork(
-            work.get("local_epochs", 1),
-            work.get("local_batch_size", 32),
-            work.get("max_examples", 32),
-        ),
+        work=replace(Settings().work, **work),
         criteria=Criteria(given.pop("os_version"), given.pop("asset"), given.pop("max_age_days")),
         histograms=tuple(Histogram(of, values.split(",")) for of, _, values in queries),
         **options.take(given, *given),

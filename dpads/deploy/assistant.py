@@ -7,9 +7,7 @@ import pyarrow as pa
 from dpads.data.app_records import RECORD
 from dpads.data.usage_log import Habits, make_record
 from dpads.deploy.store import DeviceStore
-from dpads.runs.app_model import AppModel
-
-_WORKLOAD = "apps"
+from dpads.runs.app_model import TASK, AppModel
 
 
 class Assistant:
@@ -34,12 +32,12 @@ class Assistant:
     def record(self, time: float, app: str) -> None:
         """The user wanted `app` at this time."""
         record = make_record(None, time, self._request(time), app)
-        self._store.add(_WORKLOAD, [{**record, "metadata": self._metadata, "launched": app}])
+        self._store.add(TASK, [{**record, "metadata": self._metadata, "launched": app}])
 
     def _request(self, time: float) -> dict[str, Any]:
         """From the store alone, so that erasing it leaves no habit behind."""
         habits = Habits()
-        for record in self._store.select(_WORKLOAD):
+        for record in self._store.select(TASK):
             if "launched" in record and record["time"] < time:
                 habits.observe(record["time"], record["launched"])
         return habits.request(time, self._most)

@@ -1,6 +1,7 @@
 """A campaign: count the devices that have records, train, then compare with the baseline."""
 
 import hashlib
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -90,11 +91,8 @@ class Campaign:
 
     @property
     def cohort(self) -> int:
-        return (
-            self.devices
-            if self.settings.clients_per_round is None
-            else self.settings.clients_per_round
-        )
+        given = self.settings.clients_per_round
+        return self.devices if given is None else given
 
     @property
     def min_cohort(self) -> int:
@@ -227,8 +225,7 @@ class Campaign:
 
     @cached_property
     def _trained(self) -> int:
-        weights = WORKLOADS[self.workload].task(self.model).model.trainable_weights
-        return sum(weight.shape.num_elements() for weight in weights)
+        return plugin.trained_size(self.workload, json.dumps(dict(self.model)))
 
     @cached_property
     def _optimizer(self) -> Any:

@@ -96,7 +96,7 @@ def _compiled(
     require_between(
         "Local steps", work.epochs * -(-work.max_examples // work.batch_size), 1, max_steps
     )
-    size = _trained_size(name, json.dumps(given["model"]))
+    size = trained_size(name, json.dumps(given["model"]))
     train = _trainer(name, settings, values[size:].tobytes())
     start = tf.constant(values[:size])
 
@@ -108,7 +108,7 @@ def _compiled(
 
 
 @lru_cache(4)
-def _trained_size(name: str, model: str) -> int:
+def trained_size(name: str, model: str) -> int:
     return flatten(WORKLOADS[name].task(json.loads(model)).model.trainable_weights).shape[0]
 
 
@@ -116,7 +116,7 @@ def _trained_size(name: str, model: str) -> int:
 def _trainer(name: str, settings: str, frozen: bytes) -> Any:
     """The simulator's local training and clip. One graph serves all rounds."""
     workload, given = WORKLOADS[name], json.loads(settings)
-    size = _trained_size(name, json.dumps(given["model"]))
+    size = trained_size(name, json.dumps(given["model"]))
     task = _task(workload, given["model"], np.append(np.zeros(size), np.frombuffer(frozen, "<f4")))
     client, work = LocalSGD(given["learning_rate"]), LocalWork(**given["work"])
     plan = RoundPlan.create(1, 1, 1, mechanism="none", clip_norm=given["clip_norm"])

@@ -101,10 +101,8 @@ class Server:
             return self._close(task)
         received = tuple(set(state["reports"]) for state in states)
         offer = self._me.sign("task", task.text + b"\n" + weights)
-        places, deadline = (
-            self._campaign.plans[task.kind].clients_per_round,
-            time.monotonic() + self._seconds,
-        )
+        places = self._campaign.plans[task.kind].clients_per_round
+        deadline = time.monotonic() + self._seconds
         self._round = _Round(task, offer, places, deadline, set.union(*received), received)
         return None
 

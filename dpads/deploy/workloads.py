@@ -11,6 +11,7 @@ from dpads.deploy.store import Record
 from dpads.errors import require_between, require_choice
 from dpads.federated import AppSelector, AppTask, Task
 from dpads.models.app_selector import Action, input_shapes
+from dpads.runs.app_model import TASK
 
 
 class Workload(Protocol):
@@ -54,4 +55,4 @@ class Apps:
         return tf.reduce_mean(tf.cast([right, ~launched], tf.float32), 1)
 
 
-WORKLOADS: dict[str, Workload] = {"apps": Apps()}
+WORKLOADS: dict[str, Workload] = {TASK: Apps()}

@@ -1,7 +1,7 @@
 """A trained app selector with its privacy statement."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ class AppModel:
     model: AppSelector
     privacy: Statement
     settings: dict[str, Any]
+    _compiled: "Decider | None" = field(default=None, init=False, repr=False, compare=False)
 
     def predict(self, data: Data) -> pd.DataFrame:
         """For each record: the action (launch, list or ask), its apps, and the uncertainties."""
@@ -43,9 +44,8 @@ class AppModel:
     def predict_blocks(
         self, data: Data, keep: Sequence[str] = ()
     ) -> Iterator[tuple[Block, pd.DataFrame]]:
-        decider = Decider(self.model)
         for block, requests, apps in read_request_blocks(data, keep):
-            decisions, names = decider(requests), np.full(requests.present.shape, "", object)
+            decisions, names = self._decider(requests), np.full(requests.present.shape, "", object)
             names[requests.present > 0] = cells.to_tokens(apps).to_numpy(zero_copy_only=False)
             order = np.argsort(-decisions["probabilities"], 1, kind="stable")
             shown = np.choose(decisions["action"], [1, decisions["offered"].sum(1), 0])
@@ -61,11 +61,11 @@ class AppModel:
 
     def evaluate(self, data: Data) -> dict[str, Any]:
         """Accuracy, CDER and disambiguation rate. They come from raw records, without privacy."""
-        return Decider(self.model).evaluate(read_requests(data, users=False).requests)
+        return self._decider.evaluate(read_requests(data, users=False).requests)
 
     def export(self, path: str | PathLike[str], format: str = "tflite") -> None:
         """Writes `AppSelector.decide`, for any number of requests and candidates."""
-        export_function(Path(path), format, Decider(self.model).function, self.privacy)
+        export_function(Path(path), format, self._decider.function, self.privacy)
 
     def write_release(self, run: Path) -> None:
         with folder.new_release(run, TASK, self.settings, self.privacy) as release:
@@ -74,6 +74,12 @@ class AppModel:
     @classmethod
     def from_release(cls, release: folder.Release, model: Any = None) -> "AppModel":
         return cls(storage.load_model(release.path, model), release.privacy, release.settings)
+
+    @property
+    def _decider(self) -> "Decider":
+        if self._compiled is None or self._compiled.model is not self.model:
+            self._compiled = Decider(self.model)
+        return self._compiled
 
 
 class Decider:
