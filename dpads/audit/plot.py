@@ -17,11 +17,9 @@ def text_plot(findings: Sequence[Finding]) -> str:
     lines = []
     for finding in findings:
         for name, value in (("claimed", finding.claimed), (_name(finding), finding.measured)):
-            bar = (
-                "no guarantee"
-                if value is None
-                else f"{'#' * round(_BAR * value / most)} {value:.3f}"
-            )
+            bar = "no guarantee"
+            if value is not None:
+                bar = f"{'#' * round(_BAR * value / most)} {value:.3f}"
             lines.append(f"{name:<12}|{bar}")
     return "\n".join(lines)
 
@@ -47,7 +45,8 @@ def save_plot(findings: Sequence[Finding], title: str, path: Path) -> None:
         scores.hist(values, edges, alpha=0.6, label=name)
     scores.set(title="The canaries of the last run", xlabel="score", ylabel="canaries")
     for axes in (bars, scores):
-        axes.legend(frameon=False)
+        axes.margins(y=0.3)  # Room for the legend.
+        axes.legend(frameon=False, loc="upper center", ncols=2)
     with staged(path) as draft:
         figure.savefig(draft)
 

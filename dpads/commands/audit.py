@@ -96,7 +96,7 @@ def verify(run: Path, as_json: bool) -> None:
     passed = not any(problems.values())
     lines = {name: " ".join(found) or "ok" for name, found in problems.items()}
     if release.hashes is None:
-        lines["hashes"] = "none to check: the release is from before dpads recorded them"
+        lines["hashes"] = "none to check: this release records none"
     lines["release.json SHA-256"] = digest = file_digest(release.path / "release.json")
     result = {"verified": passed, "problems": problems, "has_hashes": release.hashes is not None}
     result |= {"sha256": digest, "privacy": release.privacy.to_dict()}

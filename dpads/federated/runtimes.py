@@ -31,10 +31,8 @@ def _local(rounds: Rounds, _: Workers) -> Iterator[NextRound]:
             )
             state, figures = finish(state, add(reports))
             if rounds.graphs.kept_size:
-                figures["personal"] = (
-                    np.concatenate([pack["devices"] for pack in packs]),
-                    np.concatenate(kept),
-                )
+                devices = np.concatenate([pack["devices"] for pack in packs])
+                figures["personal"] = devices, np.concatenate(kept)
             return state, figures
 
         yield next_round

@@ -49,6 +49,7 @@ def after(own: Statement, earlier: Statement, run: str, relation: str | None) ->
     if own.epsilon is None:  # A later run may declare this one's data public, but not its parent's.
         line = [] if relation == "public" else [_left_out(earlier, earlier.unit)]
         return replace(own, not_covered=(*own.not_covered, *older, *line))
+    alike = (earlier.unit, earlier.adjacency) == (own.unit, own.adjacency)
     if relation == "public":
         public = f"{FIRST_WEIGHTS} come from the run {run}, whose data was declared public."
         own = replace(own, assumptions=(*own.assumptions, public))
@@ -57,25 +58,21 @@ def after(own: Statement, earlier: Statement, run: str, relation: str | None) ->
         # The declaration is about that run alone, so what its own parents spent still counts.
         epsilon, delta = total_of(ancestors)
         earlier = replace(earlier, epsilon=epsilon, delta=delta, phases=ancestors)
-        run = ancestors[-1]["run"]
-        relation = (
-            "same" if earlier.adjacency == own.adjacency and earlier.unit == own.unit else None
-        )
+        run, relation = ancestors[-1]["run"], "same" if alike else None
     elif relation == "disjoint" and any("run" in phase for phase in earlier.phases):
         log.warning("The earlier run has ancestors. Their data must be disjoint from this too.")
-    alike = earlier.epsilon is not None and (earlier.unit, earlier.adjacency) == (
-        own.unit,
-        own.adjacency,
-    )
-    if relation is None or (relation == "disjoint" and not alike):
+    if relation is None or (relation == "disjoint" and (earlier.epsilon is None or not alike)):
         return replace(own, not_covered=(*own.not_covered, *older, _left_out(earlier, own.unit)))
+    return _composed(own, earlier, run, relation)
+
+
+def _composed(own: Statement, earlier: Statement, run: str, relation: str) -> Statement:
     try:
         require_composable(earlier, own.unit, own.adjacency, "The earlier run")
     except InputError as error:
         raise InputError(
             f"{error} If its data is public, or it and its ancestors' share no {own.unit} with "
-            "this run's, pass "
-            "--init-data public or disjoint."
+            "this run's, pass --init-data public or disjoint."
         ) from None
     phases = (*({"run": run, "data": relation, **phase} for phase in earlier.phases), *own.phases)
     epsilon, delta = total_of(phases)

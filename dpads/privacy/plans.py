@@ -82,10 +82,8 @@ class SgdPlan:
         calibrating: float = 0.0,
     ) -> "SgdPlan":
         """A plan with `steps` of training, and these shares of that number beside them."""
-        rate, more = (
-            min(1.0, batch_size / rows),
-            [math.ceil(steps * s) for s in (counting, calibrating)],
-        )
+        rate = min(1.0, batch_size / rows)
+        more = [math.ceil(steps * share) for share in (counting, calibrating)]
         steps += sum(more)
         event = SampledGaussian.calibrated(epsilon, rate, steps, delta, Adjacency.REPLACE_ONE)
         return cls(event, rows, clip_norm, *more)
@@ -131,9 +129,8 @@ class SgdPlan:
             vectors = np.where(np.isfinite(vectors).all(1, keepdims=True), vectors, 0.0)
         norms = np.sqrt((vectors * vectors).sum(1))
         total = vectors.T @ (bound / np.maximum(norms, bound))
-        return total + self._key(key, "noise", step).normal(
-            total.size, self.event.noise_multiplier * bound
-        )
+        stddev = self.event.noise_multiplier * bound
+        return total + self._key(key, "noise", step).normal(total.size, stddev)
 
     def _key(self, key: Key, purpose: str, step: int) -> Key:
         if not 0 <= step < self.event.steps:

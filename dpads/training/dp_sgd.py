@@ -123,10 +123,6 @@ class DpSgdPhase(Phase):
                 for table in self.step.tables:
                     table.weight.assign(tf.zeros_like(table.weight))
 
-    @property
-    def _rows_a_unit(self) -> float:
-        return len(self.table) / self.plan.rows
-
     def _settles(self, done: int) -> bool:
         fixed = done % self._horizon == 0 or done == len(self.plan.training)
         return fixed or done in self.schedule.averaged_steps
@@ -149,11 +145,10 @@ class DpSgdPhase(Phase):
         """All that a step needs and that does not depend on the weights."""
         batch = self._sample(key, index)
         noise = self.plan.noise(key, index, [weight.shape for weight in self.step.dense])
+        read = self.step.lookups.distinct(batch) if self._backlogs else ()
         reads = [
             (rows, tf.constant(self._normals(key, index, number, len(rows), "read")))
-            for number, rows in enumerate(
-                self.step.lookups.distinct(batch) if self._backlogs else ()
-            )
+            for number, rows in enumerate(read)
         ]
         return batch, list(map(tf.constant, noise)), reads
 
@@ -162,8 +157,9 @@ class DpSgdPhase(Phase):
         if (weighting := self.schedule.weighting) is None:
             return 1.0
         lookups, sample = self.step.lookups, partial(self._sample, key)
-        counts, rate = noisy_counts(self.plan, key, sample, lookups, self._rows_a_unit)
-        each = self._rows_a_unit  # From here on, all is counted in rows.
+        each = len(self.table) / self.plan.rows
+        counts, rate = noisy_counts(self.plan, key, sample, lookups, rows_a_unit=each)
+        # From here on, all is counted in rows.
         counts = {n: Counts(c.values * each, c.reads, c.stddev * each) for n, c in counts.items()}
         weighting = replace(weighting, knee=weighting.knee * each)
         counts |= exact_counts(self.table, lookups, lookups.is_public)

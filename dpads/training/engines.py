@@ -13,9 +13,8 @@ from dpads.training.rules import RULES, Gradient, Rule
 
 Calls = dict[tf.keras.layers.Layer, list[tuple[tf.Tensor, tf.Tensor]]]
 
-_ROUNDING = (
-    1e-5  # More than float32 can lose of a product of two gradients, relative to their norms.
-)
+# More than float32 can lose of a product of two gradients, relative to their norms.
+_ROUNDING = 1e-5
 
 
 class Engine(Protocol):
@@ -79,9 +78,8 @@ class FastEngine:
             tf.math.is_finite(norms), self.clip_norm / tf.maximum(norms, self.clip_norm), 0.0
         )
         sums = {ref: value for rule in rules for ref, value in rule.sums(factors).items()}
-        return [
-            sums[w.ref()] if w.ref() in sums else tf.zeros_like(w) for w in self.weights
-        ], losses
+        totals = [sums[w.ref()] if w.ref() in sums else tf.zeros_like(w) for w in self.weights]
+        return totals, losses
 
     def _rule(self, layer: tf.keras.layers.Layer, inputs: list, grads: list) -> Rule:
         if (gains := self.gains.get(layer.trainable_weights[0].ref())) is not None:

@@ -68,9 +68,9 @@ class Hybrid(Trainer):
     ) -> None:
         super().__init__(model, schema, seed)
         require_positive("epsilon", epsilon)
-        share = None if split in (None, "auto") else split
+        share: Any = None if split == "auto" else split
         if share is not None:
-            require_between("split", share, 0, 1)  # type: ignore[arg-type]
+            require_between("split", share, 0, 1)
         if clip_norm is not None:
             require_positive("clip_norm", clip_norm)
         require_choice("engine", engine, ENGINES)
@@ -89,10 +89,8 @@ class Hybrid(Trainer):
         self.freeze, self.clip_norm, self.engine = freeze, clip_norm, engine
         self.calibrate, self.sgd_phase = calibrate, Optimization(**optimization)
         self.label_phase = label_phase or Optimization(self.sgd_phase.optimizer)
-        if self.weighted and {self.sgd_phase.optimizer, self.label_phase.optimizer, engine} != {
-            "sgd",
-            "fast",
-        }:
+        optimizers = {self.sgd_phase.optimizer, self.label_phase.optimizer}
+        if self.weighted and (optimizers != {"sgd"} or engine != "fast"):
             raise InputError("Gains by frequency need SGD and the fast engine. Use plain Hybrid.")
 
     @property
@@ -105,10 +103,9 @@ class Hybrid(Trainer):
             log.warning(f"Not covered: {downsampling(job.log.reading.negative_rate)}")
         self._chosen: dict[str, Any] = {"split": self.split}
         if self.split is None:
-            self._chosen = dict(
-                zip(("split", "split_reason"), choose_split(self._facts(job)), strict=True)
-            )
-            log.info("Split {split:g}: {split_reason}.".format(**self._chosen))
+            split, reason = choose_split(self._facts(job))
+            self._chosen = {"split": split, "split_reason": reason}
+            log.info(f"Split {split:g}: {reason}.")
         first = self._chosen["split"] * self.epsilon
         phases: list[Phase] = []
         if first > 0:

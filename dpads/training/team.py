@@ -78,9 +78,8 @@ class Team:
         size = int(self._gather(np.array([len(message)], np.int64))[0, 0])
         padded = (message if self.is_chief else b"").ljust(size + -size % 8, b"\0")
         pieces = (padded[at : at + _PIECE_BYTES] for at in range(0, size, _PIECE_BYTES))
-        return b"".join(self._gather(np.frombuffer(p, np.int64))[0].tobytes() for p in pieces)[
-            :size
-        ]
+        received = (self._gather(np.frombuffer(piece, np.int64))[0] for piece in pieces)
+        return b"".join(words.tobytes() for words in received)[:size]
 
     def require_agreement(self, identity: Mapping[str, str]) -> None:
         digests = b"".join(hashlib.sha256(value.encode()).digest() for value in identity.values())
