@@ -1,7 +1,11 @@
 """Stores a Keras model as JSON and plain arrays. Loading one runs no code from the files."""
 
 import json
+import math
 import re
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +18,8 @@ from dpads.models import ads, app_selector, next_word  # noqa: F401  (Registers 
 
 FILES = ("model.json", "weights.npz")
 
+_DEEPEST = 100
+_SPARE_VARIABLES, _SPARE_VALUES = 32, 1 << 20  # Keras keeps counters beside the weights.
 _PLAIN_CLASSES = re.compile(
     r"keras\.(layers|initializers|regularizers|constraints):(?!Lambda)[A-Z]\w+"
     r"|keras:Sequential|keras\.src\.engine\.functional:Functional"
@@ -50,12 +56,36 @@ def load_architecture(folder: Path) -> tf.keras.Model:
             f"The model in {folder} has layers with code of their own, which a release never "
             "holds. Build the model in Python and pass it: dpads.load(run, model=model)."
         )
+    with within_stored_size(folder):
+        try:
+            return tf.keras.saving.deserialize_keras_object(architecture, safe_mode=True)
+        except Exception as error:  # A layer can raise anything for a setting that makes no sense.
+            raise InputError(
+                f"{folder / FILES[0]} does not describe a model: {str(error)[-300:]}"
+            ) from None
+
+
+@contextmanager
+def within_stored_size(folder: Path) -> Iterator[None]:
+    """Refuses to make far more weights than the folder holds, before they take any memory."""
+    path = folder / FILES[1]
     try:
-        return tf.keras.saving.deserialize_keras_object(architecture, safe_mode=True)
-    except Exception as error:  # A layer can raise anything for a setting that makes no sense.
-        raise InputError(
-            f"{folder / FILES[0]} does not describe a model: {str(error)[-300:]}"
-        ) from None
+        with zipfile.ZipFile(path) as archive:
+            variables = 2 * len(archive.namelist()) + _SPARE_VARIABLES
+        values = path.stat().st_size + _SPARE_VALUES
+    except DAMAGED_ARCHIVE as error:
+        raise InputError(f"{path} is damaged: {str(error)[:200]}") from None
+
+    def create(make: Callable[..., tf.Variable], **given: Any) -> tf.Variable:
+        nonlocal variables, values
+        if shape := given.get("shape"):
+            variables, values = variables - 1, values - math.prod(size or 1 for size in shape)
+        if min(variables, values) < 0:
+            raise InputError(f"The model has more weights than {path} holds.")
+        return make(**given)
+
+    with tf.variable_creator_scope(create):
+        yield
 
 
 def stored_setting(folder: Path, name: str) -> Any:
@@ -74,25 +104,33 @@ def load_weights(model: tf.keras.Model, folder: Path) -> None:
         ) from None
 
 
-def _is_plain(node: Any) -> bool:
+def _is_plain(node: Any, depth: int = 0) -> bool:
     """Whether Keras can rebuild `node` from its own layers and ours, and from harmless ops."""
-    if isinstance(node, list):
-        return all(map(_is_plain, node))
-    if not isinstance(node, dict):
+    if not isinstance(node, list | dict):
         return True
-    if isinstance(name := node.get("class_name"), str):
-        module, config = node.get("module"), node.get("config")
-        ours = tf.keras.saving.get_registered_object(f"dpads>{name}")
-        if not (
-            _PLAIN_CLASSES.fullmatch(f"{module}:{name}") or (ours and ours.__module__ == module)
-        ):
+    if isinstance(node, dict) and "class_name" in node and not _is_known(node):
+        return False
+    inner = node.values() if isinstance(node, dict) else node
+    return depth < _DEEPEST and all(_is_plain(item, depth + 1) for item in inner)
+
+
+def _is_known(node: dict[str, Any]) -> bool:
+    """Keras imports the `module` of anything with a `class_name`, and may go by either name."""
+    name, module, config = node["class_name"], node.get("module"), node.get("config")
+    if not isinstance(name, str) or node.get("registered_name") not in (
+        None,
+        name,
+        f"dpads>{name}",
+    ):
+        return False
+    if isinstance(config, dict):
+        if "function" in config and not _PLAIN_OPS.fullmatch(str(config["function"])):
             return False
-        if isinstance(config, dict):
-            if "function" in config and not _PLAIN_OPS.fullmatch(str(config["function"])):
-                return False
-            if isinstance(config.get("vocabulary"), str):  # A path, which the layer would read.
-                return False
-    return all(map(_is_plain, node.values()))
+        if isinstance(config.get("vocabulary"), str):  # A path, which the layer would read.
+            return False
+    if ours := tf.keras.saving.get_registered_object(f"dpads>{name}"):
+        return bool(ours.__module__ == module)
+    return bool(_PLAIN_CLASSES.fullmatch(f"{module}:{name}"))
 
 
 def _unseeded(node: Any) -> Any:

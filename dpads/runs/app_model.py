@@ -21,6 +21,7 @@ from dpads.models.app_selector import Action, AppSelector, input_shapes
 from dpads.privacy.statement import Statement
 from dpads.runs import folder
 from dpads.runs.exporting import export_function
+from dpads.runs.provenance import statement_for
 
 TASK = "apps"
 _BATCH_REQUESTS = 8192
@@ -65,10 +66,10 @@ class AppModel:
 
     def export(self, path: str | PathLike[str], format: str = "tflite") -> None:
         """Writes `AppSelector.decide`, for any number of requests and candidates."""
-        export_function(Path(path), format, self._decider.function, self.privacy)
+        export_function(Path(path), format, self._decider.function, statement_for(self))
 
     def write_release(self, run: Path) -> None:
-        with folder.new_release(run, TASK, self.settings, self.privacy) as release:
+        with folder.new_release(run, TASK, self.settings, statement_for(self)) as release:
             storage.save_model(self.model, release)
 
     @classmethod

@@ -56,7 +56,7 @@ class Release:
     @classmethod
     def open(cls, path: Path) -> "Release":
         """Opens a run folder, or its `release/` alone."""
-        folder = path / "release" if (path / "release" / "release.json").is_file() else path
+        folder = path if (path / "release.json").is_file() else path / "release"
         if not (folder / "release.json").is_file():
             problem = "holds no release of dpads" if path.exists() else "does not exist"
             raise InputError(f"{path} {problem}.")

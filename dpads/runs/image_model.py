@@ -14,6 +14,7 @@ from dpads.models import storage
 from dpads.privacy.statement import Statement
 from dpads.runs import folder
 from dpads.runs.exporting import export_function
+from dpads.runs.provenance import statement_for
 
 TASK = "personalized"
 
@@ -37,10 +38,10 @@ class ImageModel:
         """Writes a function from `images`, as floats from 0 to 255, to `logits`."""
         function = tf.function(lambda images: {"logits": self.model(images)})
         concrete = function.get_concrete_function(tf.TensorSpec(self.model.input_shape))
-        export_function(Path(path), format, concrete, self.privacy)
+        export_function(Path(path), format, concrete, statement_for(self))
 
     def write_release(self, run: Path) -> None:
-        with folder.new_release(run, TASK, self.settings, self.privacy) as release:
+        with folder.new_release(run, TASK, self.settings, statement_for(self)) as release:
             storage.save_model(self.model, release)
 
     @classmethod

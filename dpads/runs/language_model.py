@@ -19,6 +19,7 @@ from dpads.models.next_word import NextWordLSTM, State, cross_entropy
 from dpads.privacy.statement import Statement
 from dpads.runs import folder
 from dpads.runs.exporting import export_function
+from dpads.runs.provenance import statement_for
 
 TASK = "gboard"
 _BATCH_SENTENCES = 128
@@ -84,10 +85,10 @@ class LanguageModel:
 
         state = map(tf.TensorSpec.from_tensor, self.model.first_state(1))
         function = tf.function(step).get_concrete_function(tf.TensorSpec([1], tf.int32), *state)
-        export_function(Path(path), format, function, self.privacy)
+        export_function(Path(path), format, function, statement_for(self))
 
     def write_release(self, run: Path) -> None:
-        with folder.new_release(run, TASK, self.settings, self.privacy) as release:
+        with folder.new_release(run, TASK, self.settings, statement_for(self)) as release:
             words = "".join(f"{token}\n" for token in self.vocabulary.tokens)
             (release / "vocabulary.txt").write_text(words, encoding="utf-8")
             storage.save_model(self.model, release)

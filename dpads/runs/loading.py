@@ -9,7 +9,7 @@ import tensorflow as tf
 from dpads.errors import InputError
 from dpads.runs import app_model, image_model, language_model, run
 from dpads.runs.folder import Release
-from dpads.runs.provenance import mark_trained
+from dpads.runs.provenance import pin
 
 _TASKS: dict[str, Any] = {
     run.TASK: run.Run,
@@ -33,5 +33,5 @@ def load(path: str | PathLike[str], model: tf.keras.Model | None = None) -> Any:
     if release.task not in _TASKS:
         raise InputError(f"{path} holds a model for the task {release.task!r}. Upgrade dpads.")
     loaded = _TASKS[release.task].from_release(release, model)
-    mark_trained(loaded.model)
+    pin(loaded)
     return loaded

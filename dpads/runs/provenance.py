@@ -1,9 +1,10 @@
 """Where a model's weights come from, so that a new statement cannot forget an earlier cost."""
 
 import hashlib
+import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 
@@ -14,7 +15,9 @@ from dpads.privacy.randomness import Key
 from dpads.privacy.statement import Statement
 from dpads.runs.folder import Release
 
-_MARK = "_dpads_trained"
+log = logging.getLogger(__name__)
+
+_MARK, _PIN = "_dpads_trained", "_dpads_weights"
 _RUNNING = ("built", "stop_training", "history")
 
 
@@ -46,6 +49,29 @@ class Parent:
 def mark_trained(model: tf.keras.Model, trained: bool = True) -> None:
     for weight in model.weights:
         setattr(weight, _MARK, trained)
+
+
+class Stated(Protocol):
+    model: Any
+    privacy: Statement
+
+
+def pin(result: Stated) -> None:
+    """Ties a statement to the weights that its model has now."""
+    mark_trained(result.model)
+    setattr(result, _PIN, digest_of(result.model.get_weights()))
+
+
+def statement_for(result: Stated) -> Statement:
+    """What may be written beside the model, which may have been trained further since `pin`."""
+    pinned = getattr(result, _PIN, None)
+    if pinned is None or pinned == digest_of(result.model.get_weights()):
+        return result.privacy
+    log.warning(
+        "The weights have changed since their statement was made, so they are written without a "
+        "guarantee. Save a run before its model is used again."
+    )
+    return lineage.after(Statement.not_private(), result.privacy, "", None)
 
 
 def model_digest(model: tf.keras.Model) -> str:

@@ -24,7 +24,7 @@ from dpads.privacy.statement import Statement
 from dpads.runs import folder
 from dpads.runs.exporting import export_function
 from dpads.runs.metrics import streamed_metrics
-from dpads.runs.provenance import mark_trained
+from dpads.runs.provenance import pin, statement_for
 from dpads.runs.scorer import Scorer
 
 TASK = "ads"
@@ -48,7 +48,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self._scorers: dict[bool, Scorer] = {}
-        mark_trained(self.model)
+        pin(self)
 
     def predict(self, data: Data, public_only: bool = False) -> np.ndarray:
         """A probability for each row, in order. `public_only` reads no sensitive column."""
@@ -95,7 +95,7 @@ class Run:
         self.write_release(run)
 
     def write_release(self, run: Path) -> None:
-        with folder.new_release(run, TASK, self.settings, self.privacy) as release:
+        with folder.new_release(run, TASK, self.settings, statement_for(self)) as release:
             write_json(release / "schema.json", self.schema.to_dict())
             storage.save_model(self.model, release)
 
@@ -113,13 +113,14 @@ class Run:
             function, others["examples"] = serving.raw_signatures(
                 scorer.function, self.schema, scorer.sensitive
             )
-        export_function(Path(path), format, function, self.privacy, others)
+        export_function(Path(path), format, function, statement_for(self), others)
 
     @classmethod
     def from_release(cls, release: folder.Release, model: tf.keras.Model | None = None) -> "Run":
         schema = release.schema()
         model = model or storage.load_architecture(release.path)
-        build(model, schema)
+        with storage.within_stored_size(release.path):
+            build(model, schema)
         storage.load_weights(model, release.path)
         return cls(model, schema, release.privacy, release.settings)
 

@@ -155,6 +155,9 @@ def test_a_model_of_stock_layers_loads_by_itself_and_a_lambda_is_never_run(tmp_p
     for old, new in [
         ('"Dense"', '"Lambda"'),
         ('"keras.layers"', '"os"'),
+        ('"Dense"', "1"),
+        ('"registered_name": null', '"registered_name": "Lambda"'),
+        ('"trainable": true', '"trainable": ' + "[" * 600 + "]" * 600),
         ('"math.multiply"', '"io.write_file"'),
     ]:
         assert old in text
@@ -176,6 +179,30 @@ def test_a_damaged_release_is_explained(saved, tmp_path, name, content, message)
     (copy / name).write_text(content)
     with pytest.raises(dpads.InputError, match=message):
         dpads.load(copy)
+
+
+@pytest.mark.parametrize("built", [True, False])
+@pytest.mark.parametrize("units", [[10**6, 10**6], [1] * 2000])
+def test_an_architecture_beyond_its_weights_is_not_built(tmp_path, units, built):
+    (model := dpads.TwoTowerMLP(SCHEMA)).build_for(100)
+    dpads.Run(model, SCHEMA, dpads.Statement.not_private(), {}).save(tmp_path / "run")
+    stored = json.loads((path := tmp_path / "run/release/model.json").read_text())
+    stored["config"]["common_units"] = units
+    if not built:
+        del stored["build_config"]
+    path.write_text(json.dumps(stored))
+    with pytest.raises(dpads.InputError, match="more weights than"):
+        dpads.load(tmp_path / "run")
+
+
+def test_weights_that_changed_after_their_statement_get_no_guarantee(saved, tmp_path, caplog):
+    run = dpads.load(saved[1])
+    dpads.NonPrivate(run.model, epochs=1).fit(FRAME)
+    run.save(tmp_path / "changed")
+    assert dpads.load(tmp_path / "changed").privacy.epsilon is None
+    assert "weights have changed" in caplog.text
+    dpads.Run(run.model, run.schema, run.privacy, run.settings).save(tmp_path / "vouched")
+    assert dpads.load(tmp_path / "vouched").privacy == run.privacy
 
 
 def test_metrics_on_a_case_worked_by_hand():
