@@ -1,6 +1,8 @@
 """From guesses about secret coins to a bound on epsilon (Steinke, Nasr and Jagielski, 2023)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,10 @@ LEVEL = 0.001  # The chance that correct code is refuted by any audit of one com
 
 @dataclass(frozen=True)
 class Finding:
-    """`present` and `absent` are the canaries' scores on each side of their coins."""
+    """`present` and `absent` are the canaries' scores on each side of their coins.
+
+    `ceiling` is the lower bound that would follow if every guess were right.
+    """
 
     claimed: float | None
     delta: float
@@ -20,6 +25,7 @@ class Finding:
     lower_bound: float | None = None
     estimate: float | None = None
     details: dict[str, Any] = field(default_factory=dict)
+    ceiling: float | None = None
 
     @property
     def measured(self) -> float:
@@ -29,26 +35,52 @@ class Finding:
     def refuted(self) -> bool:
         return self.claimed is not None and (self.lower_bound or 0) > self.claimed
 
+    @property
+    def refutable(self) -> bool:
+        return self.claimed is None or (self.ceiling or 0) > self.claimed
+
     def to_dict(self) -> dict[str, Any]:
         name = "epsilon_estimate" if self.lower_bound is None else "epsilon_lower_bound"
         figures = {"epsilon_claimed": self.claimed, name: self.measured, "delta": self.delta}
+        if self.ceiling is not None:
+            figures["largest_provable_epsilon"] = self.ceiling
         return {**figures, "refuted": self.refuted, **self.details}
+
+
+def verdict(findings: Sequence[Finding]) -> str:
+    if any(finding.refuted for finding in findings):
+        return "REFUTED: the code leaks more than it claims."
+    if all(finding.lower_bound is None for finding in findings):
+        return "This is an estimate, which refutes nothing."
+    if blind := [finding for finding in findings if not finding.refutable]:
+        return (
+            f"Nothing is refuted, but no result could have refuted a claim above "
+            f"{blind[0].ceiling:.2f}. Audit a smaller --epsilon, or use more --canaries."
+        )
+    return "The claim is not refuted."
 
 
 def guess(
     scores: np.ndarray,
     coins: np.ndarray,
-    guesses: int,
+    guesses: Sequence[int],
     claimed: float | None,
     delta: float,
     level: float,
 ) -> Finding:
-    """Guesses heads for the highest scores and tails for the lowest, `guesses` in all."""
-    order, half = np.argsort(scores, kind="stable"), guesses // 2
-    right = int(coins[order[-half:]].sum() + (~coins[order[:half]]).sum())
-    bound = epsilon_lower_bound(coins.size, 2 * half, right, delta, level)
-    details = {"canaries": coins.size, "guesses": 2 * half, "right": right, "level": level}
-    return Finding(claimed, delta, scores[coins], scores[~coins], bound, details=details)
+    """Guesses heads for the highest scores and tails for the lowest, and keeps the best bound.
+
+    Few guesses see a subtle leak, and only many can prove a large epsilon. So there is a try for
+    each number in `guesses`, and they share the level.
+    """
+    ranked = coins[np.argsort(scores, kind="stable")]
+    bound = partial(epsilon_lower_bound, coins.size, delta=delta, level=level / len(guesses))
+    halves = [count // 2 for count in guesses]
+    tries = [(2 * half, int(ranked[-half:].sum() + (~ranked[:half]).sum())) for half in halves]
+    best, made, right = max((bound(made, right), made, right) for made, right in tries)
+    details = {"canaries": coins.size, "guesses": made, "right": right, "level": level}
+    ceiling = max(bound(made, made) for made, _ in tries)
+    return Finding(claimed, delta, scores[coins], scores[~coins], best, None, details, ceiling)
 
 
 def epsilon_lower_bound(

@@ -19,7 +19,7 @@ from dpads.training.log import Log, Reading
 from dpads.training.monitor import Monitor
 
 DELTA = 1e-8  # The bound loses 2 m delta, so many canaries need a small one.
-CANARIES = {"rr": 20_000, "dp-sgd": 200_000, "hybrid": 200_000}
+CANARIES = {"rr": 100_000, "dp-sgd": 200_000, "hybrid": 200_000}
 _GUESSED_SHARE = 0.01
 _TABLES, _GAIN, _RATE = 6, 20.0, 1e-4
 _EPOCHS, _STEPS_AN_EPOCH = 8, 4
@@ -81,5 +81,6 @@ def audit_central(
             )
             shift = 2 * phase["sampling_rate"] * phase["steps"] ** 0.5 / phase["noise_multiplier"]
             scores += shift * moved / moved.std()
-    guesses = count * 8 // 10 if method == "rr" else max(round(count * _GUESSED_SHARE), 100)
+    few = [] if method == "rr" else [max(round(count * _GUESSED_SHARE), 100)]
+    guesses = [*few, count * 8 // 10]
     return guess(scores, coins, guesses, privacy.epsilon, privacy.delta or 0.0, level)

@@ -48,7 +48,7 @@ def audit_exposure(
     own, references = np.split(losses.numpy().sum(1), [count])
     ranks = 1 + np.searchsorted(np.sort(references), own)
     exposures = np.log2((_REFERENCES + 1) / ranks)
-    found = guess(-own, coins, count // 2, rounds.statement().epsilon, DELTA, level)
+    found = guess(-own, coins, [count // 2], rounds.statement().epsilon, DELTA, level)
     details = {
         "mean_exposure": float(exposures[coins].mean()),
         "mean_exposure_if_absent": float(exposures[~coins].mean()),

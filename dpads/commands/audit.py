@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 @click.command()
 @click.argument("target", type=click.Choice(["rr", "dp-sgd", "hybrid", "federated", "exposure"]))
 @click.option(
-    "--epsilon", type=options.Numbers(float), default="4", show_default=True, help="The claims."
+    "--epsilon", type=options.Numbers(float), help="The claims.  [default: 4, or 1 for exposure]"
 )
 @click.option(
     "--mechanism",
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 @options.as_json
 def audit(
     target: str,
-    epsilon: tuple[float, ...],
+    epsilon: tuple[float, ...] | None,
     mechanism: str,
     canaries: int | None,
     plot: Path | None,
@@ -40,9 +40,11 @@ def audit(
     as_json: bool,
 ) -> None:
     """Train on planted canaries, and measure how well they can be told apart."""
-    from dpads.audit.bounds import LEVEL, Finding
+    from dpads.audit.bounds import LEVEL, Finding, verdict
     from dpads.audit.plot import require_image, save_plot, text_plot
 
+    if epsilon is None:
+        epsilon = (1.0 if target == "exposure" else 4.0,)
     if not epsilon:
         raise InputError("Give at least one --epsilon.")
     for claim in epsilon:
@@ -74,13 +76,8 @@ def audit(
     if plot:
         save_plot(findings, f"dpads audit {target}", plot)
     results, refuted = [each.to_dict() for each in findings], any(each.refuted for each in findings)
-    verdict = (
-        "REFUTED: the code leaks more than it claims." if refuted else "The claim is not refuted."
-    )
-    if target == "federated":
-        verdict = "This is an estimate, which refutes nothing."
     result = results[0] if len(results) == 1 else {"audits": results, "refuted": refuted}
-    emit(as_json, result, *map(table, results), text_plot(findings), verdict)
+    emit(as_json, result, *map(table, results), text_plot(findings), verdict(findings))
     click.get_current_context().exit(refuted)
 
 
@@ -94,7 +91,8 @@ def verify(run: Path, as_json: bool) -> None:
 
     release, problems = Release.open(run), checks.verify(run)
     passed = not any(problems.values())
-    lines = {name: " ".join(found) or "ok" for name, found in problems.items()}
+    lines = {"folder": str(release.path)}
+    lines |= {name: " ".join(found) or "ok" for name, found in problems.items()}
     if release.hashes is None:
         lines["hashes"] = "none to check: this release records none"
     lines["release.json SHA-256"] = digest = file_digest(release.path / "release.json")

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from dpads.audit.bounds import epsilon_lower_bound
+from dpads.audit.bounds import epsilon_lower_bound, guess, verdict
 from dpads.privacy.plans import LabelPlan
 
 
@@ -24,6 +24,22 @@ def test_the_bound_has_the_published_values(setting, epsilon):
 def test_correct_code_stands_and_the_audit_has_power(cli, target, least):
     result = cli("audit", target, "--epsilon=4", "--seed=0", "--json")
     assert least < result["epsilon_lower_bound"] < result["epsilon_claimed"] <= 4
+    assert result["largest_provable_epsilon"] > 8
+
+
+def test_guessing_at_random_refutes_no_more_often_than_the_level():
+    rng = np.random.default_rng(0)
+    found = [
+        guess(rng.random(200), rng.random(200) < 0.5, [20, 160], 0, 0, 0.2) for _ in range(300)
+    ]
+    assert 0.05 < np.mean([finding.refuted for finding in found]) < 0.2
+
+
+def test_a_claim_that_no_result_could_refute_is_called_so():
+    coins = np.arange(200) % 2 == 0
+    perfect = [guess(coins * 1.0, coins, [100], claim, 0, 0.001) for claim in (2, 4)]
+    assert "REFUTED" in verdict(perfect[:1])
+    assert "no result could have refuted a claim above 2.64" in verdict(perfect[1:])
 
 
 def test_a_leak_is_refuted_with_a_plot_and_an_exit_code(cli, monkeypatch, tmp_path):
@@ -74,6 +90,7 @@ def edit(path, change):
     ("tamper", "check", "message"),
     [
         (lambda p: (p / "labels.npy").touch(), "contents", "does not belong"),
+        (lambda p: shutil.copytree(p, p / "release"), "contents", "release does not belong"),
         (lambda p: np.savez(p / "weights.npz", np.ones(3)), "hashes", "weights.npz is not"),
         (lambda p: np.savez(p / "weights.npz", key=np.ones(3)), "contents", "more than"),
         (
@@ -104,9 +121,9 @@ def edit(path, change):
 )
 def test_verify_finds_what_was_changed(cli, run, tmp_path, tamper, check, message):
     assert cli("verify", run, "--json")["verified"]
-    tamper(shutil.copytree(run / "release", tmp_path / "release"))
+    tamper(copy := shutil.copytree(run / "release", tmp_path / "copy"))
     assert message in " ".join(
-        json.loads(cli("verify", tmp_path, "--json", code=1).stdout)["problems"][check]
+        json.loads(cli("verify", copy, "--json", code=1).stdout)["problems"][check]
     )
 
 
