@@ -96,7 +96,8 @@ def device(
         log.info(f"Erased {store.erase():,} records.")
     if (add or deployment) and not store.learning:
         raise InputError("Learning is off on this device. Pass --learning on.")
-    store.add("apps", records)
+    if known := len(records) - store.add("apps", store.unknown("apps", records)):
+        log.info(f"{known:,} of the records were already stored.")
     if deployment:
         from dpads.deploy.device import Device
         from dpads.deploy.directory import Directory

@@ -33,6 +33,7 @@ class _Round:
     deadline: float
     assigned: set[str] = field(default_factory=set)
     received: tuple[set[str], ...] = ()
+    overdue: bool = False
 
     def admit(self, device: str) -> None:
         """Places go by who asks first, which is before a device has read any record."""
@@ -43,9 +44,14 @@ class _Round:
     @property
     def is_due(self) -> bool:
         """Counting waits for the minimum cohort, since without its sum the campaign would end."""
-        whole = len(self.received[0] & self.received[1])
-        may_end = self.task.kind != "count" or whole >= self.task.min_cohort
-        return whole >= self.places or (may_end and time.monotonic() > self.deadline)
+        whole, least = len(self.received[0] & self.received[1]), self.task.min_cohort
+        late = time.monotonic() > self.deadline
+        if late and self.task.kind == "count" and whole < least:
+            if not self.overdue:
+                log.warning(f"Only {whole} devices have answered. The count waits for {least}.")
+            self.overdue = True
+            return False
+        return whole >= self.places or late
 
 
 class Server:

@@ -1,5 +1,6 @@
 """A campaign for the app selector, from an earlier release to a run folder."""
 
+import logging
 import secrets
 import time
 from dataclasses import asdict
@@ -10,6 +11,7 @@ from dpads.deploy import plugin, shares, web
 from dpads.deploy.campaign import Campaign, Settings
 from dpads.deploy.directory import Directory
 from dpads.deploy.identity import Identity
+from dpads.deploy.policy import Policy
 from dpads.deploy.server import Server
 from dpads.deploy.statement import campaign_statement
 from dpads.errors import InputError
@@ -17,6 +19,8 @@ from dpads.files import write_json
 from dpads.runs.app_model import TASK, AppModel
 from dpads.runs.checkpoint import open_run
 from dpads.runs.provenance import Parent
+
+log = logging.getLogger(__name__)
 
 _FAREWELL_SECONDS = 2.0  # In which devices that ask learn that the campaign has ended.
 
@@ -45,6 +49,11 @@ def serve(
     )
     parent.carry(campaign_statement(campaign.plans))  # Refuses now what it would refuse at the end.
     campaign.require_possible()
+    if campaign.min_cohort < (usual := Policy().min_cohort):
+        log.warning(
+            f"The minimum cohort is {campaign.min_cohort}, and devices decline one below {usual} "
+            "unless their policy.toml allows it. Raise --min-cohort, or change their policies."
+        )
     identity = {
         "settings": repr((settings, described)),
         "first weights": repr((parent.release.id, parent.relation)),

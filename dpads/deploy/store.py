@@ -99,6 +99,12 @@ class DeviceStore:
             insert = "INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?)"
             return db.executemany(insert, map(row, records)).rowcount
 
+    def unknown(self, workload: str, records: Iterable[Record]) -> list[Record]:
+        """Those of `records` that are not stored yet."""
+        with self._database.transaction() as db:
+            known = set(db.execute("SELECT body FROM records WHERE workload = ?", (workload,)))
+        return [record for record in records if (json.dumps(record),) not in known]
+
     def select(
         self, workload: str, criteria: Criteria | None = None, now: float | None = None
     ) -> list[Record]:

@@ -41,7 +41,7 @@ def test_the_user_can_turn_learning_off_and_erase_but_not_reset_the_budget(cli, 
     lines = [json.dumps({**record, "user": "me"}) for record in RECORDS[:9]]
     (records := tmp_path / "records.jsonl").write_text("\n".join(lines))
     device = ["device", tmp_path / "phone", "--json"]
-    assert cli(*device, "--add", records)["records"] == 9
+    assert [cli(*device, "--add", records)["records"] for _ in range(2)] == [9, 9]
     store = DeviceStore(path := tmp_path / "phone" / "store.sqlite")
     np.testing.assert_equal(requests_of(store.select("apps")), read_requests(records).requests)
     assert store.select("apps")[0]["metadata"] == RECORDS[0]["metadata"]
