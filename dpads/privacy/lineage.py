@@ -47,23 +47,28 @@ def after(own: Statement, earlier: Statement, run: str, relation: str | None) ->
     """`own`, for a model that started from the release `run`. Without `relation`, no claim."""
     older = tuple(line for line in earlier.not_covered if line.startswith(FIRST_WEIGHTS))
     if own.epsilon is None:  # A later run may declare this one's data public, but not its parent's.
-        line = [] if relation == "public" else [_left_out(earlier, earlier.unit)]
+        spent = _ancestors(earlier) if relation == "public" else earlier
+        line = [_left_out(spent, spent.unit)] if spent else []
         return replace(own, not_covered=(*own.not_covered, *older, *line))
     alike = (earlier.unit, earlier.adjacency) == (own.unit, own.adjacency)
     if relation == "public":
         public = f"{FIRST_WEIGHTS} come from the run {run}, whose data was declared public."
         own = replace(own, assumptions=(*own.assumptions, public))
-        if not (ancestors := tuple({**p, "data": "same"} for p in earlier.phases if "run" in p)):
+        if not (ancestors := _ancestors(earlier)):
             return replace(own, not_covered=(*own.not_covered, *older))
-        # The declaration is about that run alone, so what its own parents spent still counts.
-        epsilon, delta = total_of(ancestors)
-        earlier = replace(earlier, epsilon=epsilon, delta=delta, phases=ancestors)
-        run, relation = ancestors[-1]["run"], "same" if alike else None
+        earlier, run, relation = ancestors, ancestors.phases[-1]["run"], "same" if alike else None
     elif relation == "disjoint" and any("run" in phase for phase in earlier.phases):
         log.warning("The earlier run has ancestors. Their data must be disjoint from this too.")
     if relation is None or (relation == "disjoint" and (earlier.epsilon is None or not alike)):
         return replace(own, not_covered=(*own.not_covered, *older, _left_out(earlier, own.unit)))
     return _composed(own, earlier, run, relation)
+
+
+def _ancestors(earlier: Statement) -> Statement | None:
+    """What still counts when a run's own data is declared public: what its parents spent."""
+    phases = tuple({**phase, "data": "same"} for phase in earlier.phases if "run" in phase)
+    epsilon, delta = total_of(phases)
+    return replace(earlier, epsilon=epsilon, delta=delta, phases=phases) if phases else None
 
 
 def _composed(own: Statement, earlier: Statement, run: str, relation: str) -> Statement:
@@ -130,7 +135,8 @@ def _left_out(earlier: Statement, unit: str) -> str:
         )
         if SEEDED in earlier.assumptions:
             cost += ", with a seed that must stay secret"
+    others = "people" if unit == "none" else f"{unit}s"
     return (
         f"{FIRST_WEIGHTS}, which come from an earlier run trained {cost}. This guarantee stands "
-        f"alone only if that run's data is public or from other {unit}s."
+        f"alone only if that run's data is public or from other {others}."
     )

@@ -48,8 +48,9 @@ def cost_lines(summary: Summary) -> list[str]:
         lines.append("Runs were seeded, so this holds only while the seed is secret.")
     return [
         *lines,
-        "A setting chosen from them carries that cost, not one run's. Runs without privacy and all "
-        "evaluation figures are outside any guarantee, so keep these results with the raw data.",
+        "A model trained with a setting chosen from them costs that and its own epsilon. Runs "
+        "without privacy and all evaluation figures are outside any guarantee, and so is the "
+        "choice for the evaluation rows. Keep these results with the raw data.",
     ]
 
 

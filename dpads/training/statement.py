@@ -27,7 +27,7 @@ def semi_sensitive_statement(
         "neighbours": f"two logs of {len(log.train):,} rows that differ in {differ}, and share "
         f"{shared}.",
         "protected": f"{_names([schema.label, *schema.sensitive])}.",
-        "output": "the release, and the model's weights at every step of this one run.",
+        "output": "the release, and the weights that this one run's callbacks see; no checkpoint.",
         "composition": "the phases' epsilons and deltas are added.",
     }
     if log.users:

@@ -55,6 +55,14 @@ def test_declared_data_costs_less(cli, folder, tmp_path, relation, epsilon):
     assert "declared" in " ".join(result["privacy"]["assumptions"])
 
 
+def test_a_run_without_privacy_on_public_data_hides_no_ancestor(cli, folder, tmp_path):
+    retrain(cli, folder, "second", tmp_path / "open", "--method=non-private", "--init-data=public")
+    last = retrain(
+        cli, folder, tmp_path / "open", tmp_path / "last", "--epsilon=1", "--init-data=public"
+    )
+    assert "earlier run trained at epsilon 3" in last["privacy"]["not_covered"][-1]
+
+
 def test_account_runs_counts_each_run_once(cli, folder, tmp_path):
     retrain(cli, folder, "first", tmp_path / "sibling", "--epsilon=2", "--init-data=disjoint")
     runs = [folder / "second", tmp_path / "sibling/release", folder / "first", folder / "second"]
