@@ -13,6 +13,21 @@ settings.register_profile("dpads", derandomize=True, deadline=None, max_examples
 settings.load_profile("dpads")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def graphs_without_stacks(pytestconfig):
+    """TensorFlow records Python's stack for every op, which is a tenth of the suite's time.
+
+    With --full-trace it still does, and its errors say where an op was made.
+    """
+    from tensorflow.python.util import tf_stack
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not pytestconfig.getoption("fulltrace"):
+            stack = tf_stack.extract_stack()
+            patch.setattr(tf_stack, "extract_stack", lambda stacklevel=1: stack)
+        yield
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = Path(os.environ.get("DPADS_DATA", Path(__file__).parents[2] / "shared" / "data"))

@@ -7,6 +7,7 @@ from functools import partial
 import tensorflow as tf
 
 from dpads.federated.clients import Batch, Device, Weights
+from dpads.federated.vectorized import vectorized_map
 
 
 def fisher_values(weights: Weights, device: Device) -> Weights:
@@ -17,7 +18,7 @@ def fisher_values(weights: Weights, device: Device) -> Weights:
         return [tf.square(gradient) for gradient in one.loss_and_gradients(weights)[1]]
 
     with _convolutions_as_products(device.task.model):
-        squared = tf.vectorized_map(squares, device.examples, warn=False)
+        squared = vectorized_map(squares, device.examples)
     return [tf.reduce_mean(each, 0) for each in squared]
 
 

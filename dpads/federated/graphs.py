@@ -15,6 +15,7 @@ from dpads.federated.clients import ClientUpdate, Device, LocalWork, Personalize
 from dpads.federated.mechanism import Mechanism, Tensors, flatten, unflatten
 from dpads.federated.population import Pack, Population
 from dpads.federated.task import Task
+from dpads.federated.vectorized import vectorized_map
 from dpads.privacy.round_plan import RoundPlan
 
 _CHUNK_FLOATS = 2**19  # Devices run side by side while their weights fit in about this many,
@@ -144,7 +145,7 @@ class RoundGraphs:
             return weights - flatten(trained), loss, keep
 
         if self._chunk > 1:
-            return tf.vectorized_map(train, [kept, *arrays], warn=False)
+            return vectorized_map(train, [kept, *arrays])
         return tuple(result[None] for result in train([array[0] for array in (kept, *arrays)]))
 
 

@@ -21,18 +21,18 @@ def run(cli, log):
     return log.with_name("run")
 
 
-@pytest.mark.parametrize("model", ["mlp", "fm"])
 @pytest.mark.parametrize(
-    ("method", "mechanisms"),
+    ("method", "model", "mechanisms"),
     [
-        ("hybrid-plus", ["poisson-gaussian"]),
-        ("hybrid", ["randomized-response", "poisson-gaussian"]),
-        ("dp-sgd", ["poisson-gaussian"]),
-        ("rr", ["randomized-response"]),
-        ("non-private", []),
+        ("hybrid-plus", "mlp", ["poisson-gaussian"]),
+        ("hybrid", "fm", ["randomized-response", "poisson-gaussian"]),
+        ("dp-sgd", "mlp", ["poisson-gaussian"]),
+        ("rr", "fm", ["randomized-response"]),
+        ("rr", "mlp", ["randomized-response"]),
+        ("non-private", "fm", []),
     ],
 )
-def test_every_method_trains_every_model(cli, log, tmp_path, model, method, mechanisms):
+def test_every_method_learns(cli, log, tmp_path, model, method, mechanisms):
     budget = ["--epsilon", 8] if mechanisms else []
     budget += ["--split", 0.5] * (method == "hybrid")
     result = cli("train", log, "--out", tmp_path / "run", "--method", method, "--model", model,

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import runpy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +55,7 @@ def test_fine_tuning_the_top_leaves_the_rest_and_sets_thresholds_on_public_data(
 ):
     result = cli("federated", "apps", files / "new.jsonl", "--init-from", files / "run",
                  "--fine-tune", "top", "--mechanism", "tree", "--rounds", 3,
+                 "--local-epochs", 1,
                  "--clients-per-round", 500, "--public-data", files / "public.parquet",
                  "--disambiguation-rate", 0.3, "--out", tmp_path / "run", "--json")  # fmt: skip
     old, new = (dpads.load(folder / "run") for folder in (files, tmp_path))
@@ -138,18 +140,19 @@ def test_a_usage_log_converts_and_trains(cli, tmp_path):
         == 900
     )
     result = cli("federated", "apps", tmp_path / "a.parquet", "--mechanism", "blt", "--rounds", 2,
-                 "--clients-per-round", 10, "--out", tmp_path / "run", "--json")  # fmt: skip
+                 "--clients-per-round", 10, "--local-epochs", 1, "--max-examples", 8,
+                 "--out", tmp_path / "run", "--json")  # fmt: skip
     assert result["metrics"]["requests"] > 0
 
 
 def test_the_script_makes_the_papers_tables_and_figures(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        fed, "LocalWork", lambda epochs, work=fed.LocalWork: work(1)
-    )  # Compiles faster.
+    # Its nine runs compile faster with one epoch and a plain loop.
+    monkeypatch.setattr(fed, "LocalWork", lambda epochs, work=fed.LocalWork: work(1))
+    monkeypatch.setattr(fed, "Rounds", partial(fed.Rounds, vectorize=False))
     script = runpy.run_path(str(Path(__file__).parents[2] / "federated" / "app_selection.py"))
     result = CliRunner().invoke(
         script["main"],
-        ["--scale=0.005", "--rounds=2", f"--plots={tmp_path}"],
+        ["--scale=0.002", "--rounds=2", f"--plots={tmp_path}"],
         catch_exceptions=False,
     )
     assert "high budget, tree" in result.stdout

@@ -98,12 +98,13 @@ def test_two_processes_cannot_write_one_run_and_bad_input_leaves_no_folder(tmp_p
 
 def test_a_killed_command_resumes(cli, tmp_path):
     cli("synth", "display-ads", "--rows", 2000, "--out", log := tmp_path / "log.tsv")
-    train = ["train", log, "--epsilon=4", "--seed=1", "--checkpoint-every=0", "--json", "--out"]
+    train = ["train", log, "--epsilon=4", "--seed=1", "--epochs=5", "--checkpoint-every=0"]
+    train += ["--json", "--out"]
     whole, run = cli(*train, tmp_path / "whole"), OpenRun(tmp_path / "run", {})
     command = [sys.executable, "-m", "dpads", *map(str, train), str(run.path)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not (
-            (saved := run.load()) and saved.progress["steps"] > 99
+            (saved := run.load()) and saved.progress["steps"] > 19
         ):
             time.sleep(0.02)
         process.kill()
