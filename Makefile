@@ -1,13 +1,17 @@
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test install lint lock
+.PHONY: demo test test-all install lint lock
 
 demo: install
 	$(BIN)/dpads demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: lint
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .

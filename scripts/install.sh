@@ -34,14 +34,16 @@ MESSAGE
     fi
 fi
 
-install() {
-    if command -v uv >/dev/null; then
-        uv pip install --python .venv/bin/python --compile-bytecode --quiet --no-deps "$@"
-    else
-        .venv/bin/python -m pip install --quiet --no-deps "$@"
-    fi
-}
-
 echo "Installing into .venv; the first time takes a few minutes." >&2
-install -r requirements.lock
-install --no-build-isolation -e .
+if command -v uv >/dev/null; then
+    install="uv pip install --python .venv/bin/python --compile-bytecode --quiet --no-deps"
+    $install -r requirements.lock
+else
+    # pip fetches one package at a time, so several of them share the list.
+    wheels=$(mktemp -d)
+    trap 'rm -rf "$wheels"' EXIT
+    xargs -n 18 -P 3 .venv/bin/python -m pip download --quiet --no-deps --dest "$wheels" <requirements.lock
+    install=".venv/bin/python -m pip install --quiet --no-deps --no-compile"
+    $install "$wheels"/*
+fi
+$install --no-build-isolation -e .

@@ -62,6 +62,7 @@ def test_settings_that_do_not_fit_are_refused(cli, images, tmp_path, more, messa
     assert message in run(cli, images, tmp_path / "run", "--epsilon", 8, *more, code=2).stderr
 
 
+@pytest.mark.slow
 def test_the_script_makes_its_table_and_keeps_finished_runs(images, tmp_path, monkeypatch):
     main = runpy.run_path(str(Path(__file__).parents[2] / "federated" / "feddpa.py"))["main"]
     script = main.callback.__globals__

@@ -81,6 +81,7 @@ def test_a_server_killed_in_mid_round_ends_as_an_unbroken_one(cli, baseline, tmp
     assert [device.store.summary()["reports"] for device in devices] == [4] * 6
 
 
+@pytest.mark.slow
 def test_a_fleet_runs_and_leaves_no_process(cli, baseline, tmp_path):
     before = psutil.Process().children()
     options = ["--devices=16", "--rounds=2", "--epsilon=300", "--histogram=os_version=18.0,18.1"]

@@ -68,6 +68,7 @@ def test_bad_lists_are_refused_before_any_run(cli, log, tmp_path, more, message)
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_federated_sweep_feeds_the_plan(cli, tmp_path):
     cli("synth", "apps", "--rows", 3000, "--out", records := tmp_path / "records.parquet")
     lists = ["--mechanism=tree", "--noise-multiplier=0.01,300", "--clients-per-round=100"]

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import portpicker
+import pytest
 
 import dpads
 from tests.helpers import assert_noise, flat
@@ -56,6 +57,7 @@ def test_two_workers_add_the_noise_once_and_spend_what_one_does(cli, tmp_path):
         assert_noise(table[8000:10000], noise * np.linalg.norm(rates))  # C9 has three values.
 
 
+@pytest.mark.slow
 def test_two_workers_sum_the_gradients_that_one_does(cli, tmp_path):
     """With whole batches and next to no noise, so that the keys do not matter."""
     cli("synth", "attribution", "--rows", 300, "--out", log := tmp_path / "log.tsv")
@@ -72,6 +74,7 @@ def test_two_workers_sum_the_gradients_that_one_does(cli, tmp_path):
     np.testing.assert_allclose(two[large], one[large], rtol=0.3)
 
 
+@pytest.mark.slow
 def test_workers_with_different_data_all_stop(cli, tmp_path):
     for seed in (0, 1):
         cli("synth", "display-ads", "--rows", 99, "--seed", seed, "--out", tmp_path / f"{seed}.tsv")
