@@ -8,7 +8,7 @@ demo: install
 	$(BIN)/dpads demo
 
 test: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) --quick
 
 test-all: lint
 	$(PYTEST)

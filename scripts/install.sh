@@ -37,13 +37,10 @@ fi
 echo "Installing into .venv; the first time takes a few minutes." >&2
 if command -v uv >/dev/null; then
     install="uv pip install --python .venv/bin/python --compile-bytecode --quiet --no-deps"
-    $install -r requirements.lock
 else
-    # pip fetches one package at a time, so several of them share the list.
-    wheels=$(mktemp -d)
-    trap 'rm -rf "$wheels"' EXIT
-    xargs -n 18 -P 3 .venv/bin/python -m pip download --quiet --no-deps --dest "$wheels" <requirements.lock
     install=".venv/bin/python -m pip install --quiet --no-deps --no-compile"
-    $install "$wheels"/*
+    # pip takes one package at a time, so three share the list. What fails here is tried again below.
+    grep -v '^setuptools=' requirements.lock | xargs -n 12 -P 3 $install || true
 fi
+$install -r requirements.lock
 $install --no-build-isolation -e .

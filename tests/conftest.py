@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -13,19 +14,41 @@ settings.register_profile("dpads", derandomize=True, deadline=None, max_examples
 settings.load_profile("dpads")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="no slow tests, and cheaper graphs")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
+        items[:] = [item for item in items if "slow" not in item.keywords]
+
+
 @pytest.fixture(scope="session", autouse=True)
-def graphs_without_stacks(pytestconfig):
-    """TensorFlow records Python's stack for every op, which is a tenth of the suite's time.
+def quick(pytestconfig):
+    """Most of the suite's time goes to building graphs that run for a moment.
 
-    With --full-trace it still does, and its errors say where an op was made.
+    With --quick, their ops do not record Python's stack, and they are not optimized.
     """
-    from tensorflow.python.util import tf_stack
+    if is_quick := pytestconfig.getoption("quick"):
+        import tensorflow as tf
+        from tensorflow.python.util import tf_stack
 
-    with pytest.MonkeyPatch.context() as patch:
-        if not pytestconfig.getoption("fulltrace"):
-            stack = tf_stack.extract_stack()
-            patch.setattr(tf_stack, "extract_stack", lambda stacklevel=1: stack)
-        yield
+        stack = tf_stack.extract_stack()
+        tf_stack.extract_stack = lambda stacklevel=1: stack
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+        gc.freeze()
+    return is_quick
+
+
+@pytest.fixture
+def optimized_graphs(quick):
+    """For a test that compares bits with another process's."""
+    import tensorflow as tf
+
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+    yield
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": quick})
 
 
 @pytest.fixture(scope="session")

@@ -96,9 +96,18 @@ def test_two_processes_cannot_write_one_run_and_bad_input_leaves_no_folder(tmp_p
     assert not (tmp_path / "bad").exists()
 
 
+@pytest.mark.usefixtures("optimized_graphs")
 def test_a_killed_command_resumes(cli, tmp_path):
     cli("synth", "display-ads", "--rows", 2000, "--out", log := tmp_path / "log.tsv")
-    train = ["train", log, "--epsilon=4", "--seed=1", "--epochs=5", "--checkpoint-every=0"]
+    train = [
+        "train",
+        log,
+        "--epsilon=4",
+        "--seed=1",
+        "--epochs=5",
+        "--model=fm",
+        "--checkpoint-every=0",
+    ]
     train += ["--json", "--out"]
     whole, run = cli(*train, tmp_path / "whole"), OpenRun(tmp_path / "run", {})
     command = [sys.executable, "-m", "dpads", *map(str, train), str(run.path)]
