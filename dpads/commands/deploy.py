@@ -96,7 +96,7 @@ def device(
         log.info(f"Erased {store.erase():,} records.")
     if (add or deployment) and not store.learning:
         raise InputError("Learning is off on this device. Pass --learning on.")
-    if known := len(records) - store.add("apps", store.unknown("apps", records)):
+    if records and (known := len(records) - store.add("apps", store.unknown("apps", records))):
         log.info(f"{known:,} of the records were already stored.")
     if deployment:
         from dpads.deploy.device import Device

@@ -33,7 +33,7 @@ class _Round:
     deadline: float
     assigned: set[str] = field(default_factory=set)
     received: tuple[set[str], ...] = ()
-    overdue: bool = False
+    warned: bool = False
 
     def admit(self, device: str) -> None:
         """Places go by who asks first, which is before a device has read any record."""
@@ -42,16 +42,25 @@ class _Round:
         self.assigned.add(device)
 
     @property
+    def whole(self) -> int:
+        """The reports of which both shares have arrived."""
+        return len(self.received[0] & self.received[1])
+
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    @property
     def is_due(self) -> bool:
         """Counting waits for the minimum cohort, since without its sum the campaign would end."""
-        whole, least = len(self.received[0] & self.received[1]), self.task.min_cohort
-        late = time.monotonic() > self.deadline
-        if late and self.task.kind == "count" and whole < least:
-            if not self.overdue:
-                log.warning(f"Only {whole} devices have answered. The count waits for {least}.")
-            self.overdue = True
-            return False
-        return whole >= self.places or late
+        may_end = self.task.kind != "count" or self.whole >= self.task.min_cohort
+        return self.whole >= self.places or (may_end and self.is_late)
+
+    def warn_if_held_up(self) -> None:
+        least = self.task.min_cohort
+        if self.task.kind == "count" and not self.warned and self.is_late and self.whole < least:
+            log.warning(f"Only {self.whole} devices have answered. The count waits for {least}.")
+            self.warned = True
 
 
 class Server:
@@ -95,6 +104,8 @@ class Server:
         if self._round and (force or self._round.is_due):
             task, self._round = self._round.task, None
             self._close(task)
+        elif self._round:
+            self._round.warn_if_held_up()
         while not (self._round or self._finished):
             if (upcoming := self._campaign.task(self.state)) is None:
                 self._finished = True

@@ -57,9 +57,10 @@ class Stated(Protocol):
 
 
 def pin(result: Stated) -> None:
-    """Ties a statement to the weights that its model has now."""
-    mark_trained(result.model)
-    setattr(result, _PIN, digest_of(result.model.get_weights()))
+    """Ties a statement to the weights that its model has now, unless it is tied already."""
+    if not hasattr(result, _PIN):
+        mark_trained(result.model)
+        setattr(result, _PIN, digest_of(result.model.get_weights()))
 
 
 def statement_for(result: Stated) -> Statement:

@@ -243,3 +243,13 @@ def test_a_quantized_report_is_never_longer_than_one(values, noise):
     both = shares.split(task, values, me, [me.public] * 2)
     words = [np.frombuffer(shares.open_share(task, me.public, me, s)[1], "<u8") for s in both]
     assert np.linalg.norm((words[0] + words[1]).view(np.int64)) <= shares.SCALE * (1 + 1e-12)
+
+
+def test_a_count_that_is_held_up_waits_and_says_so_once(tmp_path, caplog):
+    with deployed(tmp_path, rounds=1) as it:
+        it.server.tick()
+        (waiting := it.server._round).deadline = 0
+        for _ in range(2):
+            it.server.tick()
+        assert it.server._round is waiting
+    assert caplog.text.count("Only 0 devices have answered") == 1
