@@ -1,69 +1,134 @@
-"""The app selector as the peers take it, and one timing of pfl-research.
+"""The app selector as the peers take it, and the timing of pfl-research in its own environment."""
 
-Run in pfl-research's own environment: python -m benchmarks.app_peers DATA.npz COHORT
-"""
-
+import json
+import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from dpads.compat.keras import keras
+from dpads.data.apps.signals import Requests
 from dpads.models.app_selector import AppSelector, input_shapes
 
-UNITS, WIDTH = 36, 8  # About 6,000 parameters, and 8 candidates.
-CLIENT_RATE, SERVER_RATE, CLIP_NORM, NOISE = 0.03, 0.005, 0.1, 1.0
+WIDTH = 8  # Candidates in a request.
 SHAPES = input_shapes(WIDTH)
 SIZES = [int(np.prod(shape)) for shape in SHAPES]
+PFL_VENV = Path(".venv-pfl")
+_WARM_UP_COHORT, _TIMED_ROUNDS = 20, 2
 
 
-def flat_model() -> keras.Model:
-    """The selector behind one flat input."""
+class Workload(NamedTuple):
+    """What every contender runs: local SGD, clipping, Gaussian noise and an AdamW server."""
+
+    units: int
+    cohort: int
+    epochs: int
+    batch_size: int
+    max_examples: int
+    client_rate: float
+    server_rate: float
+    clip_norm: float
+    noise_multiplier: float
+
+
+def flat_model(units: int) -> keras.Model:
+    """The selector behind one flat input, which pfl-research feeds faster than three."""
     flat = keras.Input((sum(SIZES),))
     parts = zip(tf.split(flat, SIZES, axis=1), SHAPES, strict=True)
     inputs = [tf.reshape(part, (-1, *shape)) for part, shape in parts]
-    return keras.Model(flat, AppSelector(UNITS)(inputs))
+    return keras.Model(flat, AppSelector(units)(inputs))
 
 
-def pfl_rate(x: np.ndarray, y: np.ndarray, cohort: int) -> float:
+def flat_examples(requests: Requests) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs of `flat_model`, and the true outcomes."""
+    requests = requests.padded(WIDTH)
+    x = np.hstack([array.reshape(len(array), -1) for array in requests[:3]])
+    return x, np.eye(WIDTH + 1, dtype=np.float32)[requests.choice + 1]
+
+
+def pfl_rate(
+    requests: Requests, sizes: np.ndarray, work: Workload, venv: Path, processes: int = 1
+) -> float:
+    """Devices a second in pfl-research, which is installed into `venv` on first use.
+
+    Several processes share the cohort and exchange nothing, so their figure is an upper bound on
+    its multi-process simulation.
+    """
+    python = venv / "bin" / "python"
+    if not (venv / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        packages = ["pfl[tf]==0.4.0", f"tensorflow=={tf.__version__}", "numpy<2", "filelock"]
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+        (venv / "installed").touch()
+    with tempfile.NamedTemporaryFile(suffix=".npz") as file:
+        np.savez(file.name, *flat_examples(requests), sizes)
+        share = json.dumps(work._replace(cohort=work.cohort // processes))
+        command = [python, "-m", "benchmarks.app_peers", file.name, share]
+        running = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(processes)]
+        return sum(float(process.communicate()[0].split()[-1]) for process in running)
+
+
+def _run_pfl(x: np.ndarray, y: np.ndarray, sizes: np.ndarray, work: Workload) -> float:
+    """Devices a second in the fastest round. The first, which compiles and evaluates, is short."""
     from pfl.aggregate.simulate import SimulatedBackend
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
     from pfl.callback.base import TrainingProcessCallback
     from pfl.data import FederatedDataset, get_user_sampler
-    from pfl.hyperparam import NNTrainHyperParams
+    from pfl.data.tensorflow import TFTensorDataset
+    from pfl.hyperparam import HyperParam, NNTrainHyperParams
     from pfl.metrics import Metrics
     from pfl.model.tensorflow import TFModel
     from pfl.privacy import CentrallyAppliedPrivacyMechanism, GaussianMechanism
 
-    ends = []
+    ends: list[float] = []
+    starts, rng = np.cumsum(sizes) - sizes, np.random.default_rng()
 
     class Clock(TrainingProcessCallback):
         def after_central_iteration(self, *_: object, **__: object) -> tuple[bool, Metrics]:
             ends.append(time.perf_counter())
             return False, Metrics()
 
-    model = flat_model()
-    model.compile(keras.optimizers.legacy.SGD(CLIENT_RATE), keras.losses.MeanSquaredError())
-    users = {i: [x[i : i + 1], y[i : i + 1]] for i in range(len(x))}
-    data = FederatedDataset.from_slices(users, get_user_sampler("random", list(users)))
-    privacy = CentrallyAppliedPrivacyMechanism(GaussianMechanism(CLIP_NORM, NOISE))
+    class Cohort(HyperParam):
+        def value(self) -> int:
+            return work.cohort if ends else _WARM_UP_COHORT
+
+    def dataset(device: int) -> TFTensorDataset:
+        rows = starts[device] + rng.permutation(sizes[device])[: work.max_examples]
+        return TFTensorDataset(tf.constant(x[rows]), tf.constant(y[rows]))
+
+    model = flat_model(work.units)
+    model.compile(
+        keras.optimizers.legacy.SGD(work.client_rate),
+        lambda truth, outcomes: tf.reduce_sum(tf.square(outcomes - truth), 1),
+    )
+    sampler = get_user_sampler("minimize_reuse", rng.permutation(len(sizes)).tolist())
+    data = FederatedDataset(dataset, sampler)
+    mechanism = GaussianMechanism(work.clip_norm, work.noise_multiplier)
     FederatedAveraging().run(
-        # It evaluates in the first round only, which is not timed.
         NNAlgorithmParams(
-            3, evaluation_frequency=1000, train_cohort_size=cohort, val_cohort_size=0
+            1 + _TIMED_ROUNDS,
+            evaluation_frequency=1000,
+            train_cohort_size=Cohort(),
+            val_cohort_size=0,
         ),
-        SimulatedBackend(data, data, [privacy]),
-        TFModel(model, {}, keras.optimizers.legacy.Adam(SERVER_RATE)),
+        SimulatedBackend(data, data, [CentrallyAppliedPrivacyMechanism(mechanism)]),
+        TFModel(model, {}, keras.optimizers.AdamW(work.server_rate)),
         NNTrainHyperParams(
-            local_batch_size=None, local_num_epochs=1, local_learning_rate=CLIENT_RATE
+            local_batch_size=work.batch_size if sizes.max() > work.batch_size else None,
+            local_num_epochs=work.epochs,
+            local_learning_rate=work.client_rate,
         ),
         callbacks=[Clock()],
         send_metrics_to_platform=False,
     )
-    return cohort / np.diff(ends).min()
+    return work.cohort / np.diff(ends).min()
 
 
 if __name__ == "__main__":
     with np.load(sys.argv[1]) as arrays:
-        print(pfl_rate(arrays["x"], arrays["y"], int(sys.argv[2])))
+        print(_run_pfl(*arrays.values(), Workload(*json.loads(sys.argv[2]))))

@@ -7,9 +7,6 @@ into .venv-pfl on first use.
 
 from benchmarks.timing import machine, print_table  # isort: skip
 
-import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -25,43 +22,56 @@ from dpads.compat.keras import keras
 from dpads.data.apps.signals import Requests
 from dpads.data.synth.apps import generate
 
-PFL = Path(".venv-pfl")
+WORK = peers.Workload(
+    units=36,  # About 6,000 parameters.
+    cohort=2000,
+    epochs=1,
+    batch_size=16,
+    max_examples=256,
+    client_rate=0.03,
+    server_rate=0.005,
+    clip_norm=0.1,
+    noise_multiplier=1.0,
+)
 
 
 def server() -> object:
-    return fed.server_optimizer("adamw", peers.SERVER_RATE)
+    return fed.server_optimizer("adamw", WORK.server_rate)
 
 
 def dpads_rate(requests: Requests, cohort: int, runtime: str) -> float:
     devices = fed.Population(requests, np.ones(len(requests.choice)))
     privacy = {
         "mechanism": "gaussian",
-        "noise_multiplier": peers.NOISE,
-        "clip_norm": peers.CLIP_NORM,
+        "noise_multiplier": WORK.noise_multiplier,
+        "clip_norm": WORK.clip_norm,
     }
     rounds = fed.Rounds(
-        fed.AppTask(fed.AppSelector(peers.UNITS)),
+        fed.AppTask(fed.AppSelector(WORK.units)),
         devices,
         fed.RoundPlan.create(len(devices), 21, cohort, **privacy),
-        client=fed.LocalSGD(peers.CLIENT_RATE),
+        client=fed.LocalSGD(WORK.client_rate),
         server=server(),
     )
     return fed.simulate(rounds, runtime=runtime, verbose=False).clients_per_second
 
 
-def stock_rate(x: np.ndarray, y: np.ndarray, cohort: int) -> float:
+def stock_rate(requests: Requests, cohort: int) -> float:
+    x, y = peers.flat_examples(requests)
     data = [tf.data.Dataset.from_tensors((x[i : i + 1], y[i : i + 1])) for i in range(cohort)]
 
     def model_fn() -> object:
         loss = keras.losses.MeanSquaredError()
-        return tff.learning.models.from_keras_model(peers.flat_model(), loss, data[0].element_spec)
+        return tff.learning.models.from_keras_model(
+            peers.flat_model(WORK.units), loss, data[0].element_spec
+        )
 
     factory = tff.aggregators.DifferentiallyPrivateFactory
     process = tff.learning.algorithms.build_unweighted_fed_avg(
         model_fn,
-        tff.learning.optimizers.build_sgdm(peers.CLIENT_RATE),
+        tff.learning.optimizers.build_sgdm(WORK.client_rate),
         server(),
-        model_aggregator=factory.gaussian_fixed(peers.NOISE, cohort, peers.CLIP_NORM),
+        model_aggregator=factory.gaussian_fixed(WORK.noise_multiplier, cohort, WORK.clip_norm),
     )
     with fed.tff_runtime(max_concurrent_calls=8):
         state = process.next(process.initialize(), data[:20]).state
@@ -70,32 +80,22 @@ def stock_rate(x: np.ndarray, y: np.ndarray, cohort: int) -> float:
         return cohort / (time.perf_counter() - start)
 
 
-def pfl_rate(x: np.ndarray, y: np.ndarray, cohort: int) -> float:
-    python = PFL / "bin" / "python"
-    if not (PFL / "installed").exists():
-        subprocess.run([sys.executable, "-m", "venv", "--clear", PFL], check=True)
-        packages = ["pfl[tf]==0.4.0", f"tensorflow=={tf.__version__}", "numpy<2"]
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
-        (PFL / "installed").touch()
-    with tempfile.NamedTemporaryFile(suffix=".npz") as file:
-        np.savez(file.name, x=x, y=y)
-        command = [python, "-m", "benchmarks.app_peers", file.name, str(cohort)]
-        return float(subprocess.check_output(command).split()[-1])
-
-
 @click.command(help=__doc__)
-@click.option("--cohort", default=2000, show_default=True)
-def main(cohort: int) -> None:
-    requests = fed.read_requests(pa.concat_tables(generate(10 * cohort))).requests.padded(
-        peers.WIDTH
-    )
-    x = np.hstack([array.reshape(len(array), -1) for array in requests[:3]])
-    y = np.eye(peers.WIDTH + 1, dtype=np.float32)[requests.choice + 1]
-    others = {"stock TFF": stock_rate(x, y, cohort), "pfl-research 0.4.0": pfl_rate(x, y, cohort)}
+@click.option("--cohort", default=WORK.cohort, show_default=True)
+@click.option("--pfl-venv", type=Path, default=peers.PFL_VENV, show_default=True)
+def main(cohort: int, pfl_venv: Path) -> None:
+    records = pa.concat_tables(generate(10 * cohort))
+    requests = fed.read_requests(records).requests.padded(peers.WIDTH)
+    sizes, work = np.ones(len(requests.choice), int), WORK._replace(cohort=cohort)
+    others = {
+        "stock TFF": stock_rate(requests, cohort),
+        "pfl-research 0.4.0": peers.pfl_rate(requests, sizes, work, pfl_venv),
+    }
     ours = {
         f"dpads, --runtime {name}": dpads_rate(requests, cohort, name) for name in ("local", "tff")
     }
-    print(f"{peers.flat_model().count_params():,} parameters, cohort {cohort:,}; {machine()}\n")
+    parameters = peers.flat_model(WORK.units).count_params()
+    print(f"{parameters:,} parameters, cohort {cohort:,}; {machine()}\n")
     print_table(
         ["", "devices a second", "against stock TFF", "against pfl-research"],
         (
