@@ -7,7 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from dpads.compat.autograph import skip_own_code
 from dpads.errors import InputError
+
+skip_own_code()
 
 _HAS_OWN_KERAS_2 = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 16)
 
@@ -40,7 +43,6 @@ def require_keras_2(thing: object, kind: str = "Model") -> None:
     )
 
 
-@tf.autograph.experimental.do_not_convert
 def refuse_keras_3(thing: object, name: str) -> None:
     """Says how to get Keras 2 if `thing`, such as a model or a layer's input, is of Keras 3."""
     if not _HAS_OWN_KERAS_2 and any(c.__module__.startswith("keras.") for c in type(thing).__mro__):

@@ -1,24 +1,13 @@
 """TensorFlow's private and version 1 calls."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 from unittest import mock
 
 import tensorflow as tf
-from tensorflow.python.autograph.impl.api import autograph_artifact
 from tensorflow.python.ops.parallel_for.pfor import _PforInput, wrap
 
 _align_at_run_time = _PforInput.expanddim_inputs_for_broadcast
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def without_autograph(function: _Function) -> _Function:
-    """Marks a function to be traced as it is written, with all that it calls.
-
-    AutoGraph would otherwise try to convert it, and warn if it has a `:=`. Unlike with
-    `do_not_convert`, Keras still converts the layers that it calls, which a user's layer may need.
-    """
-    return autograph_artifact(function)
 
 
 def prunable_function(function: Callable[..., None], specs: Sequence[tf.TensorSpec]) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dpads.compat.autograph import converted
 from dpads.compat.keras import keras
 from dpads.data.schema import Schema
 from dpads.errors import refuse_keywords, require_count
@@ -83,7 +84,7 @@ class TwoTowerModel(keras.Model):
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         public, sensitive = inputs
-        logits = self.logits(public, sensitive)
+        logits = converted(self.logits)(public, sensitive)
         if self.schema.is_binary:
             return keras.activations.sigmoid(logits)
         objective = Objective(self.schema)
@@ -93,7 +94,7 @@ class TwoTowerModel(keras.Model):
     def logits(self, public: tf.Tensor, sensitive: tf.Tensor | None) -> tf.Tensor:
         """Of shape [batch, labels], before any exposure is added."""
         hidden = self.public_tower(public)
-        logits = self.combine(
+        logits = converted(self.combine)(
             hidden, None if sensitive is None else self.sensitive_tower(sensitive)
         )
         if not self.wide_parts:
@@ -103,7 +104,7 @@ class TwoTowerModel(keras.Model):
 
     def truncated(self, public: tf.Tensor) -> tf.Tensor:
         """The logits with the sensitive tower's output and the sensitive wide terms at zero."""
-        return self.logits(public, None)
+        return converted(self.logits)(public, None)
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's `fit`, which trains the towers and leaves a wide part as it is."""

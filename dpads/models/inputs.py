@@ -6,7 +6,6 @@ from typing import Any
 import tensorflow as tf
 
 from dpads.compat.keras import declared_inputs, keras
-from dpads.compat.tensorflow import without_autograph
 from dpads.data.schema import Column, Schema, name_key
 from dpads.errors import InputError
 
@@ -18,7 +17,6 @@ def input_specs(widths: tuple[int, int]) -> list[tf.TensorSpec]:
     return [tf.TensorSpec((None, w), tf.float32, n) for w, n in zip(widths, _SIDES, strict=True)]
 
 
-@without_autograph
 def model_inputs(model: keras.Model, schema: Schema, public: Any, sensitive: Any) -> Any:
     """The list [public, sensitive], unless the model's inputs have names that say otherwise."""
     declared = declared_inputs(model)
@@ -57,7 +55,6 @@ def column_slots(schema: Schema, column: Column, public: Any, sensitive: Any) ->
     return slots[:, start : start + column.width]
 
 
-@without_autograph
 def log_exposures(schema: Schema, public: Any, sensitive: Any) -> tf.Tensor:
     """By row and label, what its exposure adds to the logit. A missing one counts as 1."""
     offsets = []

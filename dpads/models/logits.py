@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dpads.compat.autograph import converted
 from dpads.compat.keras import keras
-from dpads.compat.tensorflow import without_autograph
 from dpads.data.encoding import ID_COUNT
 from dpads.data.schema import Schema, name_key
 from dpads.errors import InputError
@@ -50,7 +50,8 @@ def logits_of(
         by_range: whether any output between 0 and 1 is a probability, or only a final sigmoid.
     """
     if isinstance(model, TwoTowerModel) and not schema.is_binary:
-        return _with_exposures(model.logits(public, sensitive), schema, public, sensitive)
+        logits = converted(model.logits)(public, sensitive)
+        return _with_exposures(logits, schema, public, sensitive)
     outputs = outputs_of(model, schema, public, sensitive, training)
     parts = [_as_logits(output, by_range) for output in outputs]
     if len(parts) > 1:
@@ -68,10 +69,10 @@ def public_logits_of(
     """Logits from the public input alone. A user's model sees every sensitive value as missing."""
     is_ours = isinstance(model, TwoTowerModel)
     if is_ours and schema.is_binary:
-        return tf.reshape(model.truncated(public), [-1])
+        return tf.reshape(converted(model.truncated)(public), [-1])
     missing = tf.zeros((tf.shape(public)[0], schema.widths[1]))
     if is_ours:
-        return _with_exposures(model.truncated(public), schema, public, missing)
+        return _with_exposures(converted(model.truncated)(public), schema, public, missing)
     return logits_of(model, schema, public, missing, training, by_range)
 
 
@@ -96,7 +97,6 @@ def outputs_of(
     return outputs
 
 
-@without_autograph
 def _as_logits(output: tf.Tensor, by_range: bool) -> tf.Tensor:
     """Undoes a final sigmoid, and takes the logit of any other probability."""
     source, (low, high) = output, value_range(output)

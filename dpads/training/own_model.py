@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from dpads.compat.autograph import converted
 from dpads.compat.keras import has_loss_weights, keras, weight_penalties
 from dpads.compat.tensorflow import vectorized_map
 from dpads.data.schema import Schema
@@ -86,7 +87,7 @@ def compiled_loss(model: keras.Model, schema: Schema) -> Loss | None:
     function = loss.call if isinstance(loss, keras.losses.Loss) else loss
 
     def of_one_row(row: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
-        return tf.reduce_mean(function(row[0][None], row[1][None]))
+        return tf.reduce_mean(converted(function)(row[0][None], row[1][None]))
 
     # Row by row, so that no loss can mix the rows of a batch.
     return lambda labels, outputs: vectorized_map(of_one_row, (labels, outputs))

@@ -10,7 +10,6 @@ from typing import Any
 import tensorflow as tf
 
 from dpads.compat.keras import keras, weight_penalties
-from dpads.compat.tensorflow import without_autograph
 
 
 class Penalty:
@@ -44,7 +43,6 @@ class Penalty:
                 self.entangled |= {weight.ref() for weight in tape.watched_variables()}
                 self._others.append(penalty)
 
-    @without_autograph
     def added_to(
         self, gradients: Sequence[Any], weights: Sequence[tf.Variable], gains: dict[object, Any]
     ) -> list[Any]:

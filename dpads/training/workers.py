@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dpads.compat.tensorflow import without_autograph
 from dpads.errors import InputError
 from dpads.training.batches import Batch
 
@@ -56,7 +55,6 @@ class WorkerGroup:
         self.size = strategy.num_replicas_in_sync if strategy else 1
         self.is_chief = strategy is None or strategy.extended.should_checkpoint
 
-    @without_autograph
     def all_reduce(self, function: Callable[[Batch], Any], batch: Batch) -> Any:
         """The sum of `function` over the workers' slices of `batch`. Call it in a graph."""
         if (strategy := self._strategy) is None:

@@ -9,7 +9,7 @@ from unittest import mock
 import tensorflow as tf
 
 from dpads.compat.keras import keras
-from dpads.compat.tensorflow import current_graph, without_autograph
+from dpads.compat.tensorflow import current_graph
 from dpads.errors import InputError
 from dpads.training.batches import Batch, Losses
 from dpads.training.clipping.rules import RULES
@@ -115,7 +115,6 @@ def _with_op_rules(
     """Traces the losses once, to see which ops read each weight. An unread one needs no rule."""
     found = set()
 
-    @without_autograph
     def trace(batch: Batch) -> None:
         with tf.GradientTape() as tape, recording(ruled, tape), traced_ops() as ops:
             losses(batch)

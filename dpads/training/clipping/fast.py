@@ -6,7 +6,6 @@ from functools import partial
 import tensorflow as tf
 
 from dpads.compat.keras import keras
-from dpads.compat.tensorflow import without_autograph
 from dpads.errors import InputError
 from dpads.training.batches import Batch, Losses
 from dpads.training.clipping.coverage import Coverage, depending_on, recording, rerouted, traced_ops
@@ -34,7 +33,6 @@ class FastEngine(Engine):
         self.model, self.weights, self.losses, self.clip_norm = model, weights, losses, clip_norm
         self.gains: Mapping[object, tf.Variable] = {}
 
-    @without_autograph
     def clipped_sum(self, batch: Batch) -> tuple[list[Gradient], tf.Tensor]:
         rules, losses = self._backward_pass(batch)
         squares = self._total([rule.squared_norms() for rule in rules], tf.zeros_like(losses))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from dpads.compat.keras import keras
-from dpads.compat.tensorflow import vectorized_map, without_autograph
+from dpads.compat.tensorflow import vectorized_map
 from dpads.errors import InputError
 
 
@@ -21,7 +21,6 @@ class Call(NamedTuple):
         return _floats(self.outputs)
 
 
-@without_autograph
 def recorded_call(
     call: Callable[..., Any], made: list[Call], tape: tf.GradientTape, *args: Any, **kwargs: Any
 ) -> Any:
@@ -39,7 +38,6 @@ def layer_gradients(
     given = tf.nest.flatten(call.arguments)
     by_row = [n for n, each in enumerate(given) if tf.is_tensor(each) and each.shape.rank]
 
-    @without_autograph
     def of_one_row(row: tuple[list[tf.Tensor], list[tf.Tensor]]) -> list[tf.Tensor]:
         own = dict(zip(by_row, row[0], strict=True))
         flat = [own[n][None] if n in own else each for n, each in enumerate(given)]
