@@ -12,7 +12,8 @@ import tensorflow as tf
 from dpads.compat.tensorflow import vectorized_map
 from dpads.errors import InputError
 from dpads.federated.aggregation.mechanism import Mechanism, Tensors, flatten, unflatten
-from dpads.federated.clients.base import ClientUpdate, Device, LocalWork, Personalized
+from dpads.federated.clients.base import ClientUpdate, Device, LocalSGD, LocalWork, Personalized
+from dpads.federated.clients.lockstep import Lockstep, count_alike
 from dpads.federated.population import Pack, Population
 from dpads.federated.tasks.base import Task
 from dpads.privacy.round_plan import RoundPlan
@@ -54,6 +55,10 @@ class RoundGraphs:
         if vectorize is None:
             vectorize = task.vectorizable and fitting >= _LEAST_CHUNK
         self._chunk = max(fitting, 2) if vectorize else 1
+        takes_steps = not self._one_batch and work.max_examples > work.batch_size
+        self._lockstep = None
+        if vectorize and takes_steps and type(client) is LocalSGD:
+            self._lockstep = Lockstep(task, work, client.learning_rate)
 
     @cached_property
     def initialize(self) -> Any:
@@ -94,18 +99,18 @@ class RoundGraphs:
     ) -> tuple[Tensors, tf.Tensor]:
         """Trains a pack in chunks. Returns the sum of what devices send, and what each keeps.
 
-        A chunk's devices have one size. Padding would let one device's size reach another's loss.
+        Nothing is padded, which would let one device's size reach another's loss. So a chunk's
+        devices have one size, unless they train in lockstep.
         """
         sizes = pack["sizes"]
-        starts = tf.cumsum(sizes, exclusive=True)
+        bounds = tf.cumsum(tf.pad(sizes, [(1, 0)]))
 
         def add_chunk(first: tf.Tensor, total: Tensors, kept: tf.TensorArray) -> tuple:
-            alike = tf.cast(sizes[first:][: self._chunk] == sizes[first], tf.int32)
-            end = first + tf.reduce_sum(tf.math.cumprod(alike))
-            rows = starts[first:end, None] + tf.range(sizes[first])
-            examples = [tf.gather(array, rows) for array in pack["examples"]]
+            following = sizes[first:][: self._chunk]
+            end = first + (tf.size(following) if self._lockstep else count_alike(following))
+            arrays = [array[bounds[first] : bounds[end]] for array in pack["examples"]]
             updates, losses, keep = self._train_chunk(
-                weights, examples, pack["kept"][first:end], sizes[first]
+                weights, arrays, pack["kept"][first:end], sizes[first:end]
             )
             reports = self._mechanism.report(public, updates)
             reports["loss"] = tf.reduce_sum(tf.where(tf.math.is_finite(losses), losses, 0.0))
@@ -130,10 +135,14 @@ class RoundGraphs:
         return OrderedDict(weights=weights, optimizer=optimizer, mechanism=mechanism), metrics
 
     def _train_chunk(
-        self, weights: tf.Tensor, arrays: list[tf.Tensor], kept: tf.Tensor, size: tf.Tensor
+        self, weights: tf.Tensor, arrays: list[tf.Tensor], kept: tf.Tensor, sizes: tf.Tensor
     ) -> tuple[tf.Tensor, ...]:
         """Each device's update, its loss, and what it keeps."""
-        start = self.split(weights)
+        if self._lockstep:
+            examples = tf.nest.pack_sequence_as(self._population.examples, arrays)
+            trained, losses = self._lockstep.train(weights, examples, sizes)
+            return weights - trained, losses, kept
+        start, size = self.split(weights), sizes[0]
 
         def train(own: list[tf.Tensor]) -> tuple[tf.Tensor, ...]:
             examples = tf.nest.pack_sequence_as(self._population.examples, own[1:])
@@ -146,8 +155,9 @@ class RoundGraphs:
             return weights - flatten(trained), loss, keep
 
         if self._chunk > 1:
-            return vectorized_map(train, [kept, *arrays])
-        return tuple(result[None] for result in train([array[0] for array in (kept, *arrays)]))
+            by_device = [tf.reshape(a, (tf.size(sizes), size, *a.shape[1:])) for a in arrays]
+            return vectorized_map(train, [kept, *by_device])
+        return tuple(result[None] for result in train([kept[0], *arrays]))
 
 
 def _output_specs(graph: Any) -> Any:

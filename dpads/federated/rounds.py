@@ -42,7 +42,7 @@ class Rounds:
         client: the local training, such as `LocalSGD(0.1)`.
         server: from `server_optimizer`, or from `tff.learning.optimizers`.
         seed: makes the run repeatable. The guarantee then rests on the seed staying secret.
-        vectorize: run a pack's devices of equal size side by side; by default, for small models.
+        vectorize: run a pack's devices side by side; by default, for small models.
     """
 
     def __init__(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import tensorflow as tf
@@ -98,13 +99,13 @@ class LocalSGD:
         require_positive("The client's learning rate", self.learning_rate)
 
     def __call__(self, weights: Weights, device: Device) -> tuple[Weights, tf.Tensor]:
-        def step(weights: Weights, batch: LocalBatch) -> tuple[Weights, tf.Tensor]:
-            loss, gradients = batch.loss_and_gradients(weights)
-            return [
-                w - self.learning_rate * g for w, g in zip(weights, gradients, strict=True)
-            ], loss
+        return device.train(partial(sgd_step, self.learning_rate), weights)
 
-        return device.train(step, weights)
+
+def sgd_step(rate: float, weights: Weights, batch: LocalBatch) -> tuple[Weights, tf.Tensor]:
+    """The weights after one step of SGD, and the loss before it."""
+    loss, gradients = batch.loss_and_gradients(weights)
+    return [w - rate * g for w, g in zip(weights, gradients, strict=True)], loss
 
 
 @dataclass(frozen=True)
