@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from dpads.data.table import digest_of
 from dpads.errors import DivergedError, InputError
+from dpads.federated.aggregation.mechanism import Tensors
 from dpads.federated.clients.device_states import DeviceStates
 from dpads.federated.rounds import Rounds
-from dpads.federated.runtimes import Workers, open_runtime, require_runtime, spread_packs
+from dpads.federated.runtimes import Runtime, Workers, open_runtime, require_runtime, spread_packs
 from dpads.privacy.randomness import Key
 from dpads.runs.charge import Charge
 from dpads.runs.checkpoint import Checkpoint, OpenRun, seed_check
@@ -87,18 +88,24 @@ class _RoundsStage:
     name = "rounds"
 
     def __post_init__(self) -> None:
-        self.length, self.state = self.rounds.plan.rounds, self.rounds.first_state()
+        self.length = self.rounds.plan.rounds
+        self._holder: Runtime | Tensors = self.rounds.first_state()
         self.history: list[dict[str, Any]] = []
         if self.folder:
             self._open(self.folder)
 
+    @property
+    def state(self) -> Tensors:
+        """The server's. While the rounds run, their runtime holds it."""
+        return self._holder if isinstance(self._holder, dict) else self._holder.state()
+
     def steps(self, done: int) -> Generator[None, None, None]:
         rounds = self.rounds
-        with open_runtime(self.runtime, rounds, self.workers) as next_round:
-            started = time.perf_counter()
+        with open_runtime(self.runtime, rounds, self.state, self.workers) as runtime:
+            self._holder, started = runtime, time.perf_counter()
             for number, packs in enumerate(rounds.cohorts(done), done + 1):
-                self.state, metrics = next_round(self.state, packs)
-                row = {name: float(value) for name, value in rounds.remember(metrics).items()}
+                metrics = rounds.remember(runtime.next(packs))
+                row = {name: float(value) for name, value in metrics.items()}
                 row = {"round": number, **row, "seconds": time.perf_counter() - started}
                 if self.evaluate and self._evaluates_after(number):
                     rounds.assign(self.state)
@@ -106,6 +113,7 @@ class _RoundsStage:
                 self.history.append(row)
                 yield
                 started = time.perf_counter()
+            self._holder = runtime.state()
 
     def checkpoint(self, done: int) -> Checkpoint:
         rounds, arrays = self.rounds, list(map(np.asarray, tf.nest.flatten(self.state)))
@@ -138,7 +146,7 @@ class _RoundsStage:
             rounds.draws_by_pack = saved.progress.get("draws_by_pack", True)
             rounds.inherits = rounds.inherits or saved.progress.get("inherits", False)
             slots = arrays.pop() if rounds.graphs.kept_size else None
-            self.state = tf.nest.pack_sequence_as(self.state, list(map(tf.constant, arrays)))
+            self._holder = tf.nest.pack_sequence_as(self.state, list(map(tf.constant, arrays)))
         if size := rounds.graphs.kept_size:
             path = folder.path / "private" / "device_states.bin"
             rounds.states = DeviceStates(len(rounds.population), size, path, slots)

@@ -17,6 +17,7 @@ if sys.version_info >= (3, 12):
 import portpicker
 import tensorflow_federated as tff
 
+from dpads import InputError
 from dpads import federated as fed
 from dpads.compat.keras import keras
 from dpads.federated.runtimes.worker import worker
@@ -162,6 +163,26 @@ def test_no_worker_is_left_after_an_error_or_an_interrupt(ending, caplog):
         raise ending
     assert not workers(psutil.Process())
     assert "every interface" in caplog.text
+
+
+def test_a_run_whose_worker_dies_says_so_and_resumes_to_the_same_weights(tmp_path):
+    plan = fed.RoundPlan.create(12, 5, 4, noise_multiplier=0.3)
+    broken, resumed, unbroken = (make_rounds(plan) for _ in range(3))
+
+    def kill():
+        (own,) = workers(psutil.Process())
+        own.kill()
+        return {}
+
+    options = {"runtime": "tff", "verbose": False, "checkpoint_seconds": 0}
+    with pytest.raises(InputError, match="worker ended"), fed.open_run(tmp_path / "run") as run:
+        fed.simulate(broken, run=run, evaluate=kill, evaluate_every=3, **options)
+    with fed.open_run(tmp_path / "run", resume=True) as run:
+        assert len(run.load().history) == 2
+        fed.simulate(resumed, run=run, verbose=False)
+    fed.simulate(unbroken, verbose=False)
+    found, expected = (flat(rounds.task.model.get_weights()) for rounds in (resumed, unbroken))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_no_worker_outlives_a_killed_parent_or_holds_its_pipe():

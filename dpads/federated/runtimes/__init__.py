@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -17,8 +18,30 @@ from dpads.federated.settings import RUNTIMES, Workers
 NextRound = Callable[[Tensors, list[Pack]], tuple[Tensors, Tensors]]
 
 
+class Runtime(Protocol):
+    """Runs rounds, and holds the server's state between them."""
+
+    def next(self, packs: list[Pack]) -> Tensors:
+        """Runs a round, and returns its metrics."""
+
+    def state(self) -> Tensors:
+        """The server's state, which may have to be fetched."""
+
+
+class _StateInMemory:
+    def __init__(self, next_round: NextRound, state: Tensors) -> None:
+        self._next_round, self._state = next_round, state
+
+    def next(self, packs: list[Pack]) -> Tensors:
+        self._state, metrics = self._next_round(self._state, packs)
+        return metrics
+
+    def state(self) -> Tensors:
+        return self._state
+
+
 @contextmanager
-def _local(rounds: Rounds) -> Iterator[NextRound]:
+def _local(rounds: Rounds, first_state: Tensors) -> Iterator[Runtime]:
     """Opens no port. The packs run on threads."""
     train_pack, finish = rounds.graphs.train_pack, rounds.graphs.finish
     add = tf.function(lambda parts: tf.nest.map_structure(lambda *terms: tf.add_n(terms), *parts))
@@ -35,17 +58,22 @@ def _local(rounds: Rounds) -> Iterator[NextRound]:
                 metrics["personal"] = devices, np.concatenate(kept)
             return state, metrics
 
-        yield next_round
+        yield _StateInMemory(next_round, first_state)
 
 
 @contextmanager
-def _on_tff(rounds: Rounds, workers: Workers) -> Iterator[NextRound]:
+def _on_tff(rounds: Rounds, first_state: Tensors, workers: Workers) -> Iterator[Runtime]:
     from dpads.federated.runtimes.process import learning_process
+    from dpads.federated.runtimes.resident import resident_process
     from dpads.federated.runtimes.worker import tff_runtime
 
     process = learning_process(rounds)
-    with tff_runtime(workers=workers):
-        yield process.next
+    if workers == 1:
+        with resident_process(process, first_state, rounds.pack_count) as runtime:
+            yield runtime
+    else:  # Several workers' sums meet here, and one that runs elsewhere may be restarted.
+        with tff_runtime(workers=workers):
+            yield _StateInMemory(process.next, first_state)
 
 
 def spread_packs(rounds: Rounds, workers: Workers) -> None:
@@ -65,7 +93,7 @@ def require_runtime(runtime: str, workers: Workers) -> None:
 
 
 def open_runtime(
-    runtime: str, rounds: Rounds, workers: Workers
-) -> AbstractContextManager[NextRound]:
-    """The function from the server's state and a round's packs to its next state and metrics."""
-    return _on_tff(rounds, workers) if runtime == "tff" else _local(rounds)
+    runtime: str, rounds: Rounds, state: Tensors, workers: Workers
+) -> AbstractContextManager[Runtime]:
+    """The runtime of that name, which goes on from the server's `state`."""
+    return _on_tff(rounds, state, workers) if runtime == "tff" else _local(rounds, state)

@@ -34,6 +34,20 @@ def tff_runtime(max_concurrent_calls: int = -1, workers: Workers = 1) -> Iterato
     each one that `dpads federated worker` runs. A worker listens on every interface without
     authentication, and has no flag against that.
     """
+    with connections(workers, max_concurrent_calls) as stubs:
+        if len(stubs) == 1:
+            context = _context(tff.framework.SyncExecutionContext, stubs[0])
+        else:
+            context = tff.backends.native.create_mergeable_comp_execution_context(
+                [_context(tff.framework.AsyncExecutionContext, stub) for stub in stubs]
+            )
+        with tff.framework.get_context_stack().install(context):
+            yield
+
+
+@contextmanager
+def connections(workers: Workers, max_concurrent_calls: int = -1) -> Iterator[list[Any]]:
+    """A stub for each of `workers`, which are as for `tff_runtime`."""
     import portpicker
 
     with ExitStack() as stack:
@@ -46,14 +60,7 @@ def tff_runtime(max_concurrent_calls: int = -1, workers: Workers = 1) -> Iterato
             require_count("The number of workers", len(workers))
             log.warning("The workers get the devices' data and the noise's key, unencrypted.")
             stubs = [_connect(address) for address in workers]
-        if len(stubs) == 1:
-            context = _context(tff.framework.SyncExecutionContext, stubs[0])
-        else:
-            context = tff.backends.native.create_mergeable_comp_execution_context(
-                [_context(tff.framework.AsyncExecutionContext, stub) for stub in stubs]
-            )
-        with tff.framework.get_context_stack().install(context):
-            yield
+        yield stubs
 
 
 @contextmanager
