@@ -10,6 +10,7 @@ import multiprocessing
 import resource
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
 import click
@@ -28,7 +29,13 @@ def server() -> object:
     return tff.learning.optimizers.build_sgdm(1.0, momentum=0.9)
 
 
-def dpads_run(runtime: str, rounds: int, cohort: int) -> list[dict[str, float]]:
+def peak_memory() -> dict[str, float]:
+    return {"MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+
+
+def dpads_run(
+    runtime: str, rounds: int, cohort: int, evaluate: Callable[[], dict] | None = None
+) -> list[dict[str, float]]:
     run = fed.Rounds(
         fed.NextWordTask(fed.NextWordLSTM.preset("2.4m")),
         fed.Population(TOKENS, [SENTENCES] * DEVICES),
@@ -36,8 +43,8 @@ def dpads_run(runtime: str, rounds: int, cohort: int) -> list[dict[str, float]]:
         client=fed.LocalSGD(0.1),
         server=server(),
     )
-    peak = lambda: {"MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}  # noqa: E731
-    return fed.simulate(run, runtime=runtime, evaluate=peak, evaluate_every=1, verbose=False).rounds
+    history = fed.simulate(run, runtime=runtime, evaluate=evaluate, evaluate_every=1, verbose=False)
+    return history.rounds
 
 
 def stock_seconds(rounds: int, cohort: int) -> list[float]:
@@ -86,7 +93,7 @@ def main(what: str) -> None:
         rows = [[name, f"{r:.1f}", f"{r / rates['stock TFF']:.1f}x"] for name, r in rates.items()]
         print_table(["20 devices a round", "devices a second", "against stock TFF"], rows)
         return
-    long, wide = apart(dpads_run, "local", 200, 20), apart(dpads_run, "local", 2, 500)
+    long, wide = (apart(dpads_run, "local", *size, peak_memory) for size in ((200, 20), (2, 500)))
     rows = [[20, number, f"{long[number - 1]['MB']:,.0f}"] for number in (2, 20, 100, 200)]
     print_table(
         ["devices a round", "rounds", "peak MB"], [*rows, [500, 2, f"{wide[-1]['MB']:,.0f}"]]

@@ -54,6 +54,7 @@ class RoundGraphs:
         fitting = _CHUNK_FLOATS // self.size
         if vectorize is None:
             vectorize = task.vectorizable and fitting >= _LEAST_CHUNK
+        self.vectorized = vectorize
         self._chunk = max(fitting, 2) if vectorize else 1
         takes_steps = not self._one_batch and work.max_examples > work.batch_size
         self._lockstep = None
@@ -154,7 +155,7 @@ class RoundGraphs:
                 (trained, loss), keep = self._client(start, device), device.kept
             return weights - flatten(trained), loss, keep
 
-        if self._chunk > 1:
+        if self.vectorized:
             by_device = [tf.reshape(a, (tf.size(sizes), size, *a.shape[1:])) for a in arrays]
             return vectorized_map(train, [kept, *by_device])
         return tuple(result[None] for result in train([kept[0], *arrays]))

@@ -13,6 +13,7 @@ from dpads.errors import InputError, require_choice
 from dpads.federated.aggregation.mechanism import Tensors
 from dpads.federated.population import Pack
 from dpads.federated.rounds import Rounds
+from dpads.federated.runtimes.threads import pack_trainer
 from dpads.federated.settings import RUNTIMES, Workers
 
 NextRound = Callable[[Tensors, list[Pack]], tuple[Tensors, Tensors]]
@@ -43,7 +44,7 @@ class _StateInMemory:
 @contextmanager
 def _local(rounds: Rounds, first_state: Tensors) -> Iterator[Runtime]:
     """Opens no port. The packs run on threads."""
-    train_pack, finish = rounds.graphs.train_pack, rounds.graphs.finish
+    train_pack, finish = pack_trainer(rounds), rounds.graphs.finish
     add = tf.function(lambda parts: tf.nest.map_structure(lambda *terms: tf.add_n(terms), *parts))
     with ThreadPoolExecutor(rounds.pack_count) as pool:
 

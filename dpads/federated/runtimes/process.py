@@ -12,6 +12,7 @@ from dpads.errors import InputError
 from dpads.federated.aggregation import chacha
 from dpads.federated.aggregation.mechanism import Mechanism, Tensors, flatten, unflatten
 from dpads.federated.rounds import Rounds
+from dpads.federated.runtimes.threads import pack_trainer
 from dpads.federated.servers import register_with_tff
 from dpads.privacy.randomness import Key
 from dpads.privacy.round_plan import RoundPlan
@@ -34,7 +35,7 @@ def learning_process(rounds: Rounds) -> Any:
     # Traced here, outside TFF's own graphs.
     initialize_graph, train_graph, finish_graph = (
         graphs.initialize,
-        graphs.train_pack,
+        pack_trainer(rounds),
         graphs.finish,
     )
     start = flatten(model.trainable_weights).numpy()
