@@ -71,6 +71,12 @@ def has_random_state(function: Any) -> bool:
     return any(node.op.startswith(drawing) for node in _nodes(function))
 
 
+def writes_variables(function: Any) -> bool:
+    """Whether a concrete function has an op that changes a variable."""
+    writing = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparse", "ResourceStrided")
+    return any(node.op.startswith(writing) for node in _nodes(function))
+
+
 def _wiring_digest(
     arguments: Iterable[str], nodes: Sequence[Any], results: Iterable[str], library: Mapping
 ) -> str:

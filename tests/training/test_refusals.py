@@ -20,6 +20,13 @@ class RunningMean(layers.Layer):
         return inputs
 
 
+class RareCount(RunningMean):
+    def call(self, inputs):
+        if tf.shape(inputs)[0] > 100:
+            self.mean.assign_add(1.0)
+        return inputs
+
+
 def adapted(x):
     layer = layers.Normalization(axis=None)
     layer.adapt(FRAME.age)
@@ -36,6 +43,7 @@ def folded(x):
         (lambda x: layers.BatchNormalization()(x), "batch normalization"),
         (lambda x: x - tf.reduce_mean(x, 0), "depends on the other rows"),
         (lambda x: RunningMean()(x), "updates weights"),
+        (lambda x: RareCount()(x), "updates weights"),
         (lambda x: layers.Dense(2, activity_regularizer="l2")(x), "regularizers"),
         (folded, "first axis"),
         (adapted, "adapted to data"),

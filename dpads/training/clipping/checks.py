@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
+from dpads.compat.autograph import as_written
 from dpads.compat.keras import keras, weight_penalties
 from dpads.data.schema import Schema
 from dpads.errors import InputError
@@ -15,6 +16,7 @@ from dpads.models.ads import is_built_in
 from dpads.models.inputs import input_specs, model_inputs
 from dpads.models.logits import logits_of
 from dpads.models.probe import made_up_rows
+from dpads.runs.digests import writes_variables
 from dpads.training.batches import Batch
 from dpads.training.clipping.coverage import rerouted
 from dpads.training.clipping.fast import FastEngine
@@ -100,14 +102,16 @@ def _require_separate_outputs(model: keras.Model, schema: Schema) -> None:
     def penalties() -> int:
         return sum(len(weight_penalties(layer)) for layer in (model, *model.submodules))
 
-    inputs, before, known = _probe_rows(schema), model.get_weights(), penalties()
+    inputs, known = _probe_rows(schema), penalties()
     together = outputs(inputs)
     if has_losses_of_rows(model) or penalties() != known:
         raise InputError(
             "The model has activity regularizers or added losses, which may mix the rows of a "
             "batch. Only regularizers of weights can be trained."
         )
-    if not all(map(np.array_equal, before, model.get_weights())):
+    # The graph shows even an update that these rows would not cause, or that rounds to nothing.
+    training = tf.function(partial(logits_of, model, schema, training=True))
+    if writes_variables(training.get_concrete_function(*input_specs(schema.widths))):
         raise InputError("The model updates weights when it is called, outside the clipping.")
     alone = [outputs([slots[row : row + 1] for slots in inputs]) for row in range(_PROBE_ROWS)]
     parts = len(tf.nest.flatten(model(model_inputs(model, schema, *inputs))))
@@ -132,6 +136,7 @@ def _require_additive_sums(model: keras.Model, schema: Schema) -> None:
     engine = FastEngine(model, model.trainable_weights, losses, _PROBE_CLIP_NORM)
 
     @tf.function(input_signature=[*input_specs(schema.widths), tf.TensorSpec([None])])
+    @as_written
     def sketch(public: tf.Tensor, sensitive: tf.Tensor, factors: tf.Tensor) -> list[tf.Tensor]:
         """The sum, in units of the clip norm, with a large table's rows folded into a few."""
         totals = engine.clipped_sum(Batch(public, sensitive, factors))[0]
