@@ -22,7 +22,10 @@ def quiet_libraries() -> None:
 
 
 class _QuietImport(SourceFileLoader):
-    """Imports TensorFlow without standard error. Newer ones announce oneDNN at any log level."""
+    """Imports TensorFlow without standard error. Newer ones announce oneDNN at any log level.
+
+    JAX is hidden meanwhile: TensorFlow would load it, for a converter that no command uses.
+    """
 
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -34,9 +37,12 @@ class _QuietImport(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         with os.fdopen(os.dup(2), "wb") as kept, Path(os.devnull).open("wb") as nowhere:
             os.dup2(nowhere.fileno(), 2)
+            hides_jax = sys.modules.setdefault("jax", None) is None  # type: ignore[arg-type]
             try:
                 super().exec_module(module)
             finally:
+                if hides_jax:
+                    del sys.modules["jax"]
                 os.dup2(kept.fileno(), 2)
 
 

@@ -1,5 +1,7 @@
 """What every command shares: quiet libraries, warnings on stderr, errors without a traceback."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -20,6 +22,12 @@ class _Warnings(logging.Handler):
 
 
 class Shell(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The program. TensorFlow makes a million objects, which are slow to search for cycles."""
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
+        return super().__call__(*args, **kwargs)
+
     def invoke(self, ctx: click.Context) -> Any:
         quiet_libraries()
         if isinstance(sys.stdout, io.TextIOWrapper):

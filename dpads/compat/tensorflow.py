@@ -11,8 +11,17 @@ _align_at_run_time = _PforInput.expanddim_inputs_for_broadcast
 
 
 def prunable_function(function: Callable[..., None], specs: Sequence[tf.TensorSpec]) -> Any:
-    """Traces `function` as a graph from which `prune` can cut the part that gives some tensors."""
+    """Traces `function` as a graph from which `pruned` can cut the part that gives some tensors."""
     return tf.compat.v1.wrap_function(function, list(specs))
+
+
+def pruned(traced: Any, outputs: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]) -> Any:
+    """The part of a `prunable_function` that gives `outputs`.
+
+    It is wrapped, because a bare one formats all its arguments as text in every call.
+    """
+    part = traced.prune(traced.inputs[: len(specs)], list(outputs))
+    return tf.function(lambda *inputs: part(*inputs), autograph=False).get_concrete_function(*specs)
 
 
 def current_graph() -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dpads.compat.autograph import converted
+from dpads.compat.autograph import as_written, converted
 from dpads.compat.keras import keras
 from dpads.data.encoding import ID_COUNT
 from dpads.data.schema import Schema, name_key
@@ -36,6 +36,7 @@ def build(model: keras.Model, schema: Schema) -> None:
         _require_room_for_ids(model, schema)
 
 
+@as_written
 def logits_of(
     model: keras.Model,
     schema: Schema,

@@ -1,13 +1,14 @@
-"""How good predicted probabilities are, in memory that does not grow with the rows."""
+"""How good predicted probabilities are, in memory that does not grow with the rows.
+
+scikit-learn has the AUC and the slope too, but loading it would add a second to every command.
+"""
 
 import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from scipy import special
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
+from scipy import optimize, special
 
 from dpads.errors import InputError
 
@@ -72,10 +73,9 @@ class BinaryTally:
         rate, mean = float(labels @ counts / total), float(probabilities @ counts / total)
         predicted, observed = (_group_means(values, counts) for values in (probabilities, labels))
         both = labels.min() < labels.max()
-        auc = float(roc_auc_score(labels, probabilities, sample_weight=counts)) if both else None
         metrics = BinaryMetrics(
             rows=self.rows,
-            auc=auc,
+            auc=_auc(labels, probabilities, counts) if both else None,
             log_loss=float(self._loss / total),
             calibration=mean / rate if rate else None,
             calibration_slope=_slope(_pooled(joined)) if both else None,
@@ -88,6 +88,14 @@ class BinaryTally:
             for one, other in zip(predicted.tolist(), observed.tolist(), strict=True)
         ]
         return metrics
+
+
+def _auc(labels: np.ndarray, rising: np.ndarray, counts: np.ndarray) -> float:
+    """The chance that a positive row is predicted above a negative one. A tie counts half."""
+    firsts = np.flatnonzero(np.diff(rising, prepend=-np.inf))
+    positives, negatives = (np.add.reduceat(counts * x, firsts) for x in (labels, 1 - labels))
+    below = np.cumsum(negatives) - negatives / 2
+    return float(positives @ below / (positives.sum() * negatives.sum()))
 
 
 def _group_means(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -105,8 +113,20 @@ def _slope(columns: np.ndarray) -> float | None:
     negative, positive = logits[labels == 0], logits[labels == 1]
     if negative.max() <= positive.min() or positive.max() <= negative.min():
         return None
-    regression = LogisticRegression(C=1e9, solver="newton-cholesky", tol=1e-8)
-    return float(regression.fit(logits[:, None], labels, counts).coef_[0, 0])
+    shares, scale = counts / counts.sum(), logits.std()
+    design = np.stack([(logits - logits.mean()) / scale, np.ones_like(logits)])
+
+    def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
+        z = line @ design
+        gradient = design @ (shares * (special.expit(z) - labels))
+        return shares @ (np.logaddexp(0, z) - labels * z), gradient
+
+    def hessian(line: np.ndarray) -> np.ndarray:
+        p = special.expit(line @ design)
+        return (design * (shares * p * (1 - p))) @ design.T
+
+    found = optimize.minimize(loss, [0, 0], jac=True, hess=hessian, method="trust-exact", tol=1e-9)
+    return float(found.x[0] / scale)
 
 
 def warn_unless_informative(metrics: Mapping[str, Any] | None) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from dpads.compat.autograph import as_written
 from dpads.compat.keras import keras
 from dpads.data.schema import Schema
 from dpads.models.inputs import input_specs
@@ -35,6 +36,7 @@ def gradient_scaler(model: keras.Model, schema: Schema) -> Callable[[], float]:
     """`gradient_scale` at whatever weights the model has when it is called."""
 
     @tf.function(input_signature=input_specs(schema.widths))
+    @as_written
     def norm(public: tf.Tensor, sensitive: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
             logit = logits_of(model, schema, public, sensitive)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dpads.compat.autograph import as_written
 from dpads.compat.keras import keras
 from dpads.data.schema import Schema
 from dpads.data.table import Table
@@ -25,6 +26,7 @@ class Scorer:
     ) -> None:
         self.objective = objective_for(schema)
 
+        @as_written
         def score(public: tf.Tensor, hidden: tf.Tensor) -> tf.Tensor:
             if sensitive:
                 logits = logits_of(model, schema, public, hidden, by_range=by_range)

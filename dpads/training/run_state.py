@@ -36,12 +36,13 @@ class RunState:
 
     Attributes:
         gradient_scale: of the first weights. Defaults follow from it, so a resume keeps it.
+            It is measured only for a run that `takes_steps`.
     """
 
-    def __init__(self, context: FitContext, seed: int | None) -> None:
+    def __init__(self, context: FitContext, seed: int | None, takes_steps: bool = True) -> None:
         self.context, self._seed, self._model = context, seed, context.graphs.model
         workers = context.graphs.workers
-        start = (context.folder and context.folder.load()) or self._first_checkpoint()
+        start = (context.folder and context.folder.load()) or self._first_checkpoint(takes_steps)
         if "scale" not in start.progress:
             raise InputError("This run is federated. Resume it with its own command.")
         if not workers.alone:
@@ -96,11 +97,12 @@ class RunState:
         arrays = [*self._model.get_weights(), *phase_state]
         return Checkpoint(self._identity, self.start.secret, arrays, monitor.history, progress)
 
-    def _first_checkpoint(self) -> Checkpoint:
+    def _first_checkpoint(self, takes_steps: bool) -> Checkpoint:
         graphs, key = self.context.graphs, self.context.key or Key.new()
         if self._seed is not None:
             key = Key.new(self._seed).derive(model_digest(self._model), *self._other_inputs())
-        progress = {"steps": 0, "losses": [], "scale": graphs.gradient_scale()}
+        scale = graphs.gradient_scale() if takes_steps else 1.0
+        progress = {"steps": 0, "losses": [], "scale": scale}
         weights = [] if graphs.workers.alone else self._model.get_weights()
         return Checkpoint({}, key.secret, weights, [], progress)
 

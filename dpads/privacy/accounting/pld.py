@@ -1,23 +1,26 @@
-"""Privacy loss distributions: of the Poisson-sampled Gaussian mechanism, and of compositions."""
+"""Privacy loss distributions: of the Poisson-sampled Gaussian mechanism, and of compositions.
+
+dp-accounting takes a second to load, so it is imported only by the functions that need it.
+"""
 
 import functools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from dp_accounting.pld import pld_pmf, privacy_loss_distribution
 from scipy import special
 
 from dpads.errors import InputError
 from dpads.privacy.accounting.budget import Adjacency
 
+if TYPE_CHECKING:
+    from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution as Distribution
+
 MIN_DELTA = 1e-12  # Below this, the rounding error of composing by FFT is no longer negligible.
 _TAIL_SIGMAS = 10.5  # Mass further out (under 1e-25 a step) counts as an infinite loss.
 _MAX_POINTS = 30_000
-
-Distribution: TypeAlias = privacy_loss_distribution.PrivacyLossDistribution
 
 
 class SampledSteps(NamedTuple):
@@ -47,7 +50,9 @@ def sampled_gaussian_epsilon(
     return float(composed(gaussian_mu, {}, [sampled]).get_epsilon_for_delta(delta))
 
 
-def composed(mu: float, pure: Mapping[float, int], sampled: Sequence[SampledSteps]) -> Distribution:
+def composed(
+    mu: float, pure: Mapping[float, int], sampled: Sequence[SampledSteps]
+) -> "Distribution":
     """A mu-GDP mechanism, so many mechanisms of each pure epsilon, and sampled steps."""
     steps: Counter[tuple[float, float, Adjacency]] = Counter()
     for each in sampled:
@@ -57,7 +62,7 @@ def composed(mu: float, pure: Mapping[float, int], sampled: Sequence[SampledStep
     parts += [_pure(epsilon, interval).self_compose(count) for epsilon, count in pure.items()]
     if mu:  # Sampling all rows, replace-one with the noise 2 / mu is that mechanism.
         parts.append(_sampled_step(2 / mu, 1.0, Adjacency.REPLACE_ONE, interval))
-    return functools.reduce(Distribution.compose, parts)
+    return functools.reduce(lambda one, other: one.compose(other), parts)
 
 
 def _interval(
@@ -82,11 +87,13 @@ def _largest_loss(z: float, q: float) -> float:
     return float(np.logaddexp(rest, up) - np.logaddexp(rest, down))
 
 
-def _sampled_step(z: float, q: float, adjacency: Adjacency, interval: float) -> Distribution:
+def _sampled_step(z: float, q: float, adjacency: Adjacency, interval: float) -> "Distribution":
     """Under replace-one, the dominating pair is (1-q) N(0, z²) + q N(±1, z²).
 
     dp-accounting 0.4.3 lacks this pair, but can build it from its hockey-stick curve.
     """
+    from dp_accounting.pld import privacy_loss_distribution
+
     if adjacency != Adjacency.REPLACE_ONE:
         return privacy_loss_distribution.from_gaussian_mechanism(
             z, sampling_prob=q, value_discretization_interval=interval, use_connect_dots=True
@@ -95,21 +102,23 @@ def _sampled_step(z: float, q: float, adjacency: Adjacency, interval: float) -> 
     return _symmetric(_hockey_stick(epsilons, z, q), interval)
 
 
-def _pure(epsilon: float, interval: float) -> Distribution:
+def _pure(epsilon: float, interval: float) -> "Distribution":
     """Randomized response, which dominates every mechanism with this epsilon and no delta."""
     below = np.minimum(np.arange(math.floor(epsilon / interval) + 2) * interval - epsilon, 0)
     return _symmetric(-np.expm1(below) * special.expit(epsilon), interval)
 
 
-def _symmetric(right: np.ndarray, interval: float) -> Distribution:
+def _symmetric(right: np.ndarray, interval: float) -> "Distribution":
     """From a pair's hockey-stick curve on the grid from 0, if it is the same in both directions."""
+    from dp_accounting.pld import pld_pmf, privacy_loss_distribution
+
     points = right.size - 1
     epsilons = np.arange(points + 1) * interval
     left = -np.expm1(-epsilons) + np.exp(-epsilons) * right
     deltas = np.clip(np.concatenate([left[:0:-1], right]), 0, 1)
     deltas = np.maximum.accumulate(deltas[::-1])[::-1]
     pmf = pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(interval, -points, points, deltas)
-    return Distribution(pmf.to_dense_pmf())
+    return privacy_loss_distribution.PrivacyLossDistribution(pmf.to_dense_pmf())
 
 
 def _hockey_stick(epsilons: np.ndarray, z: float, q: float) -> np.ndarray:

@@ -7,6 +7,7 @@ the number of rows.
 import math
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from dpads.data.encoding import ID_COUNT
@@ -26,19 +27,23 @@ def column_table(column: Column, slots: np.ndarray, start: ColumnTable | None) -
     table = start or ColumnTable.empty(_coding(column, slots))
     if column.kind == "numeric" or column.role != "public":
         return table.with_codes(np.arange(table.coding.size))
-    codes, counts = np.unique(table.coding(slots), return_counts=True)
-    return table.with_codes(codes[counts > 1])
+    counts = pd.Series(table.coding(slots).ravel()).value_counts(sort=False)
+    return table.with_codes(counts.index[counts > 1].to_numpy())
 
 
-def bases_of(column: Column, table: ColumnTable, slots: np.ndarray) -> list[sparse.csr_array]:
-    """The last has a feature for each cell. The others are piecewise linear functions."""
+def bases_of(column: Column, table: ColumnTable, seen: np.ndarray) -> list[sparse.csr_array]:
+    """The last has a feature for each cell. The others are piecewise linear functions.
+
+    Args:
+        seen: the rows' cells.
+    """
     cells = table.weights.size
     exact = sparse.csr_array(sparse.eye(cells, cells - 1, -1))
     is_missing = np.append(True, table.codes == 0)
     if column.role != "public":
         pieces = _SENSITIVE_PIECES if column.kind == "numeric" else ()
         return [*(_hats(np.linspace(0, 1, cells), is_missing, n) for n in pieces), exact]
-    counts = np.bincount(table.cells(slots).ravel(), minlength=cells)
+    counts = np.bincount(seen.ravel(), minlength=cells)
     if column.kind == "numeric":
         counts[is_missing] = 0
         ranks = (np.cumsum(counts) - counts / 2) / max(counts.sum(), 1)
@@ -47,7 +52,7 @@ def bases_of(column: Column, table: ColumnTable, slots: np.ndarray) -> list[spar
     if column.kind != "tokens" and cells + counts[0] > _LEAST_POPULARITY_VALUES:
         # Rare values cannot be learned one by one, but share what their rarity tells.
         counts[0] = 1
-        popularity = np.log(np.maximum(counts, 1)) / math.log(len(slots) + 1)
+        popularity = np.log(np.maximum(counts, 1)) / math.log(len(seen) + 1)
         return [_hats(popularity, np.zeros(cells, bool), _POPULARITY_PIECES), exact]
     return [exact]
 

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import special
 
-from dpads.models.wide.tables import MOST_CROSSED, VIEWS
+from dpads.models.wide.tables import MOST_CROSSED, VIEWS, ColumnTable
 from dpads.privacy.statistics import GaussianBudget
 from dpads.training.wide.descent import Descent
 from dpads.training.wide.rows import Residuals
@@ -59,18 +59,19 @@ class Crosser:
     """Finds the rows' cells in a cross, and chooses crosses.
 
     Args:
-        groups: by column, its `ColumnTable.groups`.
-        first_cells: by column, each row's cell or, for a token list, its first token's.
+        tables, slots: by column. A token list gives its first token.
     """
 
-    def __init__(self, groups: Mapping[int, np.ndarray], first_cells: Sequence[np.ndarray]) -> None:
+    def __init__(self, tables: Sequence[ColumnTable], slots: Sequence[np.ndarray]) -> None:
         self._sizes: dict[Part, int] = {}
         self._rows: dict[Part, np.ndarray] = {}
-        for column, views in groups.items():
-            for view, own in enumerate(views):
+        groups = [table.groups for table in tables]
+        for column in (number for number, views in enumerate(groups) if views.any()):
+            cells = tables[column].cells(slots[column][:, 0])
+            for view, own in enumerate(groups[column]):
                 if own.any():
                     self._sizes[column, view] = int(own.max()) + 1
-                    self._rows[column, view] = own[first_cells[column]]
+                    self._rows[column, view] = own.astype(np.min_scalar_type(own.max()))[cells]
         # A view that repeats a coarser one would give the same crosses again.
         self._same_as = {
             (column, view): next(
@@ -85,9 +86,10 @@ class Crosser:
         return tuple(self._sizes[part] for part in parts)
 
     def cells(self, parts: Parts) -> np.ndarray:
-        cells = self._rows[parts[0]]
+        cells = self._rows[parts[0]].astype(np.intp)
         for part in parts[1:]:
-            cells = cells * self._sizes[part] + self._rows[part]
+            cells *= self._sizes[part]
+            cells += self._rows[part]
         return cells
 
     def choose(
@@ -110,7 +112,7 @@ class Crosser:
             return np.sqrt(rows.dispersion * descent.mean_curvature * counts + noise**2)
 
         def score(parts: Parts) -> float:
-            cells = self.cells(parts).astype(np.intp)
+            cells = self.cells(parts)
             excess = np.abs(np.bincount(cells, by_row)) - chance(np.bincount(cells, rows.counted))
             return np.maximum(excess, 0).sum()
 

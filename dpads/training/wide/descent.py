@@ -1,16 +1,16 @@
 """Noisy, preconditioned gradient descent on all rows, with ridges that are learned as it goes."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from scipy import optimize, sparse, special
 
 from dpads.interrupts import raise_if_interrupted
 from dpads.privacy.statistics import GaussianBudget
+from dpads.training.wide.incidence import Incidence
 from dpads.training.wide.rows import Residuals, probabilities
 from dpads.training.wide.settings import WideSettings
-from dpads.training.wide.terms import Features, Term
+from dpads.training.wide.terms import Features
 
 CURVATURE_SHARE = 0.01  # For each round but the first.
 _MOMENTUM = 0.9
@@ -148,21 +148,18 @@ class ClippedSums:
         self._roots = np.sqrt(gains)
         self.unit = 1 / (self._roots * public.mean())
         self._design = sparse.csr_array(sparse.block_diag([t.design for t in terms], format="csr"))
-        patterns = _patterns_of_rows(terms).ravel()
-        starts = np.arange(0, patterns.size + 1, len(terms), dtype=np.int32)
-        factors = np.where([term.public for term in terms], public[:, None], sensitive[:, None])
-        shape = (rows, self._design.shape[0])
-        self._plain = sparse.csr_array(
-            (np.ones(patterns.size, np.float32), patterns, starts), shape
-        )
-        self._clipped = sparse.csr_array((factors.ravel(), patterns, starts), shape).T
+        is_public, self._factors = np.array([term.public for term in terms]), (public, sensitive)
+        self._incidences = Incidence(terms, is_public), Incidence(terms, ~is_public)
 
     def __call__(self, by_row: np.ndarray) -> np.ndarray:
-        return self._roots * (self._design.T @ (self._clipped @ by_row))
+        sides = zip(self._incidences, self._factors, strict=True)
+        by_pattern = sum(side.by_pattern(factors * by_row) for side, factors in sides)
+        return self._roots * (self._design.T @ by_pattern)
 
     def logits(self, weights: np.ndarray) -> np.ndarray:
         """What these weights add to each row's logit, without clipping."""
-        return self._plain @ (self._design @ weights).astype(np.float32)
+        by_pattern = (self._design @ weights).astype(np.float32)
+        return np.add(*(side.by_row(by_pattern) for side in self._incidences))
 
 
 def _clip_factors(
@@ -187,9 +184,3 @@ def _clip_factors(
     sensitive = np.minimum(public, room / np.maximum(squares[False], 1e-300))
     owners = slice(None) if rows.units is None else rows.units
     return np.sqrt(public)[owners], np.sqrt(sensitive)[owners]
-
-
-def _patterns_of_rows(terms: Sequence[Term]) -> np.ndarray:
-    """[rows, terms], numbered through the patterns of all terms."""
-    starts = np.cumsum([0, *(term.design.shape[0] for term in terms[:-1])], dtype=np.int32)
-    return np.stack([term.pattern_of_row for term in terms], 1) + starts

@@ -43,7 +43,6 @@ class WideFit:
         self._start, self._first_logits = start, first_logits
         earlier = start.columns if start else [None] * len(columns)
         self._tables = list(map(column_table, columns, rows.slots, earlier))
-        self._first_cells: list[np.ndarray] = []
         self._crosses = [cross.parts for cross in start.crosses] if start else []
 
     def run(self, calibrates: bool = True) -> tuple[WideTables, float]:
@@ -103,12 +102,11 @@ class WideFit:
         features.add([self._cross_term(parts) for parts in chosen], share / 2)
 
     def _make_crosser(self) -> Crosser:
-        return Crosser(dict(enumerate(table.groups for table in self._tables)), self._first_cells)
+        return Crosser(self._tables, self._rows.slots)
 
     def _column_term(self, number: int) -> Term:
         column, table, slots = self._columns[number], self._tables[number], self._rows.slots[number]
-        bases, cells = bases_of(column, table, slots), table.cells(slots)
-        self._first_cells.append(np.ascontiguousarray(cells[:, 0]))
+        bases = bases_of(column, table, cells := table.cells(slots))
         fall = self._settings.finer_scale if column.kind == "numeric" else 1.0
         priors = self._settings.prior_scale * fall ** np.arange(len(bases))
         present = slots > 0 if column.kind == "tokens" else None
