@@ -207,7 +207,7 @@ FAULTS = [
     Fault(
         "a kernel's norm without its positions' cross terms",
         "training/clipping/rules/dense.py",
-        {"tf.shape(self.inputs)[1] == 1,": "tf.shape(self.inputs)[1] >= 1,"},
+        {"tf.shape(inputs)[1] == 1,": "tf.shape(inputs)[1] >= 1,"},
         "tests/training/test_any_layer.py -k attention",
     ),
     Fault(

@@ -168,7 +168,8 @@ class Tower(keras.layers.Layer):
                 rows.append(tf.clip_by_value(bins, _LOWEST_BIN, _HIGHEST_BIN) - _LOWEST_BIN)
             parts.append(self.table(tf.concat(rows, -1) + self._offsets))
         for table, (start, end) in zip(self.list_tables, self._lists, strict=True):
-            rows = self._bucket(slots[..., start:end])
+            with tf.device("CPU"):  # A GPU would send the slots back for int32 arithmetic.
+                rows = self._bucket(slots[..., start:end])
             present = tf.cast(rows > 0, slots.dtype)
             weights = present / tf.maximum(tf.reduce_sum(present, -1, keepdims=True), 1)
             parts.append(tf.reduce_sum(table(rows) * weights[..., None], -2, keepdims=True))

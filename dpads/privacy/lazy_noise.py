@@ -66,9 +66,10 @@ class LazyNoiseState:
         With a fresh standard normal x, the caller must set w += a u + b x and u = c u + d x. With
         weight decay it also returns P and Q, for the old w's parts in the new w and in u.
         """
-        of_weight = [row for maps in self.weight_maps for row in maps[self.last[rows]].T]
-        reach, decay, ww, wu, uu = self.maps.take(self.last[rows], axis=0).T
-        velocity_variance = self.velocity_variance[rows]
+        rows = rows.astype(np.intp)
+        last, velocity_variance = self.last.take(rows), self.velocity_variance.take(rows)
+        by_last = np.vstack([maps[: self.now + 1].T for maps in (self.maps, *self.weight_maps)])
+        reach, decay, ww, wu, uu, *of_weight = by_last.take(last, axis=1)
         spread = np.sqrt(reach**2 * velocity_variance + ww)
         learned = (reach * decay * velocity_variance + wu) / np.where(spread > 0, spread, 1)
         self.velocity_variance[rows] = np.maximum(decay**2 * velocity_variance + uu - learned**2, 0)

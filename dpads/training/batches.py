@@ -15,6 +15,8 @@ class Batch(NamedTuple):
 
     Attributes:
         units: the number of each row's privacy unit, in rising order. Without it, each row is one.
+        wide: [rows, labels], the wide parts' logits, if they have been computed beforehand.
+        places: for each lazy table, the `ReadRows.places` of these rows.
     """
 
     public: tf.Tensor
@@ -22,9 +24,11 @@ class Batch(NamedTuple):
     labels: tf.Tensor
     units: tf.Tensor | None = None
     weights: tf.Tensor | None = None
+    wide: tf.Tensor | None = None
+    places: tuple[tf.Tensor, ...] = ()
 
     def map(self, function: Callable[[tf.Tensor], tf.Tensor]) -> "Batch":
-        return Batch._make(None if tensor is None else function(tensor) for tensor in self)
+        return tf.nest.map_structure(lambda x: None if x is None else function(x), self)
 
     def size(self) -> tf.Tensor:
         """The number of rows, as a float."""
@@ -41,12 +45,16 @@ class Batch(NamedTuple):
 Losses = Callable[[Batch], tf.Tensor]
 
 
-def take_batch(table: Table, rows: np.ndarray, units: np.ndarray | None = None) -> Batch:
-    whole = Batch(table.public, table.sensitive, table.require_labels(), weights=table.weights)
-    return whole.map(lambda array: array.take(rows, axis=0))._replace(units=units).map(tf.constant)
+def take_batch(
+    table: Table, rows: np.ndarray, units: np.ndarray | None = None, wide: np.ndarray | None = None
+) -> Batch:
+    """`units` are those of `rows`, and `wide` has the logits of the whole table."""
+    arrays = table.public, table.sensitive, table.require_labels(), None, table.weights, wide
+    taken = Batch(*arrays).map(lambda array: array.take(rows, axis=0))
+    return taken._replace(units=units).map(tf.constant)
 
 
-def batch_spec(table: Table, units: bool = False) -> Batch:
+def batch_spec(table: Table, units: bool = False, wide: bool = False) -> Batch:
     public, sensitive = input_specs((table.public.shape[1], table.sensitive.shape[1]))
     return Batch(
         public,
@@ -54,4 +62,5 @@ def batch_spec(table: Table, units: bool = False) -> Batch:
         labels=tf.TensorSpec((None, *table.require_labels().shape[1:])),
         units=tf.TensorSpec([None], tf.int32) if units else None,
         weights=None if table.weights is None else tf.TensorSpec([None]),
+        wide=tf.TensorSpec((None, table.require_labels()[:1].size)) if wide else None,
     )

@@ -4,17 +4,21 @@ from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
+import numpy as np
 import tensorflow as tf
 
 from dpads.compat.keras import keras
 from dpads.data.schema import Schema
+from dpads.data.table import Table
 from dpads.models.inputs import input_specs
 from dpads.models.logits import logits_of, outputs_of
 from dpads.models.objectives import objective_for
 from dpads.models.output_bias import OutputBias
 from dpads.models.probe import gradient_scaler
+from dpads.models.wide.layer import wide_parts
 from dpads.runs.scorer import Scorer
 from dpads.training.batches import Batch
+from dpads.training.clipping.coverage import rerouted
 from dpads.training.own_model import compiled_loss
 from dpads.training.workers import WorkerGroup
 
@@ -44,8 +48,28 @@ class GraphCache:
             self.model.add_wide()
             self._made.clear()
 
+    @property
+    def has_wide(self) -> bool:
+        return bool(wide_parts(self.model))
+
+    def wide_logits(self, table: Table) -> np.ndarray | None:
+        """[rows, labels], for `Batch.wide`. No gradient step changes them."""
+        if not self.has_wide:
+            return None
+        logits = np.empty((len(table), len(self.schema.labels)), np.float32)
+        for column, part in zip(logits.T, wide_parts(self.model), strict=True):
+            tables = part.read()
+            column[:] = tables.logits(table, self.schema) if tables else part.intercept.numpy()
+        return logits
+
     def losses(self, batch: Batch) -> tf.Tensor:
         """Each row's training loss."""
+        columns = [] if batch.wide is None else tf.split(batch.wide, batch.wide.shape[1], 1)
+        known = zip(wide_parts(self.model), columns, strict=False)
+        with rerouted({part: lambda *_, column=column: column for part, column in known}):
+            return self._losses(batch)
+
+    def _losses(self, batch: Batch) -> tf.Tensor:
         if self.compiled_loss:
             (output,) = outputs_of(self.model, self.schema, batch.public, batch.sensitive, True)
             column = output if output.shape.rank == 2 else tf.reshape(output, (-1, 1))

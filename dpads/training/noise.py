@@ -4,12 +4,13 @@ Its deviation is the plan's noise multiplier times its clip norm. Every draw is 
 phase's key and the step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
 
+from dpads.prefetch import prefetched
 from dpads.privacy.lazy_noise import LazyNoiseState
 from dpads.privacy.plans import SgdPlan
 from dpads.privacy.randomness import Key
@@ -21,10 +22,15 @@ _FLUSHED_FLOATS = 1 << 22  # At a time.
 
 
 class StepNoise(NamedTuple):
-    """A tensor for each dense weight's gradient sum, and what each lazy table's rows are owed."""
+    """A tensor for each dense weight's gradient sum, and what each lazy table's rows are owed.
+
+    Attributes:
+        places: for each lazy table, where the batch's ids are among those rows.
+    """
 
     dense: list[tf.Tensor]
     pending: list[PendingNoise]
+    places: tuple[tf.Tensor, ...] = ()
 
 
 class Noise(Protocol):
@@ -90,29 +96,33 @@ class LazyNoise:
     def draw(self, key: Key, step: int, batch: Batch) -> tuple[list[tf.Tensor], list[tuple]]:
         weights = [table.weight for table in self._tables]
         reads = [
-            (rows, tf.constant(self._normals(key, step, number, len(rows), "read")))
-            for number, rows in enumerate(self._lookups.distinct(batch, weights))
+            (rows, *map(tf.constant, (self._normals(key, step, n, len(rows), "read"), places)))
+            for n, (rows, places) in enumerate(self._lookups.distinct(batch, weights))
         ]
         return self._dense.draw(key, step, batch), reads
 
     def take(self, drawn: tuple[list[tf.Tensor], list[tuple]], learning_rate: float) -> StepNoise:
         dense, reads = drawn
         pending = []
-        for table, owed, (rows, normals) in zip(self._tables, self._owed, reads, strict=True):
+        for table, owed, (rows, normals, _) in zip(self._tables, self._owed, reads, strict=True):
             pending.append(PendingNoise(rows, owed.collect(rows), normals))
             owed.advance(learning_rate * self._plan.mean_noise, learning_rate * table.decay)
-        return StepNoise(dense, pending)
+        return StepNoise(dense, pending, tuple(places for *_, places in reads))
 
     def flush(self, key: Key, step: int) -> None:
         for number, (table, owed) in enumerate(zip(self._tables, self._owed, strict=True)):
-            size, width = table.weight.shape
-            stride = max(_FLUSHED_FLOATS // width, 1)
-            for start in range(0, size, stride):
-                rows = np.arange(start, min(start + stride, size), dtype=np.int32)
-                # The purpose is part of the key, so stored runs depend on its wording.
-                normals = self._normals(key, step, number, len(rows), f"settle {start}")
+            for rows, normals in prefetched(self._all_rows(key, step, number)):
                 table.flush(PendingNoise(rows, owed.collect(rows), normals), owed.deviation)
             owed.restart()
+
+    def _all_rows(self, key: Key, step: int, table: int) -> Iterator[tuple[np.ndarray, tf.Tensor]]:
+        """A table's rows with their normals, a block at a time."""
+        size, width = self._tables[table].weight.shape
+        stride = max(_FLUSHED_FLOATS // width, 1)
+        for start in range(0, size, stride):
+            rows = np.arange(start, min(start + stride, size), dtype=np.int32)
+            # The purpose is part of the key, so stored runs depend on its wording.
+            yield rows, tf.constant(self._normals(key, step, table, len(rows), f"settle {start}"))
 
     def _normals(self, key: Key, step: int, table: int, rows: int, use: str) -> np.ndarray:
         width = self._tables[table].weight.shape[1]

@@ -93,7 +93,7 @@ def test_a_users_own_model_trains_with_the_stated_noise(tmp_path, engine):
 def test_the_batches_that_run_are_the_poisson_samples_that_are_stated(monkeypatch):
     seen, make_batch = [], dp_sgd.take_batch
     monkeypatch.setattr(
-        dp_sgd, "take_batch", lambda table, rows, _: seen.append(rows) or make_batch(table, rows)
+        dp_sgd, "take_batch", lambda table, rows, *_: seen.append(rows) or make_batch(table, rows)
     )
     trainer = dpads.DPSGD(dpads.FactorizationMachine(SCHEMA), 3.0, batch_size=20, epochs=60, seed=3)
     privacy = trainer.fit(FRAME, verbose=False).privacy
@@ -176,7 +176,7 @@ def test_the_data_reaches_a_dp_sgd_model_through_the_clipped_sum_alone(monkeypat
     monkeypatch.setattr(
         FastEngine,
         "clipped_sum",
-        lambda self, b: (list(map(tf.zeros_like, self.weights)), b.labels),
+        lambda self, b, _: (list(map(tf.zeros_like, self.weights)), b.labels),
     )
     weights = []
     for frame in (FRAME.assign(click=0), FRAME.assign(click=1, age=3, user="x", interests="")):

@@ -56,7 +56,7 @@ def test_noisy_labels_are_drawn_once_for_all_epochs(monkeypatch):
     """Privacy rule 6."""
     seen, make_batch = np.zeros((600, 2)), plain.take_batch
 
-    def spy(table, rows):
+    def spy(table, rows, wide):
         batch = make_batch(table, rows)
         seen[rows, batch.labels.numpy().astype(int)] += 1
         return batch

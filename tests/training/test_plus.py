@@ -104,7 +104,7 @@ def test_protected_values_reach_the_model_through_noisy_sums_alone(monkeypatch):
     monkeypatch.setattr("dpads.training.monitor.FLUSH_EVERY", 1)
     monkeypatch.setattr(SgdPlan, "noisy_sum", lambda p, k, s, v, b: noisy_sum(p, k, s, 0 * v, b))
 
-    def of_no_rows(engine, batch):
+    def of_no_rows(engine, batch, _):
         return clipped_sum(engine, batch.map(lambda tensor: tensor[:0]))
 
     monkeypatch.setattr(FastEngine, "clipped_sum", of_no_rows)

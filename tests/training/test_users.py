@@ -85,7 +85,7 @@ def test_the_rows_kept_depend_on_their_places_alone():
 
 def test_both_phases_are_accounted_for_a_user(monkeypatch):
     batches, take = [], dp_sgd.take_batch
-    monkeypatch.setattr(dp_sgd, "take_batch", lambda *a: batches.append(a) or take(*a))
+    monkeypatch.setattr(dp_sgd, "take_batch", lambda *a: batches.append(a[:3]) or take(*a))
     frame = make_frame(4000).assign(account=np.arange(4000) // 5)
     trainer = dpads.HybridPlus(dpads.FactorizationMachine(SCHEMA), 8, split=0.5, epochs=4)
     run = trainer.fit(frame, user_column="account", max_rows_per_user=4, verbose=False)

@@ -6,14 +6,17 @@ a missing value. Each code that a column knows has a *cell*, and cell 0 is for a
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
 from dpads.data.schema import Column, Schema
 from dpads.data.table import Table
 
 VIEWS = 3  # Ways in which a cross can group a column's cells.
 MOST_CROSSED = 3  # Columns in one cross.
+_BLOCK_ROWS = 16_384
 
 
 @dataclass(frozen=True)
@@ -62,9 +65,13 @@ class ColumnTable:
         )
 
     def _cells_of(self, codes: np.ndarray) -> np.ndarray:
-        by_code = np.zeros(self.coding.size, np.int32)
-        by_code[self.codes] = np.arange(1, self.codes.size + 1)
-        return by_code[codes]
+        if self.codes.size == self.coding.size:
+            return codes + 1
+        return (self._index.get_indexer(codes.ravel()) + 1).astype(np.int32).reshape(codes.shape)
+
+    @cached_property
+    def _index(self) -> pd.Index:
+        return pd.Index(self.codes)
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,26 @@ class WideTables:
     columns: Sequence[ColumnTable]
     crosses: Sequence[Cross] = ()
     intercept: float = 0.0
+
+    def logits(self, table: Table, schema: Schema) -> np.ndarray:
+        """For each row, as float32. It is several times quicker than the layer."""
+        return np.concatenate([self._logits(block, schema) for block in table.blocks(_BLOCK_ROWS)])
+
+    def _logits(self, block: Table, schema: Schema) -> np.ndarray:
+        total, first_cells = np.full(len(block), self.intercept), []
+        by_column = zip(columns_of(schema), self.columns, slots_of(block, schema), strict=True)
+        for column, own, slots in by_column:
+            cells = own.cells(slots)
+            first_cells.append(cells[:, 0])
+            if column.kind == "tokens":
+                lengths = np.maximum(np.count_nonzero(slots, 1), 1)
+                total += own.weights.take(cells).sum(1, where=slots > 0) / np.sqrt(lengths)
+            else:
+                total += own.weights.take(first_cells[-1])
+        for cross in self.crosses:
+            groups = (self.columns[n].groups[view].take(first_cells[n]) for n, view in cross.parts)
+            total += cross.weights[tuple(groups)]
+        return total.astype(np.float32)
 
 
 def columns_of(schema: Schema) -> list[Column]:

@@ -8,11 +8,13 @@ from unittest import mock
 
 import tensorflow as tf
 
+from dpads.compat.autograph import as_written
 from dpads.compat.keras import keras
 from dpads.compat.tensorflow import current_graph
 from dpads.errors import InputError
 from dpads.training.batches import Batch, Losses
 from dpads.training.clipping.rules import RULES
+from dpads.training.clipping.rules.embedding import ReadRows
 from dpads.training.clipping.rules.ops import common_rule, uses_of
 
 Calls = dict[keras.layers.Layer, list[tuple[tf.Tensor, tf.Tensor]]]
@@ -65,7 +67,11 @@ class Coverage:
 
 
 @contextmanager
-def recording(layers: Sequence[keras.layers.Layer], tape: tf.GradientTape) -> Iterator[Calls]:
+def recording(
+    layers: Sequence[keras.layers.Layer],
+    tape: tf.GradientTape,
+    read: Mapping[keras.layers.Layer, ReadRows] | None = None,
+) -> Iterator[Calls]:
     """Routes the layers' calls through their rules, and has `tape` watch their linear outputs."""
     calls: Calls = {}
 
@@ -73,7 +79,10 @@ def recording(layers: Sequence[keras.layers.Layer], tape: tf.GradientTape) -> It
         tape.watch(output)
         calls.setdefault(layer, []).append((inputs, output))
 
-    with rerouted({x: partial(RULES[type(x)].call, x, partial(record, x)) for x in layers}):
+    routes = {x: partial(RULES[type(x)].call, x, partial(record, x)) for x in layers}
+    with rerouted(
+        routes | {x: rows.reader(partial(record, x)) for x, rows in (read or {}).items()}
+    ):
         yield calls
 
 
@@ -102,7 +111,7 @@ def unwrapped_layers(model: keras.Model) -> list[keras.layers.Layer]:
 
 
 def depending_on(batch: Batch, ops: Sequence[tf.Operation]) -> set[tf.Operation]:
-    found = {batch.public.op, batch.sensitive.op}
+    found = {tensor.op for tensor in (batch.public, batch.sensitive, *batch.places)}
     for op in ops:
         if any(given.op in found for given in op.inputs):
             found.add(op)
@@ -115,6 +124,7 @@ def _with_op_rules(
     """Traces the losses once, to see which ops read each weight. An unread one needs no rule."""
     found = set()
 
+    @as_written
     def trace(batch: Batch) -> None:
         with tf.GradientTape() as tape, recording(ruled, tape), traced_ops() as ops:
             losses(batch)

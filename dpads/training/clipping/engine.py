@@ -8,6 +8,7 @@ import tensorflow as tf
 from dpads.compat.keras import keras
 from dpads.training.batches import Batch, Losses
 from dpads.training.clipping.rules.base import Gradient
+from dpads.training.clipping.rules.embedding import ReadRows
 
 
 class Engine(Protocol):
@@ -27,8 +28,14 @@ class Engine(Protocol):
         clip_norm: float,
     ) -> None: ...
 
-    def clipped_sum(self, batch: Batch) -> tuple[list[Gradient], tf.Tensor]:
+    def clipped_sum(
+        self, batch: Batch, read: Mapping[keras.layers.Layer, ReadRows] | None = None
+    ) -> tuple[list[Gradient], tf.Tensor]:
         """The sum for each of `weights`, without noise, and each example's loss.
 
         A unit whose gradient is not finite counts as zero. Call it in a `tf.function`.
+
+        Args:
+            read: for the layers of lazy tables, which only the fast engine has. Their sums are
+                indexed by the places of these rows.
         """

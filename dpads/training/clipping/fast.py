@@ -13,7 +13,9 @@ from dpads.training.clipping.engine import Engine
 from dpads.training.clipping.rules import RULES
 from dpads.training.clipping.rules.any_layer import Call, layer_gradients, recorded_call
 from dpads.training.clipping.rules.base import Gradient, Norms
+from dpads.training.clipping.rules.embedding import EmbeddingRule, ReadRows
 from dpads.training.clipping.rules.explicit import ExplicitGradients
+from dpads.training.clipping.rules.gains import WithGains
 from dpads.training.clipping.rules.ops import Use, common_rule, uses_of
 
 # More than float32 can lose of a product of two gradients, relative to their norms.
@@ -33,8 +35,10 @@ class FastEngine(Engine):
         self.model, self.weights, self.losses, self.clip_norm = model, weights, losses, clip_norm
         self.gains: Mapping[object, tf.Variable] = {}
 
-    def clipped_sum(self, batch: Batch) -> tuple[list[Gradient], tf.Tensor]:
-        rules, losses = self._backward_pass(batch)
+    def clipped_sum(
+        self, batch: Batch, read: Mapping[keras.layers.Layer, ReadRows] | None = None
+    ) -> tuple[list[Gradient], tf.Tensor]:
+        rules, losses = self._backward_pass(batch, read or {})
         squares = self._total([rule.squared_norms() for rule in rules], tf.zeros_like(losses))
         if batch.units is not None:
             squares = self._of_units(rules, squares, batch.units)
@@ -46,14 +50,16 @@ class FastEngine(Engine):
         totals = [sums[w.ref()] if w.ref() in sums else tf.zeros_like(w) for w in self.weights]
         return totals, losses
 
-    def _backward_pass(self, batch: Batch) -> tuple[list[Norms], tf.Tensor]:
+    def _backward_pass(
+        self, batch: Batch, read: Mapping[keras.layers.Layer, ReadRows]
+    ) -> tuple[list[Norms], tf.Tensor]:
         """The rules, made from the gradients at the outputs that they record; and the losses."""
         cover = Coverage.of(self.model, self.weights, self.losses, batch)
         whole: dict[keras.layers.Layer, list[Call]] = {layer: [] for layer in cover.general}
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(cover.by_ops)
             hooks = {x: partial(recorded_call, x.call, made, tape) for x, made in whole.items()}
-            with recording(cover.ruled, tape) as calls, rerouted(hooks), traced_ops() as ops:
+            with recording(cover.ruled, tape, read) as calls, rerouted(hooks), traced_ops() as ops:
                 losses = self.losses(batch)
             total = tf.reduce_sum(losses)
         uses = [(weight, found) for weight in cover.by_ops if (found := uses_of(weight, ops))]
@@ -66,17 +72,19 @@ class FastEngine(Engine):
         of_layers, of_ops, of_whole = tf.nest.map_structure(tf.convert_to_tensor, grads)
         of_batch, rows = depending_on(batch, ops), tf.shape(losses)[0]
         rules = [
-            *map(self._layer_rule, calls, calls.values(), of_layers),
+            *map(self._layer_rule, calls, calls.values(), of_layers, map(read.get, calls)),
             *(self._op_rule(*use, g, of_batch, rows) for use, g in zip(uses, of_ops, strict=True)),
             *map(self._general_rule, cover.general.items(), whole.values(), of_whole),
         ]
-        return rules, losses
+        numbers = {ref: gain for ref, gain in self.gains.items() if not gain.shape.rank}
+        return [WithGains(rule, numbers) for rule in rules], losses
 
-    def _layer_rule(self, layer: keras.layers.Layer, calls: list[tuple], grads: list) -> Norms:
-        inputs = [given for given, _ in calls]
-        if (gains := self.gains.get(layer.trainable_weights[0].ref())) is not None:
-            own = [tf.gather(gains, ids) if gains.shape.rank else gains for ids in inputs]
-            grads = [grad * gain for grad, gain in zip(grads, own, strict=True)]
+    def _layer_rule(
+        self, layer: keras.layers.Layer, calls: list[tuple], grads: list, read: ReadRows | None
+    ) -> Norms:
+        inputs, gains = [given for given, _ in calls], self.gains.get(layer.weights[0].ref())
+        if gains is not None and gains.shape.rank:  # A table, with a gain for each row.
+            return EmbeddingRule(layer, inputs, grads, read.gains if read else gains)
         return RULES[type(layer)](layer, inputs, grads)
 
     def _op_rule(
@@ -84,7 +92,7 @@ class FastEngine(Engine):
     ) -> Norms:
         if (rule := common_rule(uses, of_batch)) is None:
             raise InputError(f"The model reads {weight.name} differently each time it is traced.")
-        return rule.rule(weight, uses, [self._scaled(weight, grad) for grad in grads], rows)
+        return rule.rule(weight, uses, grads, rows)
 
     def _general_rule(self, owned: tuple, calls: list[Call], grads: list) -> Norms:
         layer, weights = owned
@@ -92,10 +100,7 @@ class FastEngine(Engine):
             layer_gradients(layer, weights, *each) for each in zip(calls, grads, strict=True)
         ]
         sums = zip(weights, map(tf.add_n, zip(*by_call, strict=True)), strict=False)
-        return ExplicitGradients({w.ref(): self._scaled(w, total) for w, total in sums})
-
-    def _scaled(self, weight: tf.Variable, gradient: tf.Tensor) -> tf.Tensor:
-        return gradient * self.gains[weight.ref()] if weight.ref() in self.gains else gradient
+        return ExplicitGradients({weight.ref(): total for weight, total in sums})
 
     def _total(self, parts: list[dict[object, tf.Tensor]], zeros: tf.Tensor) -> tf.Tensor:
         """The sum of the rules' values for the trained weights."""

@@ -33,7 +33,7 @@ class TfPrivacyEngine(Engine):
         size = sum(weight.shape.num_elements() for weight in weights)
         self.chunk = max(1, min(self._CHUNK_ROWS, self._CHUNK_FLOATS // size))
 
-    def clipped_sum(self, batch: Batch) -> tuple[list[Gradient], tf.Tensor]:
+    def clipped_sum(self, batch: Batch, read: object = None) -> tuple[list[Gradient], tf.Tensor]:
         given = tf.range(tf.shape(batch.labels)[0]) if batch.units is None else batch.units
         distinct, units = tf.unique(given)
         batch, count = batch._replace(units=units), tf.size(distinct)

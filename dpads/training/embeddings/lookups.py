@@ -1,13 +1,13 @@
 """Which rows of which embedding tables a batch reads, found without running the model."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from dpads.compat.keras import keras
-from dpads.compat.tensorflow import prunable_function
+from dpads.compat.tensorflow import prunable_function, pruned
 from dpads.models.tower import DisjointEmbedding
 from dpads.training.batches import Batch, Losses
 from dpads.training.clipping.coverage import recording, unwrapped_layers
@@ -16,10 +16,18 @@ from dpads.training.clipping.rules.base import by_position
 from dpads.training.clipping.rules.embedding import EmbeddingRule
 
 
+class Read(NamedTuple):
+    """The distinct rows of a table that a batch reads, and each of its ids' place among them."""
+
+    rows: np.ndarray
+    places: np.ndarray
+
+
 class Lookups:
     """The tables among `weights` that only their own layer reads, at ids from the batch alone.
 
     Attributes:
+        widths: for each table, the number of ids that a row reads.
         is_public: for each table, whether its ids follow from the public input alone.
     """
 
@@ -34,7 +42,7 @@ class Lookups:
             and layer.built
             and layer.embeddings.ref() in trained
         ]
-        self.tables: list[tf.Variable] = []
+        self.layers: list[keras.layers.Layer] = []
         self.is_public: list[bool] = []
         self.is_disjoint: list[bool] = []
         found = []
@@ -51,27 +59,36 @@ class Lookups:
                 fixed = ids.shape[1] and not any(op.op_def.is_stateful for op in sources)
                 if fixed and len(readers) == len(made):
                     found.append(ids)
-                    self.tables.append(layer.embeddings)
+                    self.layers.append(layer)
                     self.is_public.append(inputs[1].op not in sources)
                     self.is_disjoint.append(isinstance(layer, DisjointEmbedding))
 
-        traced = prunable_function(trace, spec[:3]) if layers else None
-        self._ids: Any = traced.prune(traced.inputs[:3], found) if traced and found else None
+        with tf.device("CPU"):  # The host needs the ids, to find what noise their rows are owed.
+            traced = prunable_function(trace, spec[:3]) if layers else None
+            self._ids: Any = pruned(traced, found, spec[:3]) if found else None
+        self.tables: list[tf.Variable] = [layer.embeddings for layer in self.layers]
+        self.widths: list[int] = [ids.shape[1] for ids in found]
         self._marks = [np.zeros(table.shape[0], np.int32) for table in self.tables]
 
     def ids(self, batch: Batch) -> list[np.ndarray]:
         """For each table, a matrix with the ids that each row of the batch reads."""
-        return [ids.numpy() for ids in self._ids(*batch[:3])] if self.tables else []
+        with tf.device("CPU"):
+            return [ids.numpy() for ids in self._ids(*batch[:3])] if self.tables else []
 
-    def distinct(self, batch: Batch, tables: Sequence[tf.Variable]) -> list[np.ndarray]:
-        """For each of `tables`, the rows that the batch reads. It takes no time for other rows."""
-        found, every, known = [], self.ids(batch), [table.ref() for table in self.tables]
-        for number in (known.index(table.ref()) for table in tables):
-            ids, marks = every[number].ravel(), self._marks[number]
-            wide, places = ids.astype(np.intp), np.arange(ids.size, dtype=np.int32)
-            marks[wide] = places  # Of the places that hold one id, the last one's mark stays.
-            found.append(ids.take(np.flatnonzero(marks.take(wide) == places)))
+    def distinct(self, batch: Batch, tables: Sequence[tf.Variable]) -> list[Read]:
+        """For each of `tables`, what the batch reads. It takes no time for other rows."""
+        found, every = [], self.ids(batch)
+        for number in map(self.number_of, tables):
+            ids, marks = every[number].astype(np.intp).ravel(), self._marks[number]
+            order = np.arange(ids.size, dtype=np.int32)
+            marks[ids] = order  # Of the places that hold one id, the last one's mark stays.
+            rows = ids.take(np.flatnonzero(marks.take(ids) == order))
+            marks[rows] = order[: rows.size]
+            found.append(Read(rows.astype(np.int32), marks.take(ids).reshape(every[number].shape)))
         return found
+
+    def number_of(self, table: tf.Variable) -> int:
+        return next(number for number, known in enumerate(self.tables) if known is table)
 
 
 def _sources(tensor: tf.Tensor) -> set[tf.Operation]:

@@ -1,8 +1,8 @@
 """DP-SGD: sample units, clip each one's gradient, sum, add noise, divide, and update.
 
-`DpSgdPhase.steps` takes the steps, and `DpSgdStep` is the compiled part of one. The clipping is in
-`dpads.training.clipping.fast`, and the noise in `dpads.training.noise`. The `SgdPlan` gives the
-sampler, the clip norm, the noise's scale and their accounting.
+`DpSgdPhase.steps` takes the steps. The compiled part of one is in `dpads.training.dp_sgd_step`, the
+clipping in `dpads.training.clipping.fast`, and the noise in `dpads.training.noise`. The `SgdPlan`
+gives the sampler, the clip norm, the noise's scale and their accounting.
 """
 
 import logging
@@ -23,15 +23,10 @@ from dpads.privacy.plans import SgdPlan
 from dpads.privacy.randomness import Key
 from dpads.runs.identity import identity_text
 from dpads.training.batches import Batch, batch_spec, take_batch
-from dpads.training.catalog import ENGINES
-from dpads.training.clipping.engine import Engine
-from dpads.training.embeddings.lazy_table import LazyTable, PendingNoise
-from dpads.training.embeddings.lookups import Lookups
-from dpads.training.embeddings.preconditioner import Counts, Preconditioner, exact_counts
+from dpads.training.dp_sgd_step import DpSgdStep
+from dpads.training.embeddings.preconditioner import Counts, exact_counts
 from dpads.training.graph_cache import GraphCache
-from dpads.training.noise import DenseNoise, LazyNoise, Noise, StepNoise
-from dpads.training.optimizer import Optimizer
-from dpads.training.penalty import Penalty
+from dpads.training.noise import DenseNoise, LazyNoise, Noise
 from dpads.training.phases.base import Phase, StepLosses
 from dpads.training.phases.measures import calibrating_offsets, noisy_counts
 from dpads.training.settings import Schedule
@@ -64,7 +59,8 @@ class DpSgdPhase(Phase):
     def __post_init__(self) -> None:
         self.event: Event | None = self.plan.event
         schedule = self.schedule
-        lazy, spec = self._can_be_lazy(), batch_spec(self.table, self.users is not None)
+        lazy = self._can_be_lazy()
+        spec = batch_spec(self.table, self.users is not None, self.graphs.has_wide)
         trained = tuple(weight.ref() for weight in self.weights)
         self.step = step = self.graphs.get(
             (self.name, schedule.graph_settings, self.engine, lazy, trained, spec),
@@ -78,6 +74,7 @@ class DpSgdPhase(Phase):
             self.noise = LazyNoise(
                 self.plan, step.dense, step.tables, step.lookups, schedule.momentum, self._horizon
             )
+        self._wide: np.ndarray | None = None
         averaged = self.weights if schedule.averaged_steps else ()
         self._weight_sums = [np.zeros(weight.shape, np.float32) for weight in averaged]
 
@@ -87,6 +84,7 @@ class DpSgdPhase(Phase):
         try:
             self._restore(state)
             self.step.clip_norm.assign(plan.clip_norm)
+            self._wide = self.graphs.wide_logits(self.table)
             rate_factor = self._precondition(key, self.starts_untrained and not done)
             draws = prefetched(self._draw(key, index) for index in range(done, last))
             for index, (batch, drawn) in enumerate(draws, done):
@@ -126,7 +124,8 @@ class DpSgdPhase(Phase):
         if self.users:
             rows, units = self.users.rows_of(rows)
         kept = self.table.is_labelled(rows)  # A masked row adds nothing.
-        return take_batch(self.table, rows[kept], None if units is None else units[kept])
+        units = None if units is None else units[kept]
+        return take_batch(self.table, rows[kept], units, self._wide)
 
     def _draw(self, key: Key, index: int) -> tuple[Batch, Any]:
         """A step's batch and random numbers, which do not depend on the weights."""
@@ -174,85 +173,6 @@ class DpSgdPhase(Phase):
         if reasons := " and ".join(reason for reason, holds in obstacles.items() if holds):
             log.info(f"With {reasons}, every embedding row is noised in every step, which is slow.")
         return not reasons
-
-
-class DpSgdStep:
-    """The compiled step. The clip norm, the rate and the noise are inputs, so it serves many runs.
-
-    Attributes:
-        dense: the weights that take their noise in the step.
-        tables: the embedding tables whose rows take theirs just before they are read.
-    """
-
-    def __init__(
-        self,
-        graphs: GraphCache,
-        weights: Sequence[tf.Variable],
-        spec: Batch,
-        schedule: Schedule,
-        engine: str,
-        lazy: bool,
-    ) -> None:
-        model, scaled = graphs.model, weights if schedule.preconditioner else ()
-        self._weights, self._workers = weights, graphs.workers
-        self.clip_norm = tf.Variable(1.0, trainable=False)
-        self._engine: Engine = ENGINES[engine].load()(model, weights, graphs.losses, self.clip_norm)
-        self._penalty = penalty = Penalty(model, weights, schedule.weight_decay)
-        self.lookups = Lookups(model, weights if lazy else scaled, graphs.losses, spec)
-        self.preconditioner = Preconditioner(scaled, self.lookups)
-        self._engine.gains = gains = self.preconditioner.gains
-        tables = [t for t in self.lookups.tables if lazy and t.ref() not in penalty.entangled]
-        self.tables = [LazyTable(t, gains.get(t.ref()), penalty.decays[t.ref()]) for t in tables]
-        self.dense = [w for w in weights if w.ref() not in {table.ref() for table in tables}]
-        self._optimizer = Optimizer(schedule, self.dense)
-        self.state = [*self._optimizer.state, *(table.velocity for table in self.tables)]
-        scalar = tf.TensorSpec(())
-        noise = StepNoise(
-            [tf.TensorSpec(weight.shape) for weight in self.dense],
-            [table.spec for table in self.tables],
-        )
-        self.run = tf.function(self._run).get_concrete_function(spec, scalar, scalar, noise)
-
-    def reset(self) -> None:
-        self._optimizer.reset()
-        for table in self.tables:
-            table.velocity.assign(tf.zeros_like(table.velocity))
-
-    def _run(
-        self, batch: Batch, rate: tf.Tensor, expected_size: tf.Tensor, noise: StepNoise
-    ) -> tf.Tensor:
-        lazy = list(zip(self.tables, noise.pending, strict=True))
-        velocities = [table.catch_up(pending) for table, pending in lazy]
-        own_part = partial(self._clipped_sums, noise.pending)
-        dense_sums, row_sums, loss = self._workers.all_reduce(own_part, batch)
-        noisy_sums = map(_add_noise, dense_sums, noise.dense)
-        scaled = map(self.preconditioner.scale, self.dense, noisy_sums)
-        means = [total / expected_size for total in scaled]
-        self._optimizer.apply(
-            self._penalty.added_to(means, self.dense, self.preconditioner.gains), rate
-        )
-        for (table, pending), velocity, total in zip(lazy, velocities, row_sums, strict=True):
-            table.set_velocity(pending.rows, velocity - rate / expected_size * total)
-        return loss / batch.size()
-
-    def _clipped_sums(
-        self, pending: list[PendingNoise], batch: Batch
-    ) -> tuple[list, list, tf.Tensor]:
-        """The sums for the dense weights and for the tables' rows that were read, and the loss."""
-        totals, losses = self._engine.clipped_sum(batch)
-        sums = {weight.ref(): total for weight, total in zip(self._weights, totals, strict=True)}
-        row_sums = [
-            table.row_sums(own.rows, sums[table.weight.ref()])
-            for table, own in zip(self.tables, pending, strict=True)
-        ]
-        return [sums[weight.ref()] for weight in self.dense], row_sums, tf.reduce_sum(losses)
-
-
-def _add_noise(total: tf.Tensor | tf.IndexedSlices, noise: tf.Tensor) -> tf.Tensor:
-    """Noise for every coordinate, including the embedding rows that no example touched."""
-    if isinstance(total, tf.IndexedSlices):
-        return tf.tensor_scatter_nd_add(noise, total.indices[:, None], total.values)
-    return noise + total
 
 
 def _report_dense_tables(model: keras.Model, dense: Sequence[tf.Variable]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dpads.compat.autograph import as_written
 from dpads.data.table import Table
 from dpads.prefetch import prefetched
 from dpads.privacy.randomness import Key
@@ -30,7 +31,7 @@ class PlainPhase(Phase):
 
     def __init__(self, graphs: GraphCache, table: Table, schedule: Schedule) -> None:
         self.table, self.schedule, self._graphs = table, schedule, graphs
-        spec = batch_spec(table)
+        spec = batch_spec(table, wide=graphs.has_wide and self.reads_sensitive)
         self.step = graphs.get(
             (self.name, schedule.graph_settings, spec),
             partial(PlainStep, graphs, self._losses, spec, schedule),
@@ -45,7 +46,9 @@ class PlainPhase(Phase):
         rate_factor = self._precondition(table, agreement, self.starts_untrained and not done)
         given = tf.constant(agreement, tf.float32)
         sampler = ShuffleBatchSampler(schedule.steps_per_epoch, schedule.steps)
-        batches = (take_batch(table, rows) for rows in sampler.samples(key, len(table), done))
+        wide = self._graphs.wide_logits(table) if self.reads_sensitive else None
+        samples = sampler.samples(key, len(table), done)
+        batches = (take_batch(table, rows, wide=wide) for rows in samples)
         for index, batch in enumerate(prefetched(batches), done):
             yield float(self.step.run(batch, rate_factor * schedule.rate(index), given))
 
@@ -99,6 +102,7 @@ class PlainStep:
         scalar = tf.TensorSpec(())
         self.run = tf.function(self._run).get_concrete_function(spec, scalar, tf.TensorSpec(None))
 
+    @as_written
     def _run(self, batch: Batch, rate: tf.Tensor, agreement: tf.Tensor) -> tf.Tensor:
         own_part = partial(self._gradients, agreement, batch.size())
         gradients, loss = self._workers.all_reduce(own_part, batch)

@@ -1,16 +1,15 @@
 """The phases around the wide part: fitting it, and weighing the towers against it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from io import BytesIO
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from dpads.data.table import Table
-from dpads.models.inputs import input_specs, log_exposures
+from dpads.models.inputs import log_exposures
 from dpads.models.wide.tables import columns_of, slots_of
 from dpads.privacy.accounting.events import Event
 from dpads.privacy.randomness import Key
@@ -97,16 +96,25 @@ class _FullBatchPhase(Phase):
                 rows, labels=own, weights=weights, offsets=logs if label.exposure else None
             )
 
-    def _logits(self, function: Callable[..., tf.Tensor], table: Table, head: int) -> np.ndarray:
-        parts = [function(block.public, block.sensitive) for block in table.blocks(_BATCH_ROWS)]
-        return np.nan_to_num(np.concatenate(parts).reshape(len(table), -1)[:, head]).astype(float)
+    def _logits(self, table: Table) -> np.ndarray:
+        """The model's, as [rows, labels]. Silenced towers are not run."""
+        graphs = self.graphs
+        if any(float(part.tower_factor) for part in self._model.wide_parts):
+            parts = [
+                graphs.logits(rows.public, rows.sensitive) for rows in table.blocks(_BATCH_ROWS)
+            ]
+            logits = np.concatenate(parts).reshape(len(table), -1)
+        else:
+            offsets = log_exposures(graphs.schema, table.public, table.sensitive)
+            logits = graphs.wide_logits(table) + offsets.numpy()
+        return np.nan_to_num(logits)
 
     def _mean_loss(self, table: Table) -> float:
         """Of the first rows, which is enough for a history."""
         first = table.take(np.flatnonzero(table.is_labelled(slice(_BATCH_ROWS))))
         if not len(first):
             return math.nan
-        logits = self.graphs.logits(first.public, first.sensitive)
+        logits = self._logits(first).reshape(first.require_labels().shape)
         return float(np.mean(self.graphs.objective.losses(logits, first.labels, first.weights)))
 
     def _share_weights(self) -> None:
@@ -140,7 +148,7 @@ class WidePhase(_FullBatchPhase):
     def _fit(self, head: int, table: Table, rows: Rows, budget: GaussianBudget) -> None:
         part, start, logits = self._model.wide_parts[head], None, None
         if not self.starts_untrained:
-            start, logits = part.read(), self._logits(self.graphs.logits, table, head)
+            start, logits = part.read(), self._logits(table)[:, head].astype(float)
         fit = WideFit(columns_of(self.graphs.schema), rows, budget, self.wide, start, logits)
         tables, slope = fit.run(self.calibrates)
         part.assign(tables)
@@ -167,11 +175,11 @@ class BlendPhase(_FullBatchPhase):
         self.schedule: Any = OneStep(self._chosen.size)
 
     def _fit(self, head: int, table: Table, rows: Rows, budget: GaussianBudget) -> None:
-        part, specs = self._model.wide_parts[head], input_specs(self.graphs.schema.widths)
-        alone = self.graphs.get(("wide", head), lambda: tf.function(part, input_signature=specs))
-        base, wide = part.read().intercept, self._logits(alone, table, 0)
+        part = self._model.wide_parts[head]
+        tables = part.read()
+        base, wide = tables.intercept, tables.logits(table, self.graphs.schema).astype(float)
         wide += 0 if rows.offsets is None else rows.offsets
-        towers = self._logits(self.graphs.logits, table, head) - wide
+        towers = self._logits(table)[:, head] - wide
         earlier = self.earlier_factors[head] if self.earlier_factors else 0.0
         expected = replace(calibration.TOWERS, mean=earlier or calibration.TOWERS.mean)
         shift, factor = calibration.calibrate(

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from dpads.compat.autograph import as_written
 from dpads.compat.keras import keras
 from dpads.compat.tensorflow import vectorized_map
 from dpads.errors import InputError
@@ -38,6 +39,7 @@ def layer_gradients(
     given = tf.nest.flatten(call.arguments)
     by_row = [n for n, each in enumerate(given) if tf.is_tensor(each) and each.shape.rank]
 
+    @as_written
     def of_one_row(row: tuple[list[tf.Tensor], list[tf.Tensor]]) -> list[tf.Tensor]:
         own = dict(zip(by_row, row[0], strict=True))
         flat = [own[n][None] if n in own else each for n, each in enumerate(given)]

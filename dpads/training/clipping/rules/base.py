@@ -63,12 +63,17 @@ def merge_positions(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def without_dropped(tensor: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
-    """Zero for the examples whose factor is 0, which may hold NaN. Usually there is none."""
-    return tf.cond(
-        tf.reduce_all(factors > 0),
-        lambda: tensor,
-        lambda: tf.where(factors[:, None, None] > 0, tensor, 0.0),
-    )
+    """Zero for the examples whose factor is 0, which may hold NaN.
+
+    Usually there is none, and a CPU skips the pass. A GPU would have to tell the host first.
+    """
+
+    def zeroed() -> tf.Tensor:
+        return tf.where(factors[:, None, None] > 0, tensor, 0.0)
+
+    if tf.config.get_visible_devices("GPU"):
+        return zeroed()
+    return tf.cond(tf.reduce_all(factors > 0), lambda: tensor, zeroed)
 
 
 def sum_of_squares(tensor: tf.Tensor) -> tf.Tensor:
@@ -78,10 +83,11 @@ def sum_of_squares(tensor: tf.Tensor) -> tf.Tensor:
 
 def pair_products(tensor: tf.Tensor, left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
     """For each pair of examples, the products of all positions of one with the other's."""
-    one, other = (tf.cast(tf.gather(tensor, rows), tf.float64) for rows in (left, right))
+    one, other = tf.gather(tensor, left), tf.gather(tensor, right)
     if tensor.shape[1] == 1:
-        return tf.reduce_sum(one * other, 2, keepdims=True)
-    return tf.matmul(one, other, transpose_b=True)
+        return tf.cast(tf.reduce_sum(one * other, 2, keepdims=True), tf.float64)
+    # In float64, because the terms of several positions can cancel.
+    return tf.matmul(tf.cast(one, tf.float64), tf.cast(other, tf.float64), transpose_b=True)
 
 
 def sum_positions(tensor: tf.Tensor) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """An embedding table: an example's gradient is the output gradients at the rows that it reads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -12,7 +13,6 @@ from dpads.training.clipping.rules.base import (
     by_position,
     merge_positions,
     pair_products,
-    sum_of_squares,
     sum_positions,
     without_dropped,
 )
@@ -21,7 +21,7 @@ from dpads.training.clipping.rules.base import (
 class ScaledSlices(tf.IndexedSlices):
     """Gradients of table rows, each times its clipping factor.
 
-    A graph that only calls `segment_sum` never forms the products, which is several times faster.
+    A graph that only calls `sum_by_row` never forms the products, which is several times faster.
     """
 
     def __init__(
@@ -30,29 +30,40 @@ class ScaledSlices(tf.IndexedSlices):
         super().__init__(grads * factors[:, None], ids, shape)
         self._grads, self._factors = grads, factors
 
-    def segment_sum(self, segment_ids: tf.Tensor, num_segments: tf.Tensor) -> tf.Tensor:
-        """Segment sum: adds slice i to row `segment_ids[i]`. Returns [num_segments, width]."""
-        size = tf.size(segment_ids)
-        entries, shape = tf.stack([segment_ids, tf.range(size)], 1), tf.stack([num_segments, size])
-        matrix = tf.SparseTensor(
-            tf.cast(entries, tf.int64), self._factors, tf.cast(shape, tf.int64)
+    def sum_by_row(self, rows: tf.Tensor) -> tf.Tensor:
+        """As [rows, width], where `rows` is more than every index."""
+        with tf.device("CPU"):  # Where a GPU's kernels read sizes.
+            shape = tf.cast(tf.stack([rows, tf.size(self.indices)]), tf.int64)
+            size = shape[1]
+        # The pairs (row, slice) as the halves of one number, which is quicker than stacking them.
+        pairs = tf.cast(self.indices, tf.int64) + tf.range(size, dtype=tf.int64) * 2**32
+        return tf.raw_ops.SparseTensorDenseMatMul(
+            a_indices=tf.bitcast(pairs, tf.int32),
+            a_values=self._factors,
+            a_shape=shape,
+            b=self._grads,
         )
-        return tf.sparse.sparse_dense_matmul(matrix, self._grads)
 
 
 class EmbeddingRule:
+    """`gains`, if given, is a column with a factor for each row's gradient."""
+
     def __init__(
         self,
         layer: keras.layers.Embedding,
         inputs: Sequence[tf.Tensor],
         grads: Sequence[tf.Tensor],
+        gains: tf.Tensor | None = None,
     ) -> None:
         self.table = layer.embeddings
-        # On a sequence, even a table of disjoint columns can be read twice at one row.
-        once = len(inputs) == 1 and inputs[0].shape.rank <= 2
-        self.disjoint = once and isinstance(layer, DisjointEmbedding)
         self.ids = by_position([ids[..., None] for ids in inputs], 1)[..., 0]
         self.grads = by_position(grads, layer.output_dim)
+        # On a sequence, even a table of disjoint columns can be read twice at one row.
+        once = len(inputs) == 1 and inputs[0].shape.rank <= 2
+        self.disjoint = self.ids.shape[1] == 1 or (once and isinstance(layer, DisjointEmbedding))
+        self.gains = tf.ones_like(self.ids, tf.float32)
+        if gains is not None:
+            self.gains = tf.squeeze(tf.gather(gains, self.ids), 2)
 
     @staticmethod
     def call(layer: keras.layers.Embedding, record: Record, inputs: tf.Tensor) -> tf.Tensor:
@@ -63,29 +74,50 @@ class EmbeddingRule:
 
     def squared_norms(self) -> dict[object, tf.Tensor]:
         if self.disjoint:
-            return {self.table.ref(): sum_of_squares(self.grads)}
-        same_row = tf.cast(self.ids[:, :, None] == self.ids[:, None, :], tf.float32)
-        # Each position meets the total gradient of its row; a row read k times counts 1 / k each.
-        totals = tf.matmul(same_row, self.grads)
-        shares = tf.reduce_sum(tf.square(totals), 2) / tf.reduce_sum(same_row, 2)
-        return {self.table.ref(): tf.reduce_sum(shares, 1)}
+            shares = tf.square(tf.math.reduce_euclidean_norm(self.grads, 2))
+        else:
+            same_row = tf.cast(self.ids[:, :, None] == self.ids[:, None, :], tf.float32)
+            # Each position meets its row's total gradient; a row read k times counts 1 / k each.
+            totals = tf.matmul(same_row, self.grads)
+            shares = tf.reduce_sum(tf.square(totals), 2) / tf.reduce_sum(same_row, 2)
+        return {self.table.ref(): tf.reduce_sum(tf.square(self.gains) * shares, 1)}
 
     def products(self, left: tf.Tensor, right: tf.Tensor) -> dict[object, tf.Tensor]:
         one, other = tf.gather(self.ids, left), tf.gather(self.ids, right)
+        squares = tf.square(tf.gather(self.gains, left))
         if self.disjoint:
-            both = tf.gather(self.grads, left) * tf.gather(self.grads, right)
-            return {
-                self.table.ref(): sum_positions(
-                    tf.where(tf.equal(one, other)[..., None], both, 0.0)
-                )
-            }
-        same_row = tf.cast(tf.equal(one[:, :, None], other[:, None, :]), tf.float64)
-        return {self.table.ref(): sum_positions(same_row * pair_products(self.grads, left, right))}
+            both = tf.reduce_sum(tf.gather(self.grads, left) * tf.gather(self.grads, right), 2)
+            return {self.table.ref(): tf.reduce_sum(tf.where(one == other, squares * both, 0.0), 1)}
+        shared = tf.where(one[:, :, None] == other[:, None, :], squares[..., None], 0.0)
+        products = tf.cast(shared, tf.float64) * pair_products(self.grads, left, right)
+        return {self.table.ref(): sum_positions(products)}
 
     def sums(self, factors: tf.Tensor) -> dict[object, Gradient]:
-        each = tf.reshape(tf.broadcast_to(factors[:, None], tf.shape(self.ids)), [-1])
-        grads, ids = (
-            merge_positions(without_dropped(self.grads, factors)),
-            tf.reshape(self.ids, [-1]),
-        )
+        each, ids = (tf.reshape(x, [-1]) for x in (factors[:, None] * self.gains, self.ids))
+        grads = merge_positions(without_dropped(self.grads, factors))
         return {self.table.ref(): ScaledSlices(grads, each, ids, tf.shape(self.table))}
+
+
+class ReadRows(NamedTuple):
+    """The distinct rows that a batch reads of a table. A step reads these in the table's place.
+
+    Attributes:
+        places: [batch, positions], where among them the ids of the layer's calls are, in turn.
+    """
+
+    weights: tf.Tensor
+    gains: tf.Tensor | None
+    places: tf.Tensor
+
+    def reader(self, record: Record) -> Callable[[tf.Tensor], tf.Tensor]:
+        """What stands in for the layer's `call`. It uses no more than the shape of its ids."""
+        start = 0
+
+        def call(inputs: tf.Tensor) -> tf.Tensor:
+            nonlocal start
+            end = start + inputs.shape[1:].num_elements()
+            places, start = tf.reshape(self.places[:, start:end], (-1, *inputs.shape[1:])), end
+            record(places, rows := tf.gather(self.weights, places))
+            return rows
+
+        return call

@@ -17,6 +17,7 @@ from dpads.training.clipping.rules.base import Gradient, Norms
 from dpads.training.clipping.rules.dense import KernelGradients
 from dpads.training.clipping.rules.embedding import EmbeddingRule
 from dpads.training.clipping.rules.explicit import ExplicitGradients
+from dpads.training.clipping.rules.pieces import Piece
 
 _VIEWS = ("ReadVariableOp", "Identity", "Reshape", "ExpandDims", "Squeeze")
 
@@ -115,9 +116,8 @@ class Product:
                 tf.transpose(tf.reshape(total, sizes), np.argsort(self.order)), weight.shape
             )
 
-        return _Kernel(
-            weight, KernelGradients(tf.concat(inputs, 1), tf.concat(outputs, 1)), restore
-        )
+        gradients = KernelGradients([Piece(tf.concat(inputs, 1))], tf.concat(outputs, 1))
+        return _Kernel(weight, gradients, restore)
 
 
 @dataclass(frozen=True)
