@@ -1,159 +1,226 @@
-"""One DP-SGD step of dpads beside TF Privacy, Opacus and non-private Keras, on synthetic models.
+"""The default DP-SGD step beside non-private Keras, TF Privacy and Opacus, on synthetic rows.
 
-dpads's time includes drawing the Poisson batch and the noise, and a step's share of the catch-ups
-of all rows. The others are handed a ready batch.
+dpads's step is the one that `HybridPlus` plans, with its gains and beside its fitted wide part. Its
+time includes drawing the Poisson batch and the noise, and a step's share of all that the phase
+does once or now and then. The others are handed a ready batch. It runs on either TensorFlow.
 """
 
 from benchmarks.timing import machine, median_seconds, print_table  # isort: skip
 
+import logging
 import subprocess
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import NamedTuple
 
 import click
 import numpy as np
 import tensorflow as tf
-from tensorflow_privacy import DPKerasSGDOptimizer
-from tensorflow_privacy.privacy.fast_gradient_clipping import layer_registry
-from tensorflow_privacy.privacy.keras_models.dp_keras_model import DPModel
 
 import dpads
+from benchmarks.stock_models import (
+    CROSS_RANK,
+    DIM,
+    NUMERICS,
+    TABLES,
+    UNITS,
+    own_model,
+    stock_inputs,
+    stock_model,
+)
 from dpads.compat.keras import keras
 from dpads.data.table import Table
-from dpads.privacy.accounting.events import SampledGaussian
-from dpads.privacy.plans import SgdPlan
+from dpads.data.users import UserRows
+from dpads.models.ads import TwoTowerModel
 from dpads.privacy.randomness import Key
+from dpads.training.context import FitContext
+from dpads.training.data import DataOptions, TrainingData
 from dpads.training.graph_cache import GraphCache
+from dpads.training.monitor import Monitor
 from dpads.training.phases.dp_sgd import FLUSH_EVERY, DpSgdPhase
-from dpads.training.settings import Schedule
 
-DIM, UNITS, BATCH, ROWS = 16, 128, 8192, 500_000
-NUMERICS = (7, 6)  # Public and sensitive; each side also has 13 tables.
+BATCH, ROWS = 8192, 200_000
+LONG_STEPS, LONG_EPOCHS = 11_000, 2  # Of a default run on 45M rows.
 SMALL_BATCH = 32  # The DP-Keras optimizer holds one full gradient for each example.
-SCHEMA = dpads.Schema.display_ads()
+OURS, PLAIN = "dpads", "Keras, not private"
 
 
-def make_table(buckets: int) -> Table:
+class Case(NamedTuple):
+    body: str = "mlp"
+    heads: int = 1
+    rows_per_user: int = 1
+    is_own: bool = False
+
+
+CASES = {
+    "mlp": Case(),
+    "fm": Case("fm"),
+    "dcn": Case("dcn"),
+    "heads": Case(heads=3),
+    "users": Case(rows_per_user=4),
+    "own": Case(is_own=True),
+}
+
+
+def make_schema(heads: int) -> dpads.Schema:
+    schema = dpads.Schema.display_ads()
+    labels = [dpads.Column(f"label_{head}", "label") for head in range(heads)]
+    return replace(schema, columns=(*labels, *schema.without_labels))
+
+
+def make_data(case: Case, buckets: int) -> TrainingData:
     rng = np.random.default_rng(0)
     sides = [
-        np.hstack([rng.uniform(1, 8, (ROWS, count)), rng.zipf(1.2, (ROWS, 13)) % buckets])
+        np.hstack([rng.uniform(1, 8, (ROWS, count)), rng.zipf(1.2, (ROWS, TABLES)) % buckets])
         for count in NUMERICS
     ]
-    labels = rng.random(ROWS) < 0.25
-    return Table(*(array.astype(np.float32) for array in (*sides, labels)))
+    labels = np.squeeze(rng.random((ROWS, case.heads)) < 0.25)
+    table = Table(*(array.astype(np.float32) for array in (*sides, labels)))
+    if (each := case.rows_per_user) == 1:
+        return TrainingData(DataOptions(), table)
+    users = UserRows(np.arange(ROWS), np.arange(0, ROWS + 1, each), each)
+    return TrainingData(DataOptions(), table, users=users, user_column="user")
 
 
-def dpads_phase(model: keras.Model, table: Table) -> DpSgdPhase:
-    model.build_for()
-    steps = 10_000
-    plan = SgdPlan(SampledGaussian(1.0, BATCH / ROWS, steps, 1e-6), ROWS, clip_norm=1.0)
-    schedule = Schedule("sgd", 0.01, 0.9, BATCH, steps, steps)
-    return DpSgdPhase(GraphCache(model, SCHEMA), model.trainable_weights, table, plan, schedule)
+def make_model(case: Case, schema: dpads.Schema, buckets: int) -> keras.Model:
+    if case.is_own:
+        return own_model(buckets)
+    if case.body == "mlp":
+        return dpads.TwoTowerMLP(schema, DIM, buckets, (UNITS,), (UNITS, UNITS))
+    if case.body == "dcn":
+        return dpads.DeepCrossNetwork(schema, DIM, buckets, 2, CROSS_RANK, (UNITS, UNITS))
+    return dpads.FactorizationMachine(schema, DIM, buckets)
 
 
-def flushing_seconds(phase: DpSgdPhase) -> float:
-    start = time.perf_counter()
-    phase.noise.flush(Key.new(), 0)
-    return time.perf_counter() - start
-
-
-def keras_model(buckets: int, make: Callable[..., keras.Model]) -> keras.Model:
-    """The same two-tower MLP from stock layers, as TF Privacy's layer registry needs it."""
-    layers, inputs, towers = keras.layers, [], []
-    for count in NUMERICS:
-        numbers = layers.Input((count,))
-        ids = [layers.Input((1,), dtype="int32") for _ in range(13)]
-        embedded = [layers.Flatten()(layers.Embedding(buckets, DIM)(column)) for column in ids]
-        towers.append(layers.Dense(UNITS, "relu")(layers.Concatenate()([*embedded, numbers])))
-        inputs += [numbers, *ids]
-    hidden = layers.Concatenate()(towers)
-    for _ in range(2):
-        hidden = layers.Dense(UNITS, "relu")(hidden)
-    return make(inputs=inputs, outputs=layers.Dense(1)(hidden))
-
-
-def keras_machine(buckets: int, make: Callable[..., keras.Model]) -> keras.Model:
-    """The same factorization machine from stock layers."""
-    layers, inputs, fields = keras.layers, [], []
-    for count in NUMERICS:
-        numbers = layers.Input((count,))
-        ids = [layers.Input((1,), dtype="int32") for _ in range(13)]
-        bins = tf.split(tf.cast(numbers * 12, tf.int32), count, axis=1)
-        fields += [layers.Embedding(buckets, DIM + 1)(column) for column in ids]
-        fields += [layers.Embedding(32, DIM + 1)(column) for column in bins]
-        inputs += [numbers, *ids]
-    joined = layers.Concatenate(axis=1)(fields)
-    total = tf.reduce_sum(joined, 1)
-    pairs = (tf.square(total) - tf.reduce_sum(tf.square(joined), 1))[:, :-1] / 2
-    logits = total[:, -1:] + tf.reduce_sum(pairs, 1, keepdims=True) / len(fields) ** 0.5
-    return make(inputs=inputs, outputs=logits)
+def default_phase(model: keras.Model, schema: dpads.Schema, data: TrainingData) -> DpSgdPhase:
+    """The DP-SGD phase of a run at ε 4, once the phases before it have run."""
+    trainer = dpads.HybridPlus(
+        model, 4, 1e-6, schema=schema, split=0, batch_size=BATCH // data.most_rows
+    )
+    context = FitContext(data, GraphCache(model, schema), Monitor(model, (), None, True, False))
+    for phase in trainer.plan(context).phases:
+        if isinstance(phase, DpSgdPhase):
+            return phase
+        list(phase.steps(Key.new()))
+    raise RuntimeError("The run has no DP-SGD phase.")
 
 
 def keras_step(
-    model: keras.Model, optimizer: object, table: Table, size: int, reduction: str = "auto"
+    model: keras.Model,
+    inputs: tuple,
+    rows: Table,
+    optimizer: object = None,
+    reduction: str = "auto",
 ) -> Callable[[], object]:
-    model.compile(optimizer, keras.losses.BinaryCrossentropy(True, reduction=reduction))
-    inputs = []
-    for side, count in zip((table.public[:size], table.sensitive[:size]), NUMERICS, strict=True):
-        inputs += [side[:, :count] / 8, *np.hsplit(side[:, count:].astype(np.int32), 13)]
-    batch = tuple(map(tf.constant, inputs)), tf.constant(table.labels[:size, None])
+    is_logit = not isinstance(model, TwoTowerModel)
+    loss = keras.losses.BinaryCrossentropy(is_logit, reduction=reduction)
+    model.compile(optimizer or keras.optimizers.legacy.SGD(0.01, 0.9), loss)
+    batch = inputs, tf.constant(rows.labels.reshape(len(rows), -1))
     step = tf.function(model.train_step)
     return lambda: step(batch)["loss"].numpy()
 
 
-def compare(name: str, buckets: int, turns: int, opacus: str | None, slow: bool) -> None:
-    table, sgd = make_table(buckets), keras.optimizers.legacy.SGD
-    if name == "mlp":
-        sizes = (DIM, buckets, (UNITS,), (UNITS, UNITS))
-        ours, stock = dpads.TwoTowerMLP(SCHEMA, *sizes, "relu", False, gain=1.0), keras_model
-    else:
-        ours, stock = dpads.FactorizationMachine(SCHEMA, DIM, buckets), keras_machine
-    registry = layer_registry.make_default_layer_registry()
-    fast = stock(
-        buckets, lambda **graph: DPModel(1.0, 1.0, use_xla=False, layer_registry=registry, **graph)
-    )
-    phase = dpads_phase(ours, table)
-    contenders = {
-        "dpads": phase.steps(Key.new()).__next__,
-        "Keras, not private": keras_step(stock(buckets, keras.Model), sgd(0.01, 0.9), table, BATCH),
-        "TF Privacy, fast clipping": keras_step(fast, sgd(0.01, 0.9), table, BATCH),
-    }
-    # The stock factorization machine lacks our one bias.
-    if not fast._enable_fast_peg_computation or abs(ours.count_params() - fast.count_params()) > 1:
+def fast_clipping_model(case: Case, buckets: int) -> keras.Model:
+    from tensorflow_privacy.privacy.fast_gradient_clipping import layer_registry
+    from tensorflow_privacy.privacy.keras_models.dp_keras_model import DPModel
+
+    def make(**graph: object) -> keras.Model:
+        registry = layer_registry.make_default_layer_registry()
+        return DPModel(1.0, 1.0, use_xla=False, layer_registry=registry, **graph)
+
+    model = stock_model(case.body, buckets, case.heads, make)
+    if not model._enable_fast_peg_computation:
+        raise RuntimeError("TF Privacy does not take its fast path.")
+    return model
+
+
+def dp_keras_seconds(case: Case, buckets: int, table: Table) -> float:
+    """Of TF Privacy's DP-Keras optimizer, scaled up from a small batch."""
+    from tensorflow_privacy import DPKerasSGDOptimizer
+
+    rows, model = table.take(slice(SMALL_BATCH)), stock_model(case.body, buckets, case.heads)
+    optimizer = DPKerasSGDOptimizer(1.0, 1.0, SMALL_BATCH, learning_rate=0.01, momentum=0.9)
+    step = keras_step(model, stock_inputs(rows.public, rows.sensitive), rows, optimizer, "none")
+    return median_seconds({"": step}, 3, 1, 1)[""] * BATCH / SMALL_BATCH
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
+
+
+def other_seconds(phase: DpSgdPhase) -> float:
+    """A step's share, in a long run, of counting, the wide logits, catch-ups and averaging."""
+    next(phase.steps(Key.new()))  # Traces what is still to be traced.
+    phase.noise.flush(Key.new(), 0)
+    wide = seconds_of(lambda: phase.graphs.wide_logits(phase.table))
+    counting = seconds_of(lambda: phase._precondition(Key.new(), sets_bias=False))
+    flush = seconds_of(lambda: phase.noise.flush(Key.new(), 0))
+    average = seconds_of(lambda: phase._average(is_last=False))
+    averages = len(replace(phase.schedule, steps=LONG_STEPS).averaged_steps)
+    of_run = averages * average + (averages + LONG_STEPS // FLUSH_EVERY) * flush
+    return of_run / LONG_STEPS + counting / phase.schedule.steps + wide * BATCH / ROWS / LONG_EPOCHS
+
+
+def compare(name: str, buckets: int, turns: int, opacus: str | None, dp_keras: bool) -> None:
+    case = CASES[name]
+    schema, data = make_schema(case.heads), make_data(case, buckets)
+    phase = default_phase(ours := make_model(case, schema, buckets), schema, data)
+    rows, plain = data.train.take(slice(BATCH)), stock_model(case.body, buckets, case.heads)
+    size = sum(weight.shape.num_elements() for weight in ours.trainable_weights)
+    if abs(size - plain.count_params()) > 1:  # The stock factorization machine lacks our one bias.
         raise RuntimeError("The contenders are not comparable.")
-    seconds = median_seconds(contenders, turns, calls=10)
-    seconds["dpads"] += flushing_seconds(phase) / FLUSH_EVERY
+
+    inputs = stock_inputs(rows.public, rows.sensitive)
+    others = {PLAIN: keras_step(plain, inputs, rows)}
+    if not case.is_own:
+        same, sides = make_model(case, schema, buckets), (rows.public, rows.sensitive)
+        others["Keras, on dpads's model"] = keras_step(same, tuple(map(tf.constant, sides)), rows)
+    if case.rows_per_user == 1 and find_spec("tensorflow_privacy") and not find_spec("tf_keras"):
+        others["TF Privacy"] = keras_step(fast_clipping_model(case, buckets), inputs, rows)
+
+    share = other_seconds(phase)
+    calls = min(10, (phase.schedule.averaged_steps[-1] - 3) // turns - 1)  # Before any catch-up.
+    medians = median_seconds({OURS: phase.steps(Key.new()).__next__, **others}, turns, calls)
+    medians[OURS] += share
 
     if opacus and name == "mlp":
         command = [opacus, "-m", "benchmarks.opacus_step", str(buckets)]
-        release, size, step_seconds = subprocess.check_output(command, text=True).split()
-        if int(size) != ours.count_params():
+        release, its_size, step_seconds = subprocess.check_output(command, text=True).split()
+        if int(its_size) != size:
             raise RuntimeError("Opacus's model is not comparable.")
-        seconds[f"Opacus {release}, ghost clipping"] = float(step_seconds)
-    if slow:
-        optimizer = DPKerasSGDOptimizer(1.0, 1.0, SMALL_BATCH, learning_rate=0.01, momentum=0.9)
-        title = f"TF Privacy, DP-Keras optimizer (scaled from a batch of {SMALL_BATCH})"
-        step = keras_step(stock(buckets, keras.Model), optimizer, table, SMALL_BATCH, "none")
-        seconds[title] = median_seconds({title: step}, 3, 1, 1)[title] * BATCH / SMALL_BATCH
+        medians[f"Opacus {release}"] = float(step_seconds)
+    if dp_keras:
+        medians["DP-Keras optimizer, scaled"] = dp_keras_seconds(case, buckets, data.train)
 
-    print(f"\n{name}, {ours.count_params():,} parameters, batch {BATCH:,}; {machine()}\n")
+    print(f"\n{name}, {size:,} parameters, {1000 * share:.1f} ms of dpads's are outside the step\n")
     print_table(
-        ["", "ms a step", "examples a second", "dpads's speed against it"],
-        (
-            [title, f"{1000 * s:,.0f}", f"{BATCH / s:,.0f}", f"{s / seconds['dpads']:.3g}x"]
-            for title, s in seconds.items()
-        ),
+        ["", "ms a step", "dpads's speed against it"],
+        ([title, f"{1000 * s:,.1f}", f"{s / medians[OURS]:.3g}x"] for title, s in medians.items()),
     )
 
 
 @click.command(help=__doc__)
-@click.option("--model", "models", type=click.Choice(["mlp", "fm"]), multiple=True)
+@click.option("--model", "names", type=click.Choice(list(CASES)), multiple=True)
 @click.option("--buckets", "sizes", type=int, multiple=True, help="[default: 16384 and 187500]")
-@click.option("--turns", default=5, show_default=True)
+@click.option("--turns", default=7, show_default=True)
 @click.option("--opacus", metavar="PYTHON", help="An interpreter that has torch and opacus.")
 @click.option("--dp-keras", is_flag=True, help="Also time TF Privacy's DP-Keras optimizer.")
-def main(models: tuple, sizes: tuple, turns: int, opacus: str | None, dp_keras: bool) -> None:
-    for name in models or ("mlp", "fm"):
+@click.option("--gpu", is_flag=True, help="Run the TensorFlow contenders on the first GPU.")
+def main(
+    names: tuple, sizes: tuple, turns: int, opacus: str | None, dp_keras: bool, gpu: bool
+) -> None:
+    gpus = tf.config.list_physical_devices("GPU")[: int(gpu)]
+    if gpu and not gpus:
+        raise click.UsageError("TensorFlow finds no GPU.")
+    tf.config.set_visible_devices(gpus, "GPU")
+    for library in ("dpads", "tensorflow"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    print(f"{machine()}, TensorFlow {tf.__version__}, {'one GPU' if gpu else 'no GPU'}")
+    for name in names or CASES:
         for buckets in sizes or (16_384, 187_500):
             compare(name, buckets, turns, opacus, dp_keras)
 

@@ -13,18 +13,20 @@ from torch import nn
 
 from benchmarks.timing import median_seconds
 
-DIM, UNITS, BATCH = 16, 128, 8192
+DIM, UNITS, BINS, BATCH = 16, 128, 32, 8192
 
 
 class Tower(nn.Module):
     def __init__(self, numerics: int, buckets: int) -> None:
         super().__init__()
-        self.tables = nn.ModuleList(nn.Embedding(buckets, DIM) for _ in range(13))
-        self.dense = nn.Linear(13 * DIM + numerics, UNITS)
+        sizes = [buckets] * 13 + [BINS] * numerics
+        self.tables = nn.ModuleList(nn.Embedding(size, DIM) for size in sizes)
+        self.dense = nn.Linear(len(sizes) * DIM + numerics, UNITS)
 
     def forward(self, numbers: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        ids = torch.cat([ids, (12 * numbers).long()], 1)
         embedded = [table(ids[:, i : i + 1]).flatten(1) for i, table in enumerate(self.tables)]
-        return self.dense(torch.cat([*embedded, numbers], 1)).relu()
+        return nn.functional.elu(self.dense(torch.cat([*embedded, numbers], 1)))
 
 
 class TwoTowers(nn.Module):
@@ -33,9 +35,9 @@ class TwoTowers(nn.Module):
         self.public, self.sensitive = Tower(7, buckets), Tower(6, buckets)
         self.common = nn.Sequential(
             nn.Linear(2 * UNITS, UNITS),
-            nn.ReLU(),
+            nn.ELU(),
             nn.Linear(UNITS, UNITS),
-            nn.ReLU(),
+            nn.ELU(),
             nn.Linear(UNITS, 1),
         )
 

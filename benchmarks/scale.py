@@ -1,7 +1,7 @@
-"""Time and memory from raw files to a release, at a tenth of Criteo's size and at all of it.
+"""A default run from raw files to a release and its predictions, at three sizes.
 
-FOLDER gets ten generated files, unless it has them, and needs 20 GB at the default size. Memory is
-the peak of what a process allocates, without the mapped store, which the system can evict.
+FOLDER gets generated files, unless it has them, and needs 20 GB for 45M rows. Memory is the peak of
+what a process allocates, without the mapped store, which the system can evict.
 """
 
 import json
@@ -14,13 +14,16 @@ from pathlib import Path
 
 import click
 
+from benchmarks.parts import PARTS
 from benchmarks.timing import machine, print_table
 from dpads.data.synth.ads import write_log
 
+ROWS_A_FILE, TEST_ROWS = 4_500_000, 200_000
 
-def measure(*arguments: object) -> tuple[dict, float, float]:
+
+def measure(*arguments: object, program: str = "dpads") -> tuple[dict, float, float]:
     """A command's result, its seconds, and its peak of anonymous memory in GB."""
-    command = [sys.executable, "-m", "dpads", *map(str, arguments), "--json"]
+    command = [sys.executable, "-m", program, *map(str, arguments), "--json"]
     start, peak = time.perf_counter(), 0
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         while process.poll() is None:
@@ -31,32 +34,44 @@ def measure(*arguments: object) -> tuple[dict, float, float]:
         return json.load(process.stdout), time.perf_counter() - start, peak * 1024 / 1e9
 
 
+def generated(folder: Path, rows: int) -> list[Path]:
+    count = -(-rows // ROWS_A_FILE)
+    files = [folder / f"{rows}_{number}.tsv" for number in range(count)]
+    for seed, file in enumerate(files):
+        if not file.exists():
+            write_log("display-ads", file, rows // count, seed)
+    return files
+
+
+def run_once(files: list[Path], test: Path, work: Path) -> dict[str, str]:
+    _, *preparing = measure("prepare", *files, "--out", work / "store")
+    options = ["--epsilon=4", "--eval-data", test, "--out", work / "run"]
+    run, *training = measure("train", work / "store", *options, program="benchmarks.parts")
+    return {
+        "`prepare`": "{:.1f} s, {:.1f} GB".format(*preparing),
+        "`train`": "{:.1f} s, {:.2f} GB".format(*training),
+        **{part: f"{run['seconds'].get(part, 0):.1f}" for part in PARTS},
+        "the rest": f"{training[0] - sum(run['seconds'].values()):.1f}",
+        "AUC (synthetic)": f"{run['metrics']['auc']:.4f}",
+    }
+
+
 @click.command(help=__doc__)
 @click.argument("folder", type=Path)
-@click.option("--rows", default=45_000_000, show_default=True)
+@click.option("--rows", "sizes", type=int, multiple=True, help="[default: 20,000, 1M and 45M]")
 @click.option("--keep", is_flag=True, help="Leave the generated files.")
-def main(folder: Path, rows: int, keep: bool) -> None:
-    days = [folder / f"day_{day}.tsv" for day in range(10)]
-    for seed, day in enumerate(days):
-        if not day.exists():
-            write_log("display-ads", day, rows // 10, seed)
-    results = []
-    for files in (days[:1], days):
+def main(folder: Path, sizes: tuple[int, ...], keep: bool) -> None:
+    results = {}
+    for rows in sizes or (20_000, 1_000_000, 45_000_000):
+        files = generated(folder, rows)
         with tempfile.TemporaryDirectory(dir=folder) as work:
-            test, store = Path(work, "test.tsv"), Path(work, "store")
-            write_log("display-ads", test, 200_000, seed=10)
-            made, *preparing = measure("prepare", *files, "--out", store)
-            options = ["--epsilon=4", "--split=0.5", "--epochs=1", "--label-epochs=1"]
-            run, *training = measure(
-                "train", store, *options, "--eval-data", test, "--out", Path(work, "run")
-            )
-            cells = [f"{seconds:.0f} s, {peak:.1f} GB" for seconds, peak in (preparing, training)]
-            total = f"{preparing[0] + training[0]:.0f} s"
-            results.append([f"{made['rows']:,}", *cells, total, f"{run['metrics']['auc']:.4f}"])
+            write_log("display-ads", test := Path(work, "test.tsv"), TEST_ROWS, seed=1000)
+            results[f"{rows:,} rows"] = run_once(files, test, Path(work))
+        for file in () if keep else files:
+            file.unlink()
     print(f"Synthetic rows; {machine()}\n")
-    print_table(["rows", "prepare", "train", "in all", "AUC"], results)
-    for day in () if keep else days:
-        day.unlink()
+    names = next(iter(results.values()))
+    print_table(["", *results], ([name, *(r[name] for r in results.values())] for name in names))
 
 
 if __name__ == "__main__":

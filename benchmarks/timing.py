@@ -10,11 +10,16 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 
 def median_seconds(
-    contenders: Mapping[str, Callable[[], object]], turns: int, calls: int, warm_up: int = 2
+    contenders: Mapping[str, Callable[[], object]],
+    turns: int,
+    calls: int,
+    warm_up: int = 2,
+    skips_first: bool = True,
 ) -> dict[str, float]:
     """Each contender's seconds a call. They take turns, so that a slow spell hits all alike.
 
-    The first call of a turn is not timed: work prepared while others ran must not count as free.
+    Args:
+        skips_first: adds an untimed call to each turn, so that no work prepared meanwhile is free.
     """
     for call in contenders.values():
         for _ in range(warm_up):
@@ -22,7 +27,8 @@ def median_seconds(
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(turns):
         for name, call in contenders.items():
-            call()
+            if skips_first:
+                call()
             start = time.perf_counter()
             for _ in range(calls):
                 call()
