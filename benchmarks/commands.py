@@ -67,14 +67,16 @@ def predictions_a_second(data: Path, log: str, run: Path, turns: int) -> list[fl
 @click.command(help=__doc__)
 @click.argument("data", type=click.Path(exists=True, resolve_path=True, path_type=Path))
 @click.option("--turns", default=3, show_default=True)
-@click.option("--earlier", type=Path, help="Another checkout, whose non-private run is timed too.")
+@click.option(
+    "--earlier", type=Path, help="Another checkout, whose non-private run on adkdd is timed."
+)
 def main(data: Path, turns: int, earlier: Path | None) -> None:
     rows = []
     for log in ("adkdd", "movielens"):
         with tempfile.TemporaryDirectory() as work:
             run = Path(work, "run")
             given = {"plain": (PLAIN,), "private": (PRIVATE,)}
-            given = ({"earlier": (PLAIN, earlier)} if earlier else {}) | given
+            given = ({"earlier": (PLAIN, earlier)} if earlier and log == "adkdd" else {}) | given
             runs = {name: partial(train, data, log, run, *own) for name, own in given.items()}
             seconds = median_seconds(runs, turns, calls=1, warm_up=0, skips_first=False)
             times = (f"{seconds.get(name, np.nan):.1f}" for name in ("private", "plain", "earlier"))

@@ -23,6 +23,7 @@ from dpads.training.own_model import compiled_loss
 from dpads.training.workers import WorkerGroup
 
 T = TypeVar("T")
+_BLOCK_ROWS = 16_384
 
 
 class GraphCache:
@@ -58,8 +59,12 @@ class GraphCache:
             return None
         logits = np.empty((len(table), len(self.schema.labels)), np.float32)
         for column, part in zip(logits.T, wide_parts(self.model), strict=True):
-            tables = part.read()
-            column[:] = tables.logits(table, self.schema) if tables else part.intercept.numpy()
+            if (tables := part.read()) is None:
+                column[:] = part.intercept.numpy()
+                continue
+            for start in range(0, len(table), _BLOCK_ROWS):
+                rows = slice(start, start + _BLOCK_ROWS)
+                column[rows] = tables.logits(table.take(rows), self.schema)
         return logits
 
     def losses(self, batch: Batch) -> tf.Tensor:

@@ -27,6 +27,25 @@ class RareCount(RunningMean):
         return inputs
 
 
+class HiddenSum(RunningMean):
+    def call(self, inputs):
+        tf.py_function(lambda: self.mean.assign_add(1.0), [], tf.float32)
+        return inputs
+
+
+class Watched(layers.Layer):
+    def call(self, inputs):
+        self.add_metric(tf.reduce_mean(inputs), "mean")
+        return inputs
+
+
+def test_a_metric_is_no_update_of_a_weight():
+    inputs = [layers.Input((width,)) for width in SCHEMA.widths]
+    model = keras.Model(inputs, layers.Dense(1)(Watched()(inputs[1])))
+    run = dpads.DPSGD(model, 1.0, schema=SCHEMA, epochs=1).fit(FRAME)
+    assert len(run.model.get_weights()) == 2
+
+
 def adapted(x):
     layer = layers.Normalization(axis=None)
     layer.adapt(FRAME.age)
@@ -43,6 +62,7 @@ def folded(x):
         (lambda x: layers.BatchNormalization()(x), "batch normalization"),
         (lambda x: x - tf.reduce_mean(x, 0), "depends on the other rows"),
         (lambda x: RunningMean()(x), "updates weights"),
+        (lambda x: HiddenSum()(x), "updates weights"),
         (lambda x: RareCount()(x), "updates weights"),
         (lambda x: layers.Dense(2, activity_regularizer="l2")(x), "regularizers"),
         (folded, "first axis"),

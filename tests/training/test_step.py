@@ -13,7 +13,7 @@ from dpads.privacy.plans import SgdPlan
 from dpads.privacy.randomness import Key
 from dpads.training.batches import take_batch
 from dpads.training.clipping.rules.base import without_dropped
-from dpads.training.clipping.rules.pieces import pieces_of
+from dpads.training.clipping.rules.pieces import keep_whole, pieces_of
 from dpads.training.embeddings import lazy_table
 from dpads.training.graph_cache import GraphCache
 from dpads.training.phases.dp_sgd import DpSgdPhase
@@ -81,6 +81,21 @@ def test_pieces_add_up_to_their_tensor(join, scales):
 
     given = tf.reshape(tf.range(6.0), (3, 2))
     np.testing.assert_array_equal(rejoined(given), join(given))
+
+
+@pytest.mark.parametrize("depth", range(3))
+def test_no_piece_lies_behind_a_tensor_that_a_rule_recorded(depth):
+    @tf.function
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            joined = tf.concat([scaled := x * 8, x], 1)
+            checked = tf.ensure_shape(joined, (None, 2))
+            keep_whole(recorded := (checked, joined, scaled)[depth])
+            total = sum(scale * tf.reduce_sum(tensor) for tensor, scale in pieces_of(checked))
+        return tape.gradient(total, recorded, unconnected_gradients="zero")
+
+    assert (gradient(tf.ones((3, 1))).numpy() == 1).all()
 
 
 def test_a_subclass_may_branch_on_a_tensor():

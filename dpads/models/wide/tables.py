@@ -16,7 +16,6 @@ from dpads.data.table import Table
 
 VIEWS = 3  # Ways in which a cross can group a column's cells.
 MOST_CROSSED = 3  # Columns in one cross.
-_BLOCK_ROWS = 16_384
 
 
 @dataclass(frozen=True)
@@ -95,11 +94,8 @@ class WideTables:
     crosses: Sequence[Cross] = ()
     intercept: float = 0.0
 
-    def logits(self, table: Table, schema: Schema) -> np.ndarray:
-        """For each row, as float32. It is several times quicker than the layer."""
-        return np.concatenate([self._logits(block, schema) for block in table.blocks(_BLOCK_ROWS)])
-
-    def _logits(self, block: Table, schema: Schema) -> np.ndarray:
+    def logits(self, block: Table, schema: Schema) -> np.ndarray:
+        """For each row. It is several times quicker than the layer."""
         total, first_cells = np.full(len(block), self.intercept), []
         by_column = zip(columns_of(schema), self.columns, slots_of(block, schema), strict=True)
         for column, own, slots in by_column:
@@ -113,7 +109,7 @@ class WideTables:
         for cross in self.crosses:
             groups = (self.columns[n].groups[view].take(first_cells[n]) for n, view in cross.parts)
             total += cross.weights[tuple(groups)]
-        return total.astype(np.float32)
+        return total
 
 
 def columns_of(schema: Schema) -> list[Column]:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -102,16 +103,14 @@ def _require_separate_outputs(model: keras.Model, schema: Schema) -> None:
     def penalties() -> int:
         return sum(len(weight_penalties(layer)) for layer in (model, *model.submodules))
 
-    inputs, known = _probe_rows(schema), penalties()
+    inputs, before, known = _probe_rows(schema), model.get_weights(), penalties()
     together = outputs(inputs)
     if has_losses_of_rows(model) or penalties() != known:
         raise InputError(
             "The model has activity regularizers or added losses, which may mix the rows of a "
             "batch. Only regularizers of weights can be trained."
         )
-    # The graph shows even an update that these rows would not cause, or that rounds to nothing.
-    training = tf.function(partial(logits_of, model, schema, training=True))
-    if writes_variables(training.get_concrete_function(*input_specs(schema.widths))):
+    if not all(map(np.array_equal, before, model.get_weights())) or _may_write(model, schema):
         raise InputError("The model updates weights when it is called, outside the clipping.")
     alone = [outputs([slots[row : row + 1] for slots in inputs]) for row in range(_PROBE_ROWS)]
     parts = len(tf.nest.flatten(model(model_inputs(model, schema, *inputs))))
@@ -121,6 +120,14 @@ def _require_separate_outputs(model: keras.Model, schema: Schema) -> None:
             "The model's output for one row depends on the other rows of its batch, or on "
             "randomness other than Keras's dropout and noise layers."
         )
+
+
+def _may_write(model: keras.Model, schema: Schema) -> bool:
+    """Its graph shows even an update that made-up rows do not cause, or that rounds to nothing."""
+    training = tf.function(partial(logits_of, model, schema, training=True))
+    # A metric's sums are no weights, and are never released.
+    with mock.patch.object(keras.layers.Layer, "add_metric", lambda *_, **__: None):
+        return writes_variables(training.get_concrete_function(*input_specs(schema.widths)))
 
 
 def _require_additive_sums(model: keras.Model, schema: Schema) -> None:

@@ -16,6 +16,7 @@ from dpads.training.batches import Batch, Losses
 from dpads.training.clipping.rules import RULES
 from dpads.training.clipping.rules.embedding import ReadRows
 from dpads.training.clipping.rules.ops import common_rule, uses_of
+from dpads.training.clipping.rules.pieces import keep_whole
 
 Calls = dict[keras.layers.Layer, list[tuple[tf.Tensor, tf.Tensor]]]
 
@@ -77,6 +78,7 @@ def recording(
 
     def record(layer: keras.layers.Layer, inputs: tf.Tensor, output: tf.Tensor) -> None:
         tape.watch(output)
+        keep_whole(output)
         calls.setdefault(layer, []).append((inputs, output))
 
     routes = {x: partial(RULES[type(x)].call, x, partial(record, x)) for x in layers}

@@ -100,6 +100,7 @@ class DpSgdPhase(Phase):
                     self._calibrate(key)
                 yield float(loss)
         finally:
+            self._wide = None
             if not is_flushed:  # Rows that lack their noise must not outlive an interruption.
                 for table in self.step.tables:
                     table.weight.assign(tf.zeros_like(table.weight))

@@ -177,7 +177,7 @@ class BlendPhase(_FullBatchPhase):
     def _fit(self, head: int, table: Table, rows: Rows, budget: GaussianBudget) -> None:
         part = self._model.wide_parts[head]
         tables = part.read()
-        base, wide = tables.intercept, tables.logits(table, self.graphs.schema).astype(float)
+        base, wide = tables.intercept, tables.logits(table, self.graphs.schema)
         wide += 0 if rows.offsets is None else rows.offsets
         towers = self._logits(table)[:, head] - wide
         earlier = self.earlier_factors[head] if self.earlier_factors else 0.0

@@ -1,6 +1,7 @@
 """Which pattern each row has in each of some terms, as a sparse matrix of ones."""
 
 import functools
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ from scipy import sparse
 
 from dpads.training.wide.terms import Term
 
-_BLOCKS = 8  # Of rows. They share their ones, and their number does not depend on the machine.
+_BLOCKS = 16  # Of rows. They share their ones, and their number does not depend on the machine.
 
 
 class Incidence:
@@ -27,7 +28,8 @@ class Incidence:
             count = span.stop - span.start
             patterns = np.empty((numbers.size, count), np.int32)
             for own, number in zip(patterns, numbers, strict=True):
-                np.add(terms[number].pattern_of_row[span], starts[number], out=own)
+                own[:] = terms[number].pattern_of_row[span]
+                own += starts[number]
             places = patterns.T.ravel(), firsts[: count + 1]
             single, double = (
                 sparse.csr_array((x[: patterns.size], *places), (count, starts[-1])) for x in ones
@@ -36,11 +38,11 @@ class Incidence:
 
     def by_row(self, by_pattern: np.ndarray) -> np.ndarray:
         """Each row's sum of its patterns' float32 values."""
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
             return np.concatenate(list(pool.map(lambda b: b[0] @ by_pattern, self._blocks)))
 
     def by_pattern(self, by_row: np.ndarray) -> np.ndarray:
         """Each pattern's sum of its rows' values, in float64."""
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
             sums = pool.map(lambda b, span: b[1] @ by_row[span], self._blocks, self._spans)
             return functools.reduce(np.add, sums)

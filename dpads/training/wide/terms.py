@@ -74,7 +74,9 @@ class Term:
         matrix = sparse.csr_array(
             (values, (patterns, cells[example][patterns, slots])), (example.size, size)
         )
-        return cls(public, bases, priors, matrix, pattern_of_row.astype(np.int32))
+        return cls(
+            public, bases, priors, matrix, pattern_of_row.astype(np.min_scalar_type(example.size))
+        )
 
     def rows_by_pattern(self, counted: np.ndarray | None = None) -> np.ndarray:
         return np.bincount(self.pattern_of_row, counted, self.patterns.shape[0]).astype(float)
