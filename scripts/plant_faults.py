@@ -60,9 +60,9 @@ FAULTS = [
         "labels redrawn each epoch",
         "training/phases/plain.py",
         {
-            "(take_batch(table, rows) for rows in sampler.samples(key, len(table), done))": (
+            "(take_batch(table, rows, wide=wide) for rows in samples)": (
                 "(take_batch(self._labelled(key.derive(n // schedule.steps_per_epoch)), rows) "
-                "for n, rows in enumerate(sampler.samples(key, len(table), done)))"
+                "for n, rows in enumerate(samples))"
             )
         },
         "audit rr --epsilon 1",
