@@ -162,7 +162,10 @@ class Rounds:
             self.plan, seeded=self.seeded, assumptions=assumptions, not_covered=not_covered
         )
         own = marked(own, budget)
-        return parent.carry(own) if parent else own
+        total = parent.carry(own) if parent else own
+        for used in self.task.spent_before():
+            total = used.add_to(total)
+        return total
 
     def noise_key(self) -> Key:
         """A seed must not give the same noise to other inputs, where it would cancel."""

@@ -34,6 +34,7 @@ from dpads.runs.released.base import ReleasedModel
 log = logging.getLogger(__name__)
 
 _CENTRAL_BATCH_SIZE = 256
+_USED_RUNS = "vocabulary runs"  # In a checkpoint's identity, if the task has any.
 
 
 class FederatedTrainer:
@@ -132,7 +133,7 @@ class FederatedTrainer:
                         runtime=runtime,
                         evaluate=evaluate,
                         evaluate_every=evaluate_every,
-                        run=folder and self._identified(folder, parent),
+                        run=folder and self._identified(folder, parent, saved),
                         verbose=verbose,
                         workers=workers,
                         checkpoint_seconds=checkpoint_seconds,
@@ -193,6 +194,7 @@ class FederatedTrainer:
         task = self.task
         if validation_data is not None and holdout:
             raise InputError("Give either evaluation data or a holdout, not both.")
+        task.expect(self.settings)
         if parent:
             task.start_from(parent.release)
         task.resume_from(saved.identity if saved else {})
@@ -204,6 +206,11 @@ class FederatedTrainer:
         if parent is None:
             _require_unfitted(task.model)
         settings, plan = self._plan(population, budget)
+        if parent and parent.relation == "disjoint" and task.spent_before():
+            raise InputError(
+                "A vocabulary may come from the earlier run's devices as well as from this one's, "
+                "so the two runs do not count as disjoint. Pass --init-data same."
+            )
         if saved is None:
             task.pretrain(self._seed, verbose)
         elif saved.progress.get("inherits"):
@@ -227,6 +234,13 @@ class FederatedTrainer:
     def _plan(self, population: int, budget: Budget | None) -> tuple[Any, RoundPlan]:
         """The settings with their defaults, and their plan."""
         defaults = self.task.default_settings()
+        usual = self.settings.require_consistent(DEFAULTS[self.task.name])
+        own = self.settings.require_consistent(defaults)
+        if own.samples_by_poisson and not usual.samples_by_poisson:
+            raise InputError(
+                "The task's defaults turn to Poisson sampling after the exact number of devices "
+                'was used. Give the mechanism "gaussian" in the settings instead.'
+            )
         if budget:
             defaults = replace(defaults, delta=budget.delta)
 
@@ -263,14 +277,19 @@ class FederatedTrainer:
 
     def _statement(self, parent: Parent | None, budget: Budget | None = None) -> Statement:
         sends_nothing = type(self.client) is LocalOnly and self.rounds.plan.strategy is None
-        if sends_nothing and not self.rounds.inherits:
+        if sends_nothing and not (self.rounds.inherits or self.task.spent_before()):
             return Statement.nothing_sent()
         return self.rounds.statement(self.task.assumptions(), (), parent, budget)
 
-    def _identified(self, folder: OpenRun, parent: Parent | None) -> OpenRun:
+    def _identified(
+        self, folder: OpenRun, parent: Parent | None, saved: Checkpoint | None
+    ) -> OpenRun:
         """The folder, with what a resume must share beside what `simulate` compares."""
-        first_weights = {"first weights": parent.release.digest if parent else ""}
-        return replace(folder, identity={**self.task.identity(), **first_weights})
+        earlier = {"first weights": parent.release.digest if parent else ""}
+        used = " ".join(each.release.id for each in self.task.spent_before())
+        if used or (saved and _USED_RUNS in saved.identity):
+            earlier[_USED_RUNS] = used
+        return replace(folder, identity={**earlier, **self.task.identity()})
 
     def _add_private_figures(
         self, released: ReleasedModel, history: History, parent: Parent | None
@@ -283,7 +302,8 @@ class FederatedTrainer:
             released.training_metrics = {"clients_per_second": history.clients_per_second}
             if self.rounds.plan.adaptive_clip:
                 released.training_metrics["clip_norm"] = history.rounds[-1]["clip_norm"]
-        inherited = parent.inherited_digests() if parent else ()
+        earlier = (*([parent] if parent else []), *self.task.spent_before())
+        inherited = (digest for run in earlier for digest in run.inherited_digests())
         released._data_digests = (
             self.task.source_digest or self.rounds.population.digest(),
             *inherited,

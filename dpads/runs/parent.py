@@ -1,4 +1,4 @@
-"""The earlier run that a new one starts from."""
+"""An earlier run that a new one starts from, or uses."""
 
 import shutil
 import tempfile
@@ -65,3 +65,7 @@ class Parent:
     def carry(self, own: Statement) -> Statement:
         """The new run's statement, with this one's cost."""
         return lineage.after(own, self.release.privacy, self.release.id, self.relation)
+
+    def add_to(self, own: Statement) -> Statement:
+        """The statement of a run that uses this release, but not as its first weights."""
+        return lineage.using(own, self.release.privacy, self.release.id, self.release.task)

@@ -73,12 +73,12 @@ user_evaluation = options.stack(
 
 
 def training_options(task: str) -> Callable[[Any], Any]:
-    """The options of every task, with this one's defaults."""
+    """The options of every task. One that is not given is None, so that the task can choose."""
     defaults = DEFAULTS[task]
 
     def option(flag: str, kind: Any, help: str = "") -> Callable[[Any], Any]:
         default = getattr(defaults, flag[2:].replace("-", "_"))
-        return click.option(flag, type=kind, default=default, show_default=True, help=help)
+        return click.option(flag, type=kind, help=f"{help} {shown(default, '')}".strip())
 
     def shown(value: object, otherwise: str) -> str:
         return f"[default: {value}]" if value else otherwise

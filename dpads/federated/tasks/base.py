@@ -12,6 +12,7 @@ from dpads.federated.population import Population
 from dpads.federated.settings import DEFAULTS, FederatedSettings
 from dpads.privacy.statements.statement import Statement
 from dpads.runs.folder import Release
+from dpads.runs.parent import Parent
 from dpads.runs.released.base import ReleasedModel
 from dpads.runs.released.keras_model import KerasModel
 from dpads.runs.released.loading import load
@@ -29,7 +30,7 @@ class Task:
     """What the devices learn. The model's trainable weights are trained; the rest are not sent.
 
     `Rounds` needs the model and `batch_loss`. `FederatedTrainer` also calls the methods from
-    `start_from` on, in the order in which they stand here.
+    `expect` on, in the order in which they stand here.
 
     Args:
         loss: a Keras loss, or a function from (labels, outputs) to each example's loss. Examples
@@ -74,6 +75,9 @@ class Task:
         if self.model.losses:
             raise InputError("The model has regularizers or added losses; put them in batch_loss.")
 
+    def expect(self, given: FederatedSettings) -> None:
+        """Is told the settings that the user gave. What they left open is None."""
+
     def start_from(self, release: Release) -> Any:
         """Takes an earlier run's weights, and its model if the task has none. Returns that run."""
         if self.name not in (Task.name, release.task):
@@ -109,11 +113,21 @@ class Task:
         """Makes the model if there is none. Its size may depend on the public `population`."""
 
     def default_settings(self) -> FederatedSettings:
-        """The task's defaults, given its model."""
+        """The task's defaults, which may follow from its model and the public `population`.
+
+        They keep the sampling of its row in `DEFAULTS`, which decided what number is public.
+        """
         return DEFAULTS[self.name]
 
     def pretrain(self, seed: int | None, verbose: bool) -> None:
         """Trains on public data. A resumed run skips it."""
+
+    def spent_before(self) -> Sequence[Parent]:
+        """Releases made from the same devices that this task uses, such as a vocabulary.
+
+        Their cost is added to the run's statement and charged to its budget, once each.
+        """
+        return ()
 
     def assumptions(self) -> list[str]:
         """What the privacy statement assumes of this task."""

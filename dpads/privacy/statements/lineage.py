@@ -3,7 +3,8 @@
 A statement lists the phases of the runs before it first. Each of those names its `run`, and says
 whether the next run's `data` may overlap with all before it ("same") or not ("disjoint"). A
 phase with an `id`, such as a sweep's trial or an evaluation, can be in several releases. One
-that is `beside` an id ran on the same data as that run, and is no ancestor of it.
+that is `beside` an id ran on the same data as that run, and is no ancestor of it. One that is
+`used_as` something, such as a vocabulary, has no ancestors, wherever in the list it stands.
 """
 
 import json
@@ -55,6 +56,27 @@ def after(own: Statement, earlier: Statement, run: str, relation: str | None) ->
     return _composed(own, earlier, run, relation)
 
 
+def using(own: Statement, used: Statement, run: str, role: str) -> Statement:
+    """`own`, for a run that uses the release `run`, made from the same data, as its `role`.
+
+    If an ancestor has used that release too, its cost is there already.
+    """
+    if own.epsilon is None:
+        return replace(own, not_covered=(*own.not_covered, _left_out(used, used.unit)))
+    require_composable(used, own.unit, own.adjacency, f"The {role} run")
+    if any(phase.get("run") == run for phase in own.phases):
+        return own
+    phases = (
+        *(phase for phase in own.phases if "run" in phase),
+        *({"run": run, "data": "same", "used_as": role, **phase} for phase in used.phases),
+        *(phase for phase in own.phases if "run" not in phase),
+    )
+    claim = f"The {role} comes from the run {run}. Its cost is included."
+    total = with_total(_with_terms(own, used, claim), phases)
+    _warn_of_total_delta(total, [own, used])
+    return total
+
+
 def _ancestors(earlier: Statement) -> Statement | None:
     """What still counts when a run's own data is declared public: what its parents spent."""
     own = {phase.get("id") for phase in earlier.phases if "run" not in phase} - {None}
@@ -77,21 +99,22 @@ def _composed(own: Statement, earlier: Statement, run: str, relation: str) -> St
         "disjoint": f"No {own.unit} of this run's data is in an earlier run's, as was declared, so "
         "the larger cost holds.",
     }[relation]
-    assumptions = (
-        *(line for line in earlier.assumptions if line == SEEDED),
-        *own.assumptions,
-        *earlier.assumptions,
-        f"{FIRST_WEIGHTS} come from the run {run}. {claim}",
-    )
-    both = replace(
-        own,
-        assumptions=tuple(dict.fromkeys(assumptions)),
-        not_covered=tuple(dict.fromkeys((*own.not_covered, *earlier.not_covered))),
-    )
+    both = _with_terms(own, earlier, f"{FIRST_WEIGHTS} come from the run {run}. {claim}")
     total = with_total(both, phases)
     if relation == "same":
         _warn_of_total_delta(total, [own, earlier])
     return total
+
+
+def _with_terms(own: Statement, earlier: Statement, claim: str) -> Statement:
+    """`own` with the earlier run's assumptions and exclusions too."""
+    seeded = (line for line in earlier.assumptions if line == SEEDED)
+    assumptions = (*seeded, *own.assumptions, *earlier.assumptions, claim)
+    return replace(
+        own,
+        assumptions=tuple(dict.fromkeys(assumptions)),
+        not_covered=tuple(dict.fromkeys((*own.not_covered, *earlier.not_covered))),
+    )
 
 
 def side_by_side(
@@ -115,8 +138,10 @@ def side_by_side(
             statement.phases, lambda phase: (phase.get("run"), phase.get("id"))
         ):
             phases = [{"run": name or run, **phase, "data": "same"} for phase in group]
-            ran += [sorted(phase.items()) for phase in phases]
-            key = (own_id, "") if own_id else (name or run, json.dumps(ran))
+            steps = [sorted(p for p in phase.items() if p[0] != "used_as") for phase in phases]
+            ran += steps
+            history = steps if "used_as" in phases[0] else ran
+            key = (own_id, "") if own_id else (name or run, json.dumps(history))
             by_run[key] = max(by_run.get(key, []), phases, key=len)
     every = replace(
         Statement.not_private(),
