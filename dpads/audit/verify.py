@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dpads.files import DAMAGED_ARCHIVE
+from dpads.privacy.accounting.budget import covers
 from dpads.privacy.accounting.composition import event_of, loss_of
 from dpads.privacy.accounting.loss import PrivacyLoss
 from dpads.privacy.accounting.tuning import Tuning
@@ -46,6 +47,8 @@ def _contents(release: Release) -> list[str]:
     problems += [
         f"The settings hold {name!r}." for name in _names(release.settings) if name in _SECRETS
     ]
+    if "weights.npz" not in expected:
+        return problems
     with np.load(release.path / "weights.npz", allow_pickle=False) as arrays:
         if set(arrays) != {f"arr_{index}" for index in range(len(arrays))}:
             problems.append("weights.npz holds more than a model's weights.")
@@ -66,7 +69,7 @@ def _statement(release: Release) -> list[str]:
         return problems
     for phase in privacy.phases:
         event = event_of(phase)
-        if event.adjacency != privacy.adjacency:
+        if not covers(event.adjacency, privacy.adjacency):
             problems.append(f"{phase['mechanism']} is accounted {event.adjacency}.")
         for name, value in event.describe().items():
             if isinstance(value, int | float) and not _agree(phase[name], value):

@@ -62,14 +62,14 @@ def sgd(
 @options.as_json
 def runs(runs: tuple[Path, ...], delta: float | None, as_json: bool) -> None:
     """The total of releases and sweeps whose data may overlap. A shared parent counts once."""
-    from dpads.privacy.accounting.budget import require_delta
+    from dpads.privacy.accounting.budget import Adjacency, require_delta
     from dpads.privacy.statements import lineage
     from dpads.runs.folder import Release
     from dpads.sweeps.record import Sweep, is_sweep
 
     if delta is not None:
         require_delta(delta)
-    found, user_columns = [], set()
+    found, sources, user_columns = [], [], set()
     for path in runs:
         if is_sweep(path):
             own = (sweep := Sweep.read(path)).private_runs()
@@ -81,8 +81,12 @@ def runs(runs: tuple[Path, ...], delta: float | None, as_json: bool) -> None:
             own = [(release.id, release.privacy)]
             user_columns.add(release.settings.get("user_column"))
         found += own
-        for _, privacy in own:
-            lineage.require_composable(privacy, found[0][1].unit, found[0][1].adjacency, path)
+        sources += [path] * len(own)
+    narrow = (privacy.adjacency for _, privacy in found if privacy.adjacency != Adjacency.EITHER)
+    adjacency = next(narrow, Adjacency.EITHER)
+    found = [(name, privacy.under(adjacency)) for name, privacy in found]
+    for path, (_, privacy) in zip(sources, found, strict=True):
+        lineage.require_composable(privacy, found[0][1].unit, found[0][1].adjacency, path)
     if len(user_columns) > 1:
         raise InputError("These runs tell users apart by different columns.")
     total = lineage.side_by_side(found, delta)

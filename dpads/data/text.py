@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -109,21 +109,28 @@ def read_user_text(
     data: Any, vocabulary: Vocabulary, user_column: str = "user", text_column: str = "text"
 ) -> UserText:
     """Reads JSON Lines, CSV, Parquet, a DataFrame, or TFF's `ClientData`."""
-    is_client_data = hasattr(data, "client_ids")
-    posts = (
-        _client_posts(data, text_column)
-        if is_client_data
-        else _posts(data, user_column, text_column)
-    )
     by_user: dict[int, list[np.ndarray]] = {}
-    for user, text in posts:
+    for user, text in _posts(data, user_column, text_column):
         by_user.setdefault(user, []).append(vocabulary.encode(sentences_of(text)))
     users = sorted(by_user)
     own = [np.concatenate(by_user[user]) for user in users]
     return UserText(np.array(users, np.uint64), np.array(list(map(len, own))), np.concatenate(own))
 
 
-def _posts(data: Data, user_column: str, text_column: str) -> Iterator[tuple[int, str]]:
+def read_word_counts(
+    data: Any, user_column: str = "user", text_column: str = "text"
+) -> dict[int, Counter[str]]:
+    """How often each user has each word, in the order of the users' ids."""
+    by_user: dict[int, Counter[str]] = defaultdict(Counter)
+    for user, text in _posts(data, user_column, text_column):
+        by_user[user].update(words_of(text))
+    return dict(sorted(by_user.items()))
+
+
+def _posts(data: Any, user_column: str, text_column: str) -> Iterator[tuple[int, str]]:
+    if hasattr(data, "client_ids"):
+        yield from _client_posts(data, text_column)
+        return
     try:
         for block in read_records(data, Wanted((user_column, text_column))):
             users = block.convert(user_column, user_ids)

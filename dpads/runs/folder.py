@@ -19,13 +19,20 @@ from dpads.runs.checkpoint import read_header
 FORMAT_VERSION = 1
 FIGURES = "figures.json"  # In private/.
 METRICS = "metrics.json"  # In release/, if it was evaluated privately.
-_EVERY_RELEASE = {"release.json", "privacy.json", "PRIVACY.txt", "model.json", "weights.npz"}
-_BY_TASK = {"ads": {"schema.json"}, "gboard": {"vocabulary.txt"}}
+WORDS = "words.json"  # In release/ of a discovered vocabulary, which has no model.
+_EVERY_RELEASE = {"release.json", "privacy.json", "PRIVACY.txt"}
+_MODEL = {"model.json", "weights.npz"}
+_BY_TASK = {
+    "ads": {*_MODEL, "schema.json"},
+    "gboard": {*_MODEL, "vocabulary.txt"},
+    "vocabulary": {WORDS},
+}
 
 
 def files_of(task: str, listed: Container[str] = ()) -> set[str]:
     """All that a release may hold. An optional file counts if it is among those `listed`."""
-    return _EVERY_RELEASE | _BY_TASK.get(task, set()) | ({METRICS} if METRICS in listed else set())
+    optional = {METRICS} if METRICS in listed else set()
+    return _EVERY_RELEASE | _BY_TASK.get(task, _MODEL) | optional
 
 
 def file_digest(path: Path) -> str:
@@ -45,7 +52,7 @@ class Release:
 
     @cached_property
     def digest(self) -> str:
-        return file_digest(self.path / "weights.npz")
+        return file_digest(self.path / (WORDS if WORDS in self.files else "weights.npz"))
 
     @property
     def id(self) -> str:

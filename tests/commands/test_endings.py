@@ -57,6 +57,7 @@ WRITERS = [
     ("serve", "IN/fleet/server --deployment IN/fleet --init-from IN/apps --init-data public "
      "--epsilon 600 --rounds 1 --out OUT"),
     ("fleet", "--devices 2 --init-from IN/apps --out OUT"),
+    ("federated vocabulary", "IN/posts.jsonl --public-text IN/public.txt --epsilon 4 --out OUT"),
 ]  # fmt: skip
 # These write only in SQLite's transactions, which tests/deploy and tests/runs cover.
 DATABASES = {"aggregate", "device", "budget init"}

@@ -2,7 +2,7 @@
 
 import click
 
-from dpads.commands.federated import ads, apps, gboard, personalized, sweep
+from dpads.commands.federated import ads, apps, gboard, personalized, sweep, vocabulary
 from dpads.errors import InputError
 
 
@@ -21,5 +21,12 @@ def worker(port: int) -> None:
         raise InputError(f"The worker ended with code {process.wait()}. Is port {port} in use?")
 
 
-for _command in (gboard.gboard, apps.apps, ads.ads, personalized.personalized, sweep.sweep):
+for _command in (
+    vocabulary.vocabulary,
+    gboard.gboard,
+    apps.apps,
+    ads.ads,
+    personalized.personalized,
+    sweep.sweep,
+):
     federated.add_command(_command)

@@ -14,6 +14,13 @@ class Adjacency(StrEnum):
     REPLACE_ONE = "replace-one"
     ADD_REMOVE = "add-remove"
     ZERO_OUT = "zero-out"
+    EITHER = "zero-out or add-remove"  # Of a sum over all devices, whose number is not used.
+
+
+def covers(stated: str, wanted: str) -> bool:
+    """Whether a guarantee under the adjacency `stated` is one under `wanted` too."""
+    is_either = wanted in (Adjacency.ZERO_OUT, Adjacency.ADD_REMOVE)
+    return stated == wanted or (stated == Adjacency.EITHER and is_either)
 
 
 def require_delta(delta: float) -> None:

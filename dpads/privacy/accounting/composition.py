@@ -12,7 +12,7 @@ from dpads.privacy.accounting.events import (
     RandomizedResponse,
     SampledGaussian,
 )
-from dpads.privacy.accounting.gaussian import GaussianSums, GaussianSumsAndSgd
+from dpads.privacy.accounting.gaussian import GaussianSums, GaussianSumsAndSgd, TrieSums
 from dpads.privacy.accounting.loss import PrivacyLoss
 from dpads.privacy.accounting.tree import Tree
 from dpads.privacy.accounting.tuning import Tuning
@@ -48,6 +48,8 @@ def event_of(described: Mapping[str, Any]) -> Event:
         return KaryRandomizedResponse(described["epsilon"], described["labels"], answers)
     if name == "gaussian-sums":
         return GaussianSums(described["mu"], described["delta"])
+    if name == "prefix-trie":
+        return TrieSums(described["mu"], described["delta"])
     if name == "tuning":
         return Tuning(*(described[key] for key in ("mu", "pure_epsilon", "runs", "delta")))
     noise, delta = described["noise_multiplier"], described["delta"]

@@ -1,7 +1,7 @@
-"""Gaussian releases of sums over all rows, alone or together with DP-SGD."""
+"""Gaussian releases of sums over all rows or devices, alone or together with DP-SGD."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from dpads.errors import require_positive
 from dpads.privacy.accounting.budget import Adjacency, require_delta
@@ -24,7 +24,7 @@ class GaussianSums:
         require_delta(self.delta)
 
     @classmethod
-    def calibrated(cls, epsilon: float, delta: float) -> "GaussianSums":
+    def calibrated(cls, epsilon: float, delta: float) -> Self:
         """The event with the largest mu, to five digits, that spends at most `epsilon`."""
         epsilon = min(epsilon, 1e9)  # There the noise is below the sums' rounding already.
         return cls(float(f"{gaussian_mu(epsilon, delta) * (1 - 1e-4):.5g}"), delta)
@@ -46,6 +46,16 @@ class GaussianSums:
             "adjacency": self.adjacency,
             "accountant": "Gaussian differential privacy",
         }
+
+
+@dataclass(frozen=True)
+class TrieSums(GaussianSums):
+    """The sums of a `PrefixTrie`. A device that is absent and one that sends zeros are alike."""
+
+    adjacency: ClassVar[Adjacency] = Adjacency.EITHER
+
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), "mechanism": "prefix-trie"}
 
 
 @dataclass(frozen=True)

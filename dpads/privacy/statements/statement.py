@@ -3,11 +3,12 @@
 import re
 import textwrap
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from typing import Any, Self
 
 from dpads.errors import require_between
+from dpads.privacy.accounting.budget import covers
 from dpads.privacy.accounting.ledger import Ledger
 from dpads.privacy.accounting.periods import Period
 
@@ -116,6 +117,11 @@ class Statement:
     def to_dict(self) -> dict[str, Any]:
         given = ((k, v) for k, v in asdict(self).items() if v is not None or k not in _OPTIONAL)
         return {k: list(v) if isinstance(v, tuple) else v for k, v in given}
+
+    def under(self, adjacency: str) -> Self:
+        """This statement for `adjacency` alone if it covers that one, and else as it is."""
+        is_covered = covers(self.adjacency, adjacency)
+        return replace(self, adjacency=str(adjacency)) if is_covered else self
 
     def summary(self) -> str:
         """For a reviewer, in at most ten plain lines."""

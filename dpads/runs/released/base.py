@@ -24,7 +24,8 @@ class ReleasedModel:
     The statement is for the weights that the model has when this object is made. If they change,
     `save` and `export` warn, and state no guarantee.
 
-    A subclass is a dataclass with the fields `model`, `privacy` and `settings`.
+    A subclass is a dataclass with the fields `model`, `privacy` and `settings`. One that releases
+    no weights has the `model` None.
 
     Attributes:
         metrics, history, training_metrics: of the `fit` that returned this. They come from raw
@@ -43,7 +44,8 @@ class ReleasedModel:
 
     def __post_init__(self) -> None:
         self.training_metrics: dict[str, Any] = {}
-        mark_trained(self.model)
+        if self.model is not None:
+            mark_trained(self.model)
         self._stated_digest = self._digest()
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -60,7 +62,8 @@ class ReleasedModel:
         """Writes `release/` alone."""
         with folder.new_release(run, self.task, self.settings, self._statement()) as release:
             self._write_extras(release)
-            storage.save_model(self.model, release)
+            if self.model is not None:
+                storage.save_model(self.model, release)
             if evaluations := self.private_metrics:
                 stored = {"format_version": folder.FORMAT_VERSION, "evaluations": evaluations}
                 write_json(release / folder.METRICS, stored)

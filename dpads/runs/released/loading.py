@@ -14,8 +14,16 @@ from dpads.runs.released.image_model import ImageModel
 from dpads.runs.released.keras_model import KerasModel
 from dpads.runs.released.language_model import LanguageModel
 from dpads.runs.released.run import Run
+from dpads.runs.released.vocabulary import DiscoveredVocabulary
 
-_CLASSES: list[type[ReleasedModel]] = [Run, LanguageModel, AppModel, ImageModel, KerasModel]
+_CLASSES: list[type[ReleasedModel]] = [
+    Run,
+    LanguageModel,
+    AppModel,
+    ImageModel,
+    DiscoveredVocabulary,
+    KerasModel,
+]
 _TASKS = {kind.task: kind for kind in _CLASSES}
 
 
@@ -34,7 +42,7 @@ def load(
 
     Returns:
         A `ReleasedModel`: a `Run` for an ad model, a `LanguageModel`, an `AppModel`, an
-        `ImageModel`, or one with just the model of a task of your own.
+        `ImageModel`, a `DiscoveredVocabulary`, or one with just the model of a task of your own.
     """
     if model is not None:
         require_keras_2(model)
