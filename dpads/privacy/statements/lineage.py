@@ -15,7 +15,7 @@ from itertools import groupby
 from typing import Any
 
 from dpads.errors import InputError
-from dpads.privacy.accounting.budget import warn_of_large_delta
+from dpads.privacy.accounting.budget import Adjacency, warn_of_large_delta
 from dpads.privacy.statements.statement import SEEDED, Statement, round_up
 from dpads.privacy.statements.totals import with_total
 
@@ -63,7 +63,7 @@ def using(own: Statement, used: Statement, run: str, role: str) -> Statement:
     """
     if own.epsilon is None:
         return replace(own, not_covered=(*own.not_covered, _left_out(used, used.unit)))
-    require_composable(used, own.unit, own.adjacency, f"The {role} run")
+    require_composable(used.under(own.adjacency), own.unit, own.adjacency, f"The {role} run")
     if any(phase.get("run") == run for phase in own.phases):
         return own
     phases = (
@@ -129,10 +129,11 @@ def side_by_side(
         delta: at which to state the total; by default the largest of any one mechanism.
     """
     statements = [statement for _, statement in releases]
-    first = statements[0]
+    first = next((s for s in statements if s.adjacency != Adjacency.EITHER), statements[0])
     by_run: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for run, statement in releases:
-        require_composable(statement, first.unit, first.adjacency, f"The run {run}")
+        narrowed = statement.under(first.adjacency)
+        require_composable(narrowed, first.unit, first.adjacency, f"The run {run}")
         ran: list[object] = []
         for (name, own_id), group in groupby(
             statement.phases, lambda phase: (phase.get("run"), phase.get("id"))
