@@ -1,6 +1,7 @@
 """One way to call any ad model: ours, or a user's own."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from dpads.data.encoding import ID_COUNT
 from dpads.data.schema import Schema, name_key
 from dpads.errors import InputError
 from dpads.models.ads import TwoTowerModel, is_built_in
-from dpads.models.inputs import log_exposures, model_inputs
+from dpads.models.inputs import input_specs, log_exposures, model_inputs
 from dpads.models.ranges import SHAPE_ONLY, value_range
 from dpads.models.wide.tables import columns_of
 
@@ -58,6 +59,12 @@ def logits_of(
     if len(parts) > 1:
         parts = [tf.stack([tf.reshape(part, [-1]) for part in parts], 1)]
     return _with_exposures(parts[0], schema, public, sensitive)
+
+
+def training_graph(model: keras.Model, schema: Schema) -> Any:
+    """The logits as the model computes them in training, traced."""
+    training = tf.function(partial(logits_of, model, schema, training=True))
+    return training.get_concrete_function(*input_specs(schema.widths))
 
 
 def public_logits_of(

@@ -15,7 +15,7 @@ from dpads.models.logits import logits_of, public_logits_of
 from dpads.models.objectives import objective_for
 from dpads.models.probe import made_up_rows
 
-_BATCH_ROWS = 16_384
+BATCH_ROWS = 16_384
 
 
 class Scorer:
@@ -44,7 +44,7 @@ class Scorer:
 
     def unchecked(self, table: Table) -> np.ndarray:
         """Predictions that may be NaN."""
-        batches = table.blocks(_BATCH_ROWS)
+        batches = table.blocks(BATCH_ROWS)
         return np.concatenate([self.function(b.public, b.sensitive).numpy() for b in batches])
 
     def evaluate(self, table: Table) -> dict[str, Any]:

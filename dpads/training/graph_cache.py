@@ -16,14 +16,13 @@ from dpads.models.objectives import objective_for
 from dpads.models.output_bias import OutputBias
 from dpads.models.probe import gradient_scaler
 from dpads.models.wide.layer import wide_parts
-from dpads.runs.scorer import Scorer
+from dpads.runs.scorer import BATCH_ROWS, Scorer
 from dpads.training.batches import Batch
 from dpads.training.clipping.coverage import rerouted
 from dpads.training.own_model import compiled_loss
 from dpads.training.workers import WorkerGroup
 
 T = TypeVar("T")
-_BLOCK_ROWS = 16_384
 
 
 class GraphCache:
@@ -62,8 +61,8 @@ class GraphCache:
             if (tables := part.read()) is None:
                 column[:] = part.intercept.numpy()
                 continue
-            for start in range(0, len(table), _BLOCK_ROWS):
-                rows = slice(start, start + _BLOCK_ROWS)
+            for start in range(0, len(table), BATCH_ROWS):
+                rows = slice(start, start + BATCH_ROWS)
                 column[rows] = tables.logits(table.take(rows), self.schema)
         return logits
 

@@ -3,15 +3,13 @@
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
-import tensorflow as tf
 
 from dpads.errors import InputError
 from dpads.models.ads import is_built_in
-from dpads.models.inputs import input_specs
-from dpads.models.logits import logits_of
+from dpads.models.logits import training_graph
 from dpads.privacy.randomness import Key
 from dpads.runs.charge import Charge
 from dpads.runs.checkpoint import Checkpoint, seed_check
@@ -110,10 +108,7 @@ class RunState:
         """What else decides a seeded run's gradients: a warm start, and a user's model's code."""
         inputs = ["warm start"] if self.context.parent else []
         if not is_built_in(self._model):
-            schema = self.context.graphs.schema
-            training = tf.function(partial(logits_of, self._model, schema, training=True))
-            specs = input_specs(schema.widths)
-            inputs.append(graph_digest(training.get_concrete_function(*specs)))
+            inputs.append(graph_digest(training_graph(self._model, self.context.graphs.schema)))
         return inputs
 
     def _keys(self) -> list[Key]:

@@ -61,7 +61,6 @@ class Trainer:
     method: ClassVar[str]
     private: ClassVar[bool] = True
     epsilon: float | None = None
-    _share: float | None = None  # The wide part's, in the run that is planned.
 
     def __init__(self, model: keras.Model, schema: Schema | None, seed: int | None) -> None:
         require_keras_2(model)
@@ -75,6 +74,11 @@ class Trainer:
 
     @property
     def reads_sensitive(self) -> bool:
+        return True
+
+    @property
+    def _takes_steps(self) -> bool:
+        """Whether the planned run trains by gradient steps. It is known after `_extend`."""
         return True
 
     def fit(
@@ -168,7 +172,7 @@ class Trainer:
             context.parent.require_relation([rows.source_digest, rows.train.digest()])
         self._build(context)
         self._extend(context)
-        state = RunState(context, self._seed, takes_steps=self._share != 1)
+        state = RunState(context, self._seed, self._takes_steps)
         phases = self._plan(context, state.gradient_scale)
         privacy, settings = self._describe(phases, rows)
         privacy, charge = marked(privacy, context.budget, rows.period), None

@@ -6,12 +6,14 @@ import tensorflow as tf
 from scipy import special, stats
 
 import dpads
+from dpads.compat.keras import keras
 from dpads.data.ads.reader import read_table
 from dpads.data.users import UserRows
 from dpads.privacy.accounting.events import SampledGaussian
 from dpads.privacy.plans import SgdPlan
 from dpads.privacy.randomness import Key
 from dpads.training.batches import Batch
+from dpads.training.clipping.fast import FastEngine
 from dpads.training.graph_cache import GraphCache
 from dpads.training.phases import dp_sgd
 from dpads.training.phases.dp_sgd import DpSgdPhase
@@ -44,6 +46,22 @@ def test_the_sum_equals_a_plain_loop_over_users(engine, name):
         public[5, 0] = np.nan
         np.testing.assert_allclose(total(batch._replace(public=public)), total(others), atol=1e-5)
     assert not total(batch.map(lambda array: array[:0])).any()
+
+
+@pytest.mark.parametrize("width", [64, 4096])
+def test_rounding_never_hides_what_is_left_when_a_users_gradients_nearly_cancel(width):
+    model = keras.Sequential([keras.layers.Dense(1, input_shape=(width,))])
+    clip_norm, rng = 1e-6, np.random.default_rng(0)
+    engine = FastEngine(model, model.weights, lambda b: b.labels * model(b.public)[:, 0], clip_norm)
+    clipped_sum = tf.function(lambda batch: engine.clipped_sum(batch)[0])
+    signs, units, lengths = np.float32([1, -1]), np.zeros(2, np.int32), []
+    for gap in np.geomspace(1e-5, 1, 200):
+        # Equal entries round alike, so that their errors add up.
+        for row in np.full(width, rng.uniform(1, 2)), rng.normal(size=width):
+            rows = np.float32([row, row * (1 + gap)])
+            batch = Batch(rows, rows, signs, units=units).map(tf.constant)
+            lengths.append(np.linalg.norm(flat(clipped_sum(batch))) / clip_norm)
+    assert 0.999 < max(lengths) < 1.0001
 
 
 @pytest.mark.parametrize("make_model", [dpads.TwoTowerMLP, dpads.FactorizationMachine])

@@ -15,7 +15,7 @@ from dpads.data.schema import Schema
 from dpads.errors import InputError
 from dpads.models.ads import is_built_in
 from dpads.models.inputs import input_specs, model_inputs
-from dpads.models.logits import logits_of
+from dpads.models.logits import logits_of, training_graph
 from dpads.models.probe import made_up_rows
 from dpads.runs.digests import writes_variables
 from dpads.training.batches import Batch
@@ -124,10 +124,9 @@ def _require_separate_outputs(model: keras.Model, schema: Schema) -> None:
 
 def _may_write(model: keras.Model, schema: Schema) -> bool:
     """Its graph shows even an update that made-up rows do not cause, or that rounds to nothing."""
-    training = tf.function(partial(logits_of, model, schema, training=True))
     # A metric's sums are no weights, and are never released.
     with mock.patch.object(keras.layers.Layer, "add_metric", lambda *_, **__: None):
-        return writes_variables(training.get_concrete_function(*input_specs(schema.widths)))
+        return writes_variables(training_graph(model, schema))
 
 
 def _require_additive_sums(model: keras.Model, schema: Schema) -> None:

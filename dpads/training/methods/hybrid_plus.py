@@ -64,6 +64,10 @@ class HybridPlus(Hybrid):
             )
         self.wide_share = wide_share
 
+    @property
+    def _takes_steps(self) -> bool:
+        return self._share != 1
+
     def _extend(self, context: FitContext) -> None:
         given = self.wide_share
         self._share = choose_wide_share(context, self._wants_sgd) if given is None else given
@@ -71,7 +75,7 @@ class HybridPlus(Hybrid):
             context.graphs.add_wide()
             parts = self.model.wide_parts if context.parent else ()
             self._earlier_factors = [float(part.tower_factor) for part in parts]
-        if self._share != 1:
+        if self._takes_steps:
             super()._extend(context)
 
     def _phases(self, context: FitContext, scale: float, delta: float) -> list[Phase]:

@@ -53,13 +53,17 @@ class NonPrivate(Trainer):
     def _is_preconditioned(self) -> bool:
         return self.optimization.optimizer == "sgd" and self.optimization.learning_rate is None
 
+    @property
+    def _takes_steps(self) -> bool:
+        return self._share != 1
+
     def _extend(self, context: FitContext) -> None:
         self._share = self.wide_share
         if self._share is None and self._is_preconditioned:
             self._share = choose_wide_share(context, self.optimization._is_set)
         if self._share:
             context.graphs.add_wide()
-        if self._share != 1:
+        if self._takes_steps:
             super()._extend(context)
 
     def _plan(self, context: FitContext, scale: float) -> list[Phase]:
@@ -68,7 +72,7 @@ class NonPrivate(Trainer):
             phases.append(
                 WidePhase(context.graphs, context.data, math.inf, towers_follow=self._share < 1)
             )
-        if self._share != 1:
+        if self._takes_steps:
             table = context.data.train
             if context.data.masked_rate:
                 table = table.select(table.is_labelled())

@@ -15,6 +15,7 @@ from dpads.privacy.accounting.events import Event
 from dpads.privacy.randomness import Key
 from dpads.privacy.statistics import GaussianBudget
 from dpads.runs.identity import identity_text
+from dpads.runs.scorer import BATCH_ROWS
 from dpads.training.data import TrainingData
 from dpads.training.graph_cache import GraphCache
 from dpads.training.phases.base import Phase, StepLosses
@@ -23,7 +24,6 @@ from dpads.training.wide.fit import WideFit
 from dpads.training.wide.rows import Residuals, Rows
 from dpads.training.wide.settings import WideSettings
 
-_BATCH_ROWS = 16_384
 # Part of a seeded key. Raise it when the releases change, so that one seed never adds the same
 # noise to other sums.
 _ALGORITHM = 1
@@ -101,7 +101,7 @@ class _FullBatchPhase(Phase):
         graphs = self.graphs
         if any(float(part.tower_factor) for part in self._model.wide_parts):
             parts = [
-                graphs.logits(rows.public, rows.sensitive) for rows in table.blocks(_BATCH_ROWS)
+                graphs.logits(rows.public, rows.sensitive) for rows in table.blocks(BATCH_ROWS)
             ]
             logits = np.concatenate(parts).reshape(len(table), -1)
         else:
@@ -111,7 +111,7 @@ class _FullBatchPhase(Phase):
 
     def _mean_loss(self, table: Table) -> float:
         """Of the first rows, which is enough for a history."""
-        first = table.take(np.flatnonzero(table.is_labelled(slice(_BATCH_ROWS))))
+        first = table.take(np.flatnonzero(table.is_labelled(slice(BATCH_ROWS))))
         if not len(first):
             return math.nan
         logits = self._logits(first).reshape(first.require_labels().shape)

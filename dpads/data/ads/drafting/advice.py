@@ -138,7 +138,7 @@ def _rates(values: np.ndarray, is_high: np.ndarray) -> np.ndarray:
 
 
 def _auc(scores: np.ndarray, is_high: np.ndarray) -> float:
-    """A half where a class is too small to tell. scikit-learn's would take a second to import."""
+    """A half where a class is too small to tell."""
     high, low = int(is_high.sum()), int((~is_high).sum())
     if min(high, low) < _ENOUGH_TO_JUDGE:
         return 0.5
