@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from dpads.files import DAMAGED_ARCHIVE
+from dpads.files import DAMAGED_ARCHIVE, read_json
 from dpads.privacy.accounting.budget import covers
 from dpads.privacy.accounting.composition import event_of, loss_of
 from dpads.privacy.accounting.loss import PrivacyLoss
 from dpads.privacy.accounting.tuning import Tuning
 from dpads.privacy.statements.statement import Statement
 from dpads.privacy.statements.totals import is_evaluation, joint_epsilon, plain_total
-from dpads.runs.folder import Release
+from dpads.runs.folder import WORDS, Release
 
 _SECRETS = ("seed", "secret", "key", "digest")
 _TOLERANCE = 1e-3  # For another release of the accountant's libraries.
@@ -47,7 +47,9 @@ def _contents(release: Release) -> list[str]:
     problems += [
         f"The settings hold {name!r}." for name in _names(release.settings) if name in _SECRETS
     ]
-    if "weights.npz" not in expected:
+    if WORDS in expected:
+        if set(read_json(release.path / WORDS)) != {"format_version", "words", "counts"}:
+            problems.append(f"{WORDS} holds something other than words and their counts.")
         return problems
     with np.load(release.path / "weights.npz", allow_pickle=False) as arrays:
         if set(arrays) != {f"arr_{index}" for index in range(len(arrays))}:

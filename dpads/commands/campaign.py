@@ -1,6 +1,7 @@
 """`dpads serve`, and `dpads fleet`, which runs it with all other parties."""
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,9 @@ from dpads.files import require_unused
 
 log = logging.getLogger(__name__)
 
+_DROPOUT = 0.1
+_SCORES = {"auc": "AUC within a device", "brier_score": "Brier score"}  # Not shown as percentages.
+_OUTCOMES = {"cder": "CDER", "top_3_accuracy": "top-3 accuracy", **_SCORES}
 _POSITIVE = click.FloatRange(0, min_open=True)
 _campaign = options.stack(
     click.option("--out", type=options.PATH, required=True, help="A new folder for the run."),
@@ -26,9 +30,15 @@ _campaign = options.stack(
     click.option("--clients-per-round", type=int, help="[default: all devices]"),
     click.option("--min-cohort", type=int, help="The fewest reports in a sum. [default: half]"),
     click.option("--min-separation", type=int, help="[default: the largest that fits]"),
-    click.option("--fine-tune", type=click.Choice(["all", "top"]), help="[default: all]"),
-    click.option("--clip-norm", type=float, help="[default: 0.1]"),
-    click.option("--client-learning-rate", type=float, help="[default: 0.1]"),
+    click.option(
+        "--fine-tune",
+        type=click.Choice(["all", "top"]),
+        help="The part to train. [default: all; top for gboard]",
+    ),
+    click.option("--clip-norm", type=float, help="[default: 0.1 for apps, else by the model]"),
+    click.option(
+        "--client-learning-rate", type=float, help="[default: 0.1 for apps, else by the model]"
+    ),
     click.option("--local-epochs", type=int, help="[default: 1]"),
     click.option("--local-batch-size", type=int, help="[default: 32]"),
     click.option("--max-examples", type=int, help="Of one device in one round. [default: 32]"),
@@ -45,6 +55,11 @@ _campaign = options.stack(
         help="Also count the devices by this field.",
     ),
     click.option("--round-seconds", type=_POSITIVE, help="A round's longest time. [default: 600]"),
+    click.option(
+        "--idle-seconds",
+        type=_POSITIVE,
+        help="End a round that has its minimum cohort when nothing has come for this long.",
+    ),
     options.init_from("same with --budget, else not covered"),
     options.budget,
 )
@@ -60,7 +75,7 @@ _campaign = options.stack(
 @options.config
 @options.as_json
 def serve(folder: Path, deployment: Path, out: Path, as_json: bool, **given: Any) -> None:
-    """Fine-tune an app selector on enrolled devices. FOLDER has the server's key."""
+    """Fine-tune a released model on enrolled devices. FOLDER has the server's key."""
     if not given["init_from"]:
         raise InputError("Give the model to start from: --init-from RUN.")
     from dpads.deploy import serving
@@ -76,17 +91,20 @@ def serve(folder: Path, deployment: Path, out: Path, as_json: bool, **given: Any
         given["init_data"] = given["init_data"] or "same"
         if is_share:  # A campaign is one Gaussian mechanism, for which the first guess is exact.
             given["epsilon"] = budget.share().epsilon * (1 - 1e-4)
+    me, directory = Identity.load(folder / "key"), Directory.read(deployment)
+    parent = Parent.open(given.pop("init_from"), given.pop("init_data"))
+    first = serving.FirstModel(parent, given.pop("fine_tune"))
     result = serving.serve(
-        Identity.load(folder / "key"),
-        Directory.read(deployment),
-        Parent.open(given.pop("init_from"), given.pop("init_data")),
+        me,
+        directory,
+        first,
         out=out,
         resume=given.pop("resume"),
         host=given.pop("host"),
         port=given.pop("port"),
-        fine_tune=given.pop("fine_tune") or "all",
         round_seconds=given.pop("round_seconds") or 600,
-        settings=_settings(given),
+        idle_seconds=given.pop("idle_seconds") or math.inf,
+        settings=_settings(given, first.default_settings),
         budget=budget,
         is_share=is_share,
     )
@@ -95,32 +113,72 @@ def serve(folder: Path, deployment: Path, out: Path, as_json: bool, **given: Any
 
 @click.command()
 @click.option("--devices", type=click.IntRange(2, 5000), default=200, show_default=True)
+@click.option("--task", type=deploy.TASKS, help="[default: that of --init-from, else apps]")
+@click.option(
+    "--dropout",
+    type=click.FloatRange(0, 1),
+    help="The share of the devices that is lost in each round. [default: 0.1; 0 for apps]",
+)
+@click.option(
+    "--data",
+    type=options.PATH,
+    multiple=True,
+    help="Give each device a user's records from this, in place of synthetic ones.",
+)
+@deploy.reading
 @_campaign
 @options.as_json
-def fleet(devices: int, out: Path, as_json: bool, **given: Any) -> None:
-    """Run a server, two aggregators and devices with synthetic records, all on loopback."""
+def fleet(
+    devices: int,
+    task: str | None,
+    dropout: float | None,
+    data: tuple[Path, ...],
+    out: Path,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Run a server, two aggregators and devices, all on loopback. Records are synthetic."""
     require_unused(out)
+    reading = options.take(given, *deploy.READING)
+    if not data:
+        options.refuse_unused(reading, "synthetic records")
+    elif not given["init_from"]:
+        raise InputError("--data needs a model that suits it: --init-from RUN.")
     import tempfile
 
     from dpads.deploy import fleet as local
     from dpads.deploy.directory import enroll
     from dpads.deploy.policy import Policy
+    from dpads.deploy.serving import require_deployable
     from dpads.runs.checkpoint import disposable_run
+    from dpads.runs.folder import Release
 
     with tempfile.TemporaryDirectory() as name:
         enroll(folder := Path(name, "fleet"), devices)
         if not given["init_from"]:
             options.refuse_given(["init_data"], "the synthetic baseline")
-            local.make_baseline(baseline := Path(name, "baseline"))
+            local.make_baseline(baseline := Path(name, "baseline"), task or "apps")
             given |= {"init_from": baseline, "init_data": "public"}
+        require_deployable(release := Release.open(given["init_from"]))
+        if task not in (None, release.task):
+            raise InputError(f"{release.path} is of the task {release.task}. Leave out --task.")
+        if dropout is None:
+            dropout = 0 if release.task == "apps" else _DROPOUT
         # These users agree to this one campaign, whatever its size and its budget.
-        policy = Policy(float("inf"), min_cohort=1, answer_seconds=0, max_steps=1 << 30)
-        members = local.devices_of(folder, policy=policy)
-        local.fill_stores(members)
-        log.info(
-            f"Starting a server, two aggregators and {devices} devices with synthetic records."
+        policy = Policy(
+            math.inf, min_cohort=1, answer_seconds=0, max_values=1 << 30, max_steps=1 << 30
         )
-        given = {"round_seconds": 20 + devices / 10, **options.take(given, *given), "out": out}
+        members = local.devices_of(folder, policy, dropout)
+        if data:
+            records = local.users_records(release, data, reading, devices)
+        else:
+            records = local.synthetic_records(release, devices)
+        for member, own in zip(members, records, strict=True):
+            member.store.add(release.task, own)
+        source = "a user's records each" if data else "synthetic records"
+        log.info(f"Starting a server, two aggregators and {devices} devices with {source}.")
+        waits = {"round_seconds": 20 + devices / 10, **({"idle_seconds": 2} if dropout else {})}
+        given = {**waits, **options.take(given, *given), "out": out}
         words = [
             f"--{name.replace('_', '-')}={value}"
             for name, values in given.items()
@@ -128,19 +186,19 @@ def fleet(devices: int, out: Path, as_json: bool, **given: Any) -> None:
         ]
         with disposable_run(out):
             result = local.run_fleet(folder, members, words)
-        _report(as_json, out, result)
+        _report(as_json, out, {**result, "synthetic": not data, "dropout": dropout})
 
 
-def _settings(given: dict[str, Any]) -> Any:
-    from dpads.deploy.campaign import Settings
+def _settings(given: dict[str, Any], defaults: Any) -> Any:
     from dpads.deploy.statistics import Histogram
     from dpads.deploy.store import Criteria
 
     own = options.take(given, "local_epochs", "local_batch_size", "max_examples")
     work = {name.removeprefix("local_"): value for name, value in own.items()}
     queries = (text.partition("=") for text in given.pop("histogram"))
-    return Settings(
-        work=replace(Settings().work, **work),
+    return replace(
+        defaults,
+        work=replace(defaults.work, **work),
         criteria=Criteria(given.pop("os_version"), given.pop("asset"), given.pop("max_age_days")),
         histograms=tuple(Histogram(of, values.split(",")) for of, _, values in queries),
         **options.take(given, *given),
@@ -162,12 +220,13 @@ def _report(as_json: bool, out: Path, result: dict[str, Any]) -> None:
     lines["needed a round"] = found["needed_a_round"]
     for field, bins in result["histograms"].items():
         lines |= {f"{field}: {name}": shown(count, ".0f") for name, count in bins.items()}
+    lines["reports in each round"] = result["reports"]
     lines["rounds trained"] = result["rounds_trained"]
     if result["training_loss"]:
         lines["mean training loss"] = shown(result["training_loss"], ".2f")
     compared = {
-        f"{name.replace('cder', 'CDER')}, {which}": shown(
-            estimate, "+.1%" if which == "change" else ".1%"
+        f"{_OUTCOMES.get(name, name)}, {which}": shown(
+            estimate, ("+" if which == "change" else "") + (".3f" if name in _SCORES else ".1%")
         )
         for name, estimates in (result["comparison"] or {}).items()
         for which, estimate in estimates.items()
@@ -175,5 +234,7 @@ def _report(as_json: bool, out: Path, result: dict[str, Any]) -> None:
     note = "Intervals are of 95%, and include the noise."
     if found["feasible"] and not compared:
         note += " Too few devices have test records for a comparison."
+    if result.get("synthetic"):
+        note += " The records are synthetic."
     parts = (privacy.summary(), table(lines), table(compared), note, saved(out, privacy))
     emit(as_json, {**result, "run": str(out)}, *parts)

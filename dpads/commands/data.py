@@ -121,11 +121,14 @@ def prepare(data: tuple[Path, ...], schema: str | None, out: Path, as_json: bool
 @options.data
 @click.option("--out", type=options.PATH, required=True, help="A .parquet or .jsonl file.")
 @click.option("--max-candidates", default=8, show_default=True)
+@click.option("--user-column", default="user", show_default=True)
+@click.option("--time-column", default="time", show_default=True)
+@click.option("--app-column", default="app", show_default=True, help="What the user chose.")
 @options.as_json
-def convert(data: tuple[Path, ...], out: Path, max_candidates: int, as_json: bool) -> None:
+def convert(data: tuple[Path, ...], out: Path, as_json: bool, **reading: Any) -> None:
     """Turn a usage log (user, time, app) into app-selection records."""
     from dpads.data.apps.app_records import write_records
     from dpads.data.apps.usage_log import convert_usage
 
-    rows = write_records(out, convert_usage(data, max_candidates))
+    rows = write_records(out, convert_usage(data, **reading))
     emit(as_json, {"rows": rows, "out": str(out)}, f"Wrote {rows:,} records to {out}.")

@@ -22,6 +22,14 @@ port = click.option(
     help="The port to listen on, as behind a TLS proxy. [default: that of the party's address]",
 )
 
+TASKS = click.Choice(["apps", "gboard", "ads"])
+READING = ("schema", "text_column", "user_column")
+reading = options.stack(
+    click.option("--schema", help="For ads: a built-in one's name, a TOML file or a run."),
+    click.option("--text-column", help="For gboard. [default: text]"),
+    click.option("--user-column", help="For gboard. [default: user]"),
+)
+
 
 def deployment(required: bool = True) -> Callable[[Any], Any]:
     return click.option(
@@ -67,7 +75,9 @@ def aggregate(folder: Path, deployment: Path, host: str, port: int | None) -> No
 @click.command()
 @folder
 @deployment(required=False)
-@click.option("--add", type=options.PATH, multiple=True, help="Store these app-selection records.")
+@click.option("--add", type=options.PATH, multiple=True, help="Store one user's records.")
+@click.option("--task", type=TASKS, help="Of the records to --add. [default: apps]")
+@reading
 @click.option("--learning", type=click.Choice(["on", "off"]), help="The user's switch.")
 @click.option("--erase", is_flag=True, help="Erase all records.")
 @click.option("--poll-seconds", type=click.FloatRange(0.01), default=1.0, show_default=True)
@@ -83,27 +93,32 @@ def device(
     folder: Path,
     deployment: Path | None,
     add: tuple[Path, ...],
+    task: str | None,
     learning: str | None,
     erase: bool,
     poll_seconds: float,
     patience: float,
     as_json: bool,
+    **given: Any,
 ) -> None:
     """Manage the device in FOLDER and, given --deployment, take part until the campaign ends."""
-    from dpads.data.apps.device_records import read_device_records
     from dpads.deploy.policy import Policy
+    from dpads.deploy.records import reader_of
     from dpads.deploy.store import STORE_FILE, DeviceStore
 
     if not any((folder / name).is_file() for name in ("key", STORE_FILE)):
         raise InputError(f"{folder} holds no device. Make one with `dpads enroll {folder}`.")
-    store, records = DeviceStore(folder / STORE_FILE), read_device_records(add) if add else []
+    if not add:
+        options.refuse_unused({"task": task, **given}, "a device without --add")
+    store, task = DeviceStore(folder / STORE_FILE), task or "apps"
+    records = reader_of(task, add, options.take(given, *READING)).of_device() if add else []
     if learning:
         store.learning = learning == "on"
     if erase:
         log.info(f"Erased {store.erase():,} records.")
     if (add or deployment) and not store.learning:
         raise InputError("Learning is off on this device. Pass --learning on.")
-    if records and (known := len(records) - store.add("apps", store.unknown("apps", records))):
+    if records and (known := len(records) - store.add(task, store.unknown(task, records))):
         log.info(f"{known:,} of the records were already stored.")
     if deployment:
         from dpads.deploy.device import Device
@@ -112,4 +127,5 @@ def device(
         Device(folder, Directory.read(deployment)).run(poll_seconds, patience)
     summary, policy = store.summary(), Policy.of(folder)
     spent = policy.spent(summary.pop("rho"))
-    emit(as_json, {**summary, "epsilon": spent if spent < 1e300 else None, "delta": policy.delta})
+    summary |= {"epsilon": spent if spent < 1e300 else None, "delta": policy.delta}
+    emit(as_json, {**summary, "records_by_task": store.counts()})

@@ -8,6 +8,8 @@ from dpads.commands import options
 from dpads.commands.output import emit
 from dpads.commands.release import load
 
+_prefix = click.option("--prefix", default="", help="The letters of the next word typed so far.")
+
 
 @click.group()
 def text() -> None:
@@ -18,7 +20,7 @@ def text() -> None:
 @options.run
 @click.argument("typed")
 @click.option("--count", default=3, show_default=True)
-@click.option("--prefix", default="", help="The letters of the next word typed so far.")
+@_prefix
 @options.as_json
 def suggest(run: Path, typed: str, count: int, prefix: str, as_json: bool) -> None:
     """Suggest the word after TYPED."""
@@ -31,10 +33,11 @@ def suggest(run: Path, typed: str, count: int, prefix: str, as_json: bool) -> No
 @options.run
 @click.argument("typed")
 @click.option("--max-words", default=5, show_default=True)
+@_prefix
 @options.as_json
-def complete(run: Path, typed: str, max_words: int, as_json: bool) -> None:
+def complete(run: Path, typed: str, max_words: int, prefix: str, as_json: bool) -> None:
     """Go on with the phrase TYPED."""
-    completion = load(run, "gboard").complete(typed, max_words)
+    completion = load(run, "gboard").complete(typed, max_words, prefix)
     emit(as_json, {"completion": completion}, completion)
 
 

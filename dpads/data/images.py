@@ -1,5 +1,6 @@
 """Reads labelled images: .npz, SVHN's .mat, and FEMNIST as LEAF JSON or in TFF's forms."""
 
+import hashlib
 import logging
 import math
 from collections.abc import Callable, Iterable
@@ -44,6 +45,24 @@ def read_images(data: Any, test: bool = False) -> Images:
     images, labels, writers, classes = zip(*parts, strict=True)
     named = None if writers[0] is None else np.concatenate(writers)
     return Images(np.concatenate(images), np.concatenate(labels), named, max(classes))
+
+
+def rotated(images: np.ndarray, owners: np.ndarray, groups: int) -> np.ndarray:
+    """A feature shift: each owner's images are turned by a multiple of 360 / `groups` degrees.
+
+    The angle follows from the owner's id alone, so no owner can change another's images.
+    """
+    if groups not in (2, 4):
+        raise InputError(f"--rotations must be 2 (half turns) or 4 (quarter turns), not {groups}.")
+    if groups == 4 and images.shape[1] != images.shape[2]:
+        raise InputError("Quarter turns need square images. Pass --rotations 2.")
+    ids, places = np.unique(owners, return_inverse=True)
+    group_of = np.array([hashlib.sha256(str(id).encode()).digest()[0] % groups for id in ids])
+    turned = images.copy()
+    for group in range(1, groups):
+        rows = group_of[places] == group
+        turned[rows] = np.rot90(images[rows], group * 4 // groups, axes=(1, 2))
+    return turned
 
 
 def _read_file(path: Path, test: bool) -> Images:

@@ -19,6 +19,7 @@ from dpads.files import read_toml
 KINDS = ("label", "numeric", "categorical", "tokens", "user", "time", "weight", "ignored")
 LABEL_TYPES = ("binary", "value", "count")
 FEATURE_KINDS = ("numeric", "categorical", "tokens", "user")
+ID_KINDS = ("categorical", "tokens")  # Whose values many users can have.
 TRAINING_KINDS = ("label", "weight")  # Rows to predict on need not have these.
 ROLES = ("public", "sensitive")
 MAX_COLUMNS, MAX_LABELS = 4096, 32

@@ -13,10 +13,10 @@ import tensorflow as tf
 
 from dpads.deploy import plugin, statistics
 from dpads.deploy.policy import Policy
-from dpads.deploy.request import MOST_VALUES, RoundRequest
+from dpads.deploy.request import RoundRequest
 from dpads.deploy.statistics import Histogram
 from dpads.deploy.store import Criteria
-from dpads.deploy.workloads import WORKLOADS
+from dpads.deploy.workloads import Workload
 from dpads.errors import InputError, require_between, require_count, require_positive
 from dpads.federated import LocalSGD, LocalWork, RoundPlan, server_optimizer
 from dpads.privacy.accounting.budget import choose_delta
@@ -62,6 +62,8 @@ class Campaign:
     """The schedule of rounds. Its state is a `Checkpoint` of weights, optimizer and results.
 
     Attributes:
+        model, inputs: as the workload describes them.
+        first: the weights that training starts from, if they are not the `baseline`'s.
         is_joint: the stages are composed jointly. False only to resume a campaign that added them.
     """
 
@@ -71,6 +73,8 @@ class Campaign:
     model: Mapping[str, Any]
     baseline: np.ndarray
     is_joint: bool = True
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    first: np.ndarray | None = None
 
     @cached_property
     def plans(self) -> dict[str, RoundPlan]:
@@ -115,9 +119,8 @@ class Campaign:
 
     def begin(self, name: bytes, identity: Mapping[str, str]) -> Checkpoint:
         optimizer = map(np.asarray, tf.nest.flatten(self._first_optimizer))
-        return Checkpoint(
-            identity, name, [self.baseline, *optimizer], [], {"is_joint": self.is_joint}
-        )
+        first = self.baseline if self.first is None else self.first
+        return Checkpoint(identity, name, [first, *optimizer], [], {"is_joint": self.is_joint})
 
     def task(self, state: Checkpoint) -> tuple[RoundRequest, bytes] | None:
         """The next round's task and weights; None when it is over, or was found not feasible."""
@@ -130,9 +133,9 @@ class Campaign:
 
     def require_possible(self) -> None:
         """Refuses, before anything is spent, settings that no device could run."""
-        lenient = Policy(max_values=MOST_VALUES, max_steps=1 << 30)
+        lenient = Policy(max_values=self.baseline.size, max_steps=1 << 30)
         task, weights = self._task(self.begin(b"check", {}), "train", 0)
-        plugin.prepare(task, weights, lenient)
+        plugin.prepare(RoundRequest.parse(task.text), weights, lenient)
 
     def _task(self, state: Checkpoint, kind: str, number: int) -> tuple[RoundRequest, bytes]:
         given = self.settings
@@ -145,8 +148,10 @@ class Campaign:
             settings |= {"learning_rate": given.client_learning_rate, "clip_norm": given.clip_norm}
             settings["work"] = asdict(given.work)
         else:
-            size = 2 * len(WORKLOADS[self.workload].outcome_names) + 1
+            size = 2 * len(self._workload.outcome_names) + 1
             weights = self.baseline.tobytes() + state.arrays[0].tobytes()
+        if self.inputs:
+            settings["inputs"] = dict(self.inputs)
         timer = self._timer(kind)
         task = RoundRequest(
             state.secret.hex(),
@@ -205,7 +210,7 @@ class Campaign:
             self._histograms[number].of: self._histograms[number].read(total, self._noise("count"))
             for number, total in sums["count"].items()
         }
-        names, comparison = WORKLOADS[self.workload].outcome_names, None
+        names, comparison = self._workload.outcome_names, None
         if sums["compare"]:
             comparison = statistics.read_comparison(
                 sums["compare"][0], self._noise("compare"), names
@@ -216,13 +221,14 @@ class Campaign:
         }
         loss = None
         if marks > 3 * (noise := self._noise("train") * math.sqrt(len(sums["train"]))):
-            mean, most = losses / marks, plugin.MOST_LOSS
+            mean, most = losses / marks, self._workload.most_loss
             loss = statistics.estimate(
                 most * mean, most * noise / marks * math.hypot(1, mean), 0, most
             )
         return {
             "feasibility": self.feasibility(history),
             "histograms": histograms,
+            "reports": [result["reports"] for result in history],
             "rounds_trained": len(sums["train"]),
             "training_loss": loss,
             "comparison": comparison,
@@ -241,8 +247,13 @@ class Campaign:
         return (Histogram(), *self.settings.histograms)
 
     @cached_property
+    def _workload(self) -> Workload:
+        return plugin.workload_of(self.workload, self.inputs)
+
+    @cached_property
     def _trained(self) -> int:
-        return plugin.trained_size(self.workload, json.dumps(dict(self.model)))
+        model = json.dumps(dict(self.model), sort_keys=True)
+        return plugin.trained_size(self._workload, model, self.baseline.size)
 
     @cached_property
     def _optimizer(self) -> Any:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from dpads.deploy import plugin, shares, web
 from dpads.deploy.directory import Directory
 from dpads.deploy.identity import Identity, verified
 from dpads.deploy.policy import Policy
-from dpads.deploy.request import KINDS, RoundRequest
+from dpads.deploy.request import KINDS, MOST_TEXT_BYTES, RoundRequest
 from dpads.deploy.store import STORE_FILE, DeclinedError, DeviceStore
 from dpads.errors import InputError
 from dpads.files import locked
@@ -28,6 +29,7 @@ class Device:
         self._folder, self._directory, self._done = folder, directory, False
         self.policy = policy or Policy.of(folder)
         self._url = f"{directory.server.url}/v1/devices/{self.me.public}"
+        self._held = hashlib.sha256().hexdigest(), b""  # The last task's weights, by their digest.
 
     def step(self) -> bool:
         """Reports in the open round, if it has not yet. Returns whether it sent anything."""
@@ -64,12 +66,16 @@ class Device:
             time.sleep(poll_seconds)
 
     def fetch(self) -> tuple[RoundRequest, bytes]:
-        text, _, weights = verified(self._directory.server.key, "task", self._ask("")).partition(
-            b"\n"
-        )
-        if (task := RoundRequest.parse(text)).weights != hashlib.sha256(weights).hexdigest():
-            raise InputError("The weights are not the task's.")
-        return task, weights
+        """The open task and its weights. The server may leave out an end that the device has."""
+        digest, held = self._held
+        offer = verified(self._directory.server.key, "task", self._ask(f"has {digest}"))
+        text, _, sent = offer.partition(b"\n")
+        task = RoundRequest.parse(text)
+        for weights in (sent, sent + held[len(sent) :]):
+            if hashlib.sha256(weights).hexdigest() == task.weights:
+                self._held = task.weights, _shared(weights)
+                return task, self._held[1]
+        raise InputError("The weights are not the task's.")
 
     def report(self, task: RoundRequest, weights: bytes) -> list[bytes]:
         """The report's two shares. It is computed once a round, and kept until it is sent."""
@@ -109,4 +115,11 @@ class Device:
     def _ask(self, digest: str) -> bytes:
         """Requests the current task or, given its digest, admission to its round."""
         message = self.me.sign("task", f"{int(time.time())} {digest}".encode())
-        return web.call(f"{self._url}/task", message, 8 * self.policy.max_values + 65_536)
+        most_bytes = 8 * self.policy.max_values + MOST_TEXT_BYTES + 1024
+        return web.call(f"{self._url}/task", message, most_bytes)
+
+
+@lru_cache(2)
+def _shared(weights: bytes) -> bytes:
+    """One copy for all devices in this process."""
+    return weights

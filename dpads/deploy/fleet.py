@@ -5,55 +5,83 @@ import logging
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dpads.data.apps.app_records import requests_of
-from dpads.data.synth.apps import generate
+from dpads.data.storage.sources import Data
 from dpads.deploy import web
 from dpads.deploy.device import Device
 from dpads.deploy.directory import Directory
-from dpads.deploy.store import DeclinedError
+from dpads.deploy.policy import Policy
+from dpads.deploy.records import READERS, reader_of
+from dpads.deploy.request import RoundRequest
+from dpads.deploy.store import DeclinedError, Record
+from dpads.deploy.workloads import WORKLOADS
 from dpads.errors import InputError
-from dpads.federated import AppSelector, AppTask, train_centrally
-from dpads.privacy.statements.statement import Statement
 from dpads.processes import child
-from dpads.runs.folder import new_run_folder
-from dpads.runs.released.app_model import TASK, AppModel, Decider
+from dpads.runs.folder import Release, new_run_folder
+from dpads.runs.released.loading import load
 
 log = logging.getLogger(__name__)
 
-_BASE_RECORDS, _DRIFT_DAYS = 20_000, 365
 _MEAN_RECORDS, _EMPTY_SHARE = 30, 0.1
 
 
-def make_baseline(path: Path) -> None:
-    """A selector trained on last year's synthetic requests, which are public."""
-    requests = requests_of([row for block in generate(_BASE_RECORDS) for row in block.to_pylist()])
-    model = AppSelector()
-    train_centrally(AppTask(model), requests, 3, 256, public=True, verbose=False)
-    Decider(model).set_disambiguation_rate(requests, 0.1)
+class FleetDevice(Device):
+    """The device `number` of a fleet, of which a share `dropout` is lost in each round.
+
+    Half of those never join the round. The others are lost between their two shares.
+    """
+
+    def __init__(
+        self, folder: Path, directory: Directory, policy: Policy | None, number: int, dropout: float
+    ) -> None:
+        super().__init__(folder, directory, policy)
+        self._number, self._dropout, self._devices = number, dropout, len(directory.devices)
+
+    def report(self, task: RoundRequest, weights: bytes) -> list[bytes]:
+        lost = round(self._dropout * self._devices)
+        if task.kind == "count":  # Which would wait for its minimum cohort without end.
+            lost = min(lost, self._devices - task.min_cohort)
+        order = np.random.default_rng(int(task.digest, 16)).permutation(self._devices)
+        if order[self._number] >= lost:
+            return super().report(task, weights)
+        if order[self._number] % 2 == 0 and (outbox := super().report(task, weights)):
+            self.upload(task, 0, outbox[0])
+        return []
+
+
+def make_baseline(path: Path, workload: str) -> None:
+    """A model that was trained on last year's synthetic data, which is public."""
     with new_run_folder(path) as run:
-        AppModel(model, Statement.not_private(), {"central_epochs": 3}).write_release(run)
+        WORKLOADS[workload].synthetic_baseline().write_release(run)
 
 
-def fill_stores(devices: Sequence[Device]) -> None:
-    """Synthetic requests of a year later, dated to the last month. Some devices get none."""
-    rng = np.random.default_rng(0)
-    sizes = rng.poisson(_MEAN_RECORDS, len(devices)) * (rng.random(len(devices)) > _EMPTY_SHARE)
-    blocks = generate(max(int(sizes.sum()), 1), seed=1, day=_DRIFT_DAYS)
-    records = [row for block in blocks for row in block.to_pylist()]
-    shift = time.time() - max(record["time"] for record in records)
-    dealt = np.split(rng.permutation(len(records)), np.cumsum(sizes))
-    for device, own in zip(devices, dealt, strict=False):
-        device.store.add(
-            TASK, ({**records[n], "time": records[n]["time"] + shift} for n in sorted(own))
-        )
+def synthetic_records(release: Release, devices: int) -> list[list[Record]]:
+    """For each device, records that suit the released model. Some devices get none."""
+    kind, rng = WORKLOADS[release.task], np.random.default_rng(0)
+    sizes = rng.poisson(_MEAN_RECORDS, devices) * (rng.random(devices) > _EMPTY_SHARE)
+    workload = kind(kind.inputs_of(load(release.path)))
+    records = workload.synthetic_records(max(int(sizes.sum()), 1))
+    dealt = np.split(rng.permutation(len(records)), np.cumsum(sizes))[:devices]
+    return [[records[n] for n in sorted(own)] for own in dealt]
+
+
+def users_records(
+    release: Release, data: Data, options: Mapping[str, Any], devices: int
+) -> list[list[Record]]:
+    """For each device, the records of one of the first users. An ad log has the model's schema."""
+    own = {"schema": release.schema()} if "schema" in READERS[release.task].options else {}
+    records = reader_of(release.task, data, {**own, **options}).of_users(devices)
+    if len(records) < devices:
+        raise InputError(f"The data has only {len(records):,} users. Lower --devices.")
+    return records
 
 
 def run_fleet(folder: Path, devices: Sequence[Device], options: Sequence[str]) -> dict[str, Any]:
@@ -74,12 +102,16 @@ def run_fleet(folder: Path, devices: Sequence[Device], options: Sequence[str]) -
             f"aggregator-{side}": start(f"aggregator-{side}", "aggregate") for side in (0, 1)
         }
         server, shown = start("server", "serve", *options, "--json"), 0
+        digest, waiting = "", list(devices)
         while server.poll() is None:
             for name, process in parties.items():
                 if process.poll() is not None:
                     raise InputError(f"{name} stopped: {_last_line(folder / name)}")
-            if not _is_open(devices[0]) or not any(list(pool.map(_step, devices))):
-                time.sleep(0.1)
+            if (task := _open_task(devices[0])) and task.digest != digest:
+                digest, waiting = task.digest, list(devices)
+            if task:
+                waiting = list(compress(waiting, list(pool.map(_must_retry, waiting))))
+            time.sleep(0.1)
             lines = (folder / "server" / "log.txt").read_text().splitlines()
             for line in lines[shown:]:
                 if " reports" in line or line.startswith("Warning: delta"):
@@ -90,23 +122,27 @@ def run_fleet(folder: Path, devices: Sequence[Device], options: Sequence[str]) -
     return json.loads((folder / "server" / "out.json").read_text())
 
 
-def devices_of(folder: Path, **options: Any) -> list[Device]:
+def devices_of(folder: Path, policy: Policy | None = None, dropout: float = 0.0) -> list[Device]:
     directory = Directory.read(folder)
     return [
-        Device(folder / "devices" / str(n), directory, **options)
+        FleetDevice(folder / "devices" / str(n), directory, policy, n, dropout)
         for n in range(len(directory.devices))
     ]
 
 
-def _is_open(device: Device) -> bool:
+def _open_task(device: Device) -> RoundRequest | None:
     with suppress(web.UnreachableError, web.RefusedError):
-        return bool(device.fetch())
-    return False
+        return device.fetch()[0]
+    return None
 
 
-def _step(device: Device) -> bool:
-    with suppress(web.UnreachableError, web.RefusedError, DeclinedError):
-        return device.step()
+def _must_retry(device: Device) -> bool:
+    """Gives the device its turn in the open round."""
+    try:
+        with suppress(web.RefusedError, DeclinedError):
+            device.step()
+    except web.UnreachableError:
+        return True
     return False
 
 

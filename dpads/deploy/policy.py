@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from dpads.deploy.records import READERS
 from dpads.deploy.request import KINDS, RoundRequest
 from dpads.deploy.store import DeclinedError, DeviceStore
 from dpads.errors import require_between, require_choice, require_count
@@ -24,6 +25,7 @@ class Policy:
             is not done, so that the time tells nothing. With 0, it is sent when it is ready.
         max_values: in a model or a report.
         max_steps: of local training in one round.
+        workloads: the models that it may be asked about. All draw on the one `epsilon`.
     """
 
     epsilon: float = 16.0
@@ -34,6 +36,7 @@ class Policy:
     max_values: int = 1_000_000
     max_steps: int = 1000
     kinds: tuple[str, ...] = KINDS
+    workloads: tuple[str, ...] = tuple(READERS)
 
     def __post_init__(self) -> None:
         require_between("epsilon", self.epsilon, 0, math.inf)
@@ -42,9 +45,12 @@ class Policy:
         require_delta(self.delta)
         for name in ("min_cohort", "max_values", "max_steps"):
             require_count(name, getattr(self, name))
-        kinds = self.kinds if isinstance(self.kinds, list | tuple) else [None]  # None is refused.
-        for kind in kinds:
-            require_choice("A kind of task", kind, KINDS)
+        for name, given, known in (
+            ("A kind of task", self.kinds, KINDS),
+            ("A workload", self.workloads, READERS),
+        ):
+            for each in given if isinstance(given, list | tuple) else [None]:  # None is refused.
+                require_choice(name, each, known)
 
     @classmethod
     def of(cls, folder: Path) -> "Policy":
@@ -66,6 +72,7 @@ class Policy:
         spent = self.spent(store.summary()["rho"] + task.rho)
         objections = {
             f"tasks of the kind {task.kind} are not allowed": task.kind not in self.kinds,
+            f"the workload {task.workload} is not allowed": task.workload not in self.workloads,
             f"its minimum cohort is below {self.min_cohort}": task.min_cohort < self.min_cohort,
             f"its report has over {self.max_values:,} values": task.size > self.max_values,
             f"it would take this device past epsilon {self.epsilon:g}": spent > self.epsilon,

@@ -13,6 +13,7 @@ from dpads.errors import InputError, require_between, require_choice, require_co
 FORMAT_VERSION = 1
 KINDS = ("count", "train", "compare")
 MOST_VALUES = 1 << 22
+MOST_TEXT_BYTES = 1 << 21  # Of a task, with its vocabulary or its schema.
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ class RoundRequest:
 
     Attributes:
         min_cohort: with fewer reports, the aggregators give no sum.
-        settings: for the plug-in: a histogram's bins, or the model and its local training.
+        settings: for the plug-in: a histogram's bins, or the model and its local training; and
+            the workload's `inputs`, if it has any.
         weights: the SHA-256 of the float32 weights that come with the task.
     """
 
@@ -80,6 +82,11 @@ class RoundRequest:
 
     @classmethod
     def parse(cls, text: bytes) -> "RoundRequest":
+        if len(text) > MOST_TEXT_BYTES:
+            raise InputError(
+                f"The task has {len(text):,} bytes, and may have {MOST_TEXT_BYTES:,}. Start from a "
+                "model with a smaller vocabulary or schema."
+            )
         try:
             fields = json.loads(text)
             if fields.pop("version") != FORMAT_VERSION:

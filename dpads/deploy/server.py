@@ -5,6 +5,7 @@ It keeps nothing of a round under way. After a restart it asks the aggregators w
 
 import json
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -29,17 +30,26 @@ _RETRY_SECONDS = 0.5
 class _Round:
     task: RoundRequest
     offer: bytes
+    shorter_offers: dict[str, bytes]  # By the digest of the weights that a device has already.
     capacity: int
     deadline: float
     assigned: set[str] = field(default_factory=set)
     received: tuple[set[str], ...] = ()
     warned: bool = False
+    idle_seconds: float = math.inf
+    heard: float = field(default_factory=time.monotonic)
 
     def admit(self, device: str) -> None:
         """Admits devices first come, first served, before any has read its records."""
         if device not in self.assigned and len(self.assigned) >= self.capacity:
             raise web.RefusedError(409, "The round is full.")
-        self.assigned.add(device)
+        self.note(self.assigned, device)
+
+    def note(self, devices: set[str], device: str) -> None:
+        """Only news keeps the round from going idle."""
+        if device not in devices:
+            self.heard = time.monotonic()
+        devices.add(device)
 
     @property
     def whole(self) -> int:
@@ -53,8 +63,10 @@ class _Round:
     @property
     def is_due(self) -> bool:
         """Whether to close the round. A count waits for the minimum cohort: it needs its sum."""
-        may_end = self.task.kind != "count" or self.whole >= self.task.min_cohort
-        return self.whole >= self.capacity or (may_end and self.is_late)
+        if self.whole < self.task.min_cohort:
+            return self.task.kind != "count" and self.is_late
+        is_idle = time.monotonic() > self.heard + self.idle_seconds
+        return self.whole >= self.capacity or self.is_late or is_idle
 
     def warn_if_held_up(self) -> None:
         least = self.task.min_cohort
@@ -72,6 +84,7 @@ class Server:
         state: Checkpoint,
         save: Callable[[Checkpoint], None],
         round_seconds: float,
+        idle_seconds: float = math.inf,
     ) -> None:
         if me.public != directory.server.key:
             raise InputError("This key is not the deployment's server's.")
@@ -79,6 +92,8 @@ class Server:
         self.state, self._save, self._seconds = state, save, round_seconds
         self._lock, self._finished = threading.Lock(), False
         self._round: _Round | None = None
+        self._idle_seconds = idle_seconds
+        self._trained_from: set[str] = set()  # The digests of earlier rounds' weights.
 
     def app(self) -> Any:
         app = web.new_app()
@@ -117,11 +132,29 @@ class Server:
         if any(state["sealed"] for state in states):
             return self._close(task)
         received = tuple(set(state["reports"]) for state in states)
-        offer = self._me.sign("task", task.text + b"\n" + weights)
-        capacity = self._campaign.plans[task.kind].clients_per_round
-        deadline = time.monotonic() + self._seconds
-        self._round = _Round(task, offer, capacity, deadline, set.union(*received), received)
+        self._round = _Round(
+            task,
+            self._signed(task, weights),
+            self._shorter_offers(task, weights),
+            self._campaign.plans[task.kind].clients_per_round,
+            time.monotonic() + self._seconds,
+            set.union(*received),
+            received,
+            idle_seconds=self._idle_seconds,
+        )
         return None
+
+    def _signed(self, task: RoundRequest, weights: bytes) -> bytes:
+        return self._me.sign("task", task.text + b"\n" + weights)
+
+    def _shorter_offers(self, task: RoundRequest, weights: bytes) -> dict[str, bytes]:
+        """Offers without the weights that a device has: the frozen ones come last, and stay."""
+        offers = {}
+        if task.kind == "train":
+            trained = self._signed(task, weights[: 4 * (task.size - 2)])
+            offers = dict.fromkeys(self._trained_from, trained)
+            self._trained_from.add(task.weights)
+        return {**offers, task.weights: self._signed(task, b"")}
 
     def _close(self, task: RoundRequest) -> None:
         seals, answers = [self._ask(side, task, "seal") for side in (0, 1)], []
@@ -138,14 +171,18 @@ class Server:
         self.state = state
 
     def _offer(self, device: str) -> bytes:
-        """Serves the task, or admits a device that signed the task's digest with the time."""
+        """Serves the task, or admits a device that signed the task's digest with the time.
+
+        In its place, a device may sign "has" and the digest of its weights.
+        """
         self._require_enrolled(device)
         asked, _, digest = verified(device, "task", web.body()).partition(b" ")
         if not (asked.isdigit() and len(asked) < 12 and abs(int(asked) - time.time()) < 600):
             raise web.RefusedError(403, "The request is old, or the device's clock is wrong.")
         current = self._current()
         if digest != current.task.digest.encode():
-            return current.offer
+            held = digest.removeprefix(b"has ").decode(errors="replace")
+            return current.shorter_offers.get(held, current.offer)
         with self._lock:
             current.admit(device)
         return b""
@@ -160,9 +197,9 @@ class Server:
         try:
             self._ask(int(side), current.task, f"shares/{device}", web.body())
         except web.UnreachableError:  # The device has paid, so an outage must not end the round.
-            current.deadline = time.monotonic() + self._seconds
+            current.deadline = current.heard = time.monotonic() + self._seconds
             raise
-        current.received[int(side)].add(device)
+        current.note(current.received[int(side)], device)
         return b""
 
     def _current(self) -> _Round:

@@ -1,13 +1,16 @@
-"""A campaign for the app selector, from an earlier release to a run folder."""
+"""A campaign for any workload, from an earlier release to a run folder."""
 
 import hashlib
 import logging
+import math
 import secrets
 import time
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from dpads.deploy import plugin, shares, web
 from dpads.deploy.campaign import Campaign, Settings
@@ -16,7 +19,8 @@ from dpads.deploy.identity import Identity
 from dpads.deploy.policy import Policy
 from dpads.deploy.server import Server
 from dpads.deploy.statement import campaign_statement
-from dpads.errors import InputError
+from dpads.deploy.workloads import WORKLOADS
+from dpads.errors import InputError, require_choice
 from dpads.files import DAMAGED_ARCHIVE, write_json
 from dpads.privacy.round_plan import RoundPlan
 from dpads.privacy.statements.statement import Statement
@@ -26,24 +30,58 @@ from dpads.runs.checkpoint import is_checkpointed, open_run, read_header
 from dpads.runs.folder import Release
 from dpads.runs.identity import identity_text
 from dpads.runs.parent import Parent
-from dpads.runs.released.app_model import TASK, AppModel
+from dpads.runs.released.loading import load
 
 log = logging.getLogger(__name__)
 
 _FAREWELL_SECONDS = 2.0  # In which devices that ask learn that the campaign has ended.
 
 
+class FirstModel:
+    """The release that a campaign starts from, with all but the part to train frozen."""
+
+    def __init__(self, parent: Parent, fine_tune: str | None) -> None:
+        self.parent, self.task = parent, parent.release.task
+        require_deployable(parent.release)
+        self.released = load(parent.release.path)
+        self.workload = plugin.workload_of(self.task, WORKLOADS[self.task].inputs_of(self.released))
+        model, part = self.released.model, fine_tune or self.workload.parts[0]
+        require_choice(f"For the task {self.task}, --fine-tune", part, self.workload.parts)
+        self.described = {**self.workload.describe(model), "fine_tune": part}
+        self.workload.train_only(model, part)
+        self.baseline = plugin.flat_weights(model)
+        self.workload.make_trainable(model)
+        self.weights = plugin.flat_weights(model)
+        self.default_settings = Settings(**self.workload.default_settings(model, part))
+
+    def write_release(
+        self, out: Path, weights: np.ndarray, privacy: Statement, settings: dict[str, Any]
+    ) -> None:
+        plugin.assign(self.released.model, weights)
+        kept = {k: v for k, v in self.released.settings.items() if k in self.workload.kept_settings}
+        sizes = {k: v for k, v in self.described.items() if isinstance(v, int | str)}
+        replace(self.released, privacy=privacy, settings=kept | settings | sizes).write_release(out)
+
+
+def require_deployable(release: Release) -> None:
+    if release.task not in WORKLOADS:
+        raise InputError(
+            f"{release.path} is of the task {release.task}, and devices train only "
+            f"{', '.join(WORKLOADS)}. Start from a run of one of those."
+        )
+
+
 def serve(
     me: Identity,
     directory: Directory,
-    parent: Parent,
+    first: FirstModel,
     settings: Settings,
     *,
-    fine_tune: str,
     out: Path,
     resume: bool,
     host: str,
     round_seconds: float,
+    idle_seconds: float = math.inf,
     port: int | None = None,
     budget: Budget | None = None,
     is_share: bool = False,
@@ -52,15 +90,17 @@ def serve(
 
     `budget` is charged for all stages, as one of its planned runs if `is_share`.
     """
-    if parent.release.task != TASK:
-        raise InputError(f"This needs an app selector, and {parent.release.path} is none.")
-    model = AppModel.from_release(parent.release).model
-    if fine_tune == "top":
-        model.train_only_the_top()
-    described = {"units": model.units, "heads": model.heads, "fine_tune": fine_tune}
+    parent, described = first.parent, first.described
     is_joint = not (resume and _began_summed(out))
     campaign = Campaign(
-        settings, len(directory.devices), TASK, described, plugin.flat_weights(model), is_joint
+        settings,
+        len(directory.devices),
+        first.task,
+        described,
+        first.baseline,
+        is_joint,
+        first.workload.inputs,
+        first.weights,
     )
 
     def statement(plans: dict[str, RoundPlan]) -> Statement:
@@ -69,11 +109,7 @@ def serve(
     whole = statement(campaign.plans)  # Refuses now what it would refuse at the end.
     charge = Charge(budget, whole, f"serve {out}", is_share=is_share) if budget else None
     campaign.require_possible()
-    if campaign.min_cohort < (usual := Policy().min_cohort):
-        log.warning(
-            f"The minimum cohort is {campaign.min_cohort}, and devices decline one below {usual} "
-            "unless their policy.toml allows it. Raise --min-cohort, or change their policies."
-        )
+    _warn_of_policies(campaign)
     identity = {
         "settings": identity_text((settings, described)),
         "first weights": repr((parent.release.id, parent.relation)),
@@ -91,6 +127,7 @@ def serve(
             state,
             lambda each: run.save(recorded(each, charge)),
             round_seconds,
+            idle_seconds,
         )
         most_bytes = shares.share_bytes(max(campaign.baseline.size + 2, 1001))
         with web.serving(server.app(), host, port or directory.server.port, most_bytes):
@@ -105,16 +142,30 @@ def serve(
             privacy = Release.open(out).privacy
         else:
             privacy = charge.stated(statement(begun)) if charge else statement(begun)
-            plugin.assign(model, server.state.arrays[0])
             write_json(out / "private" / "figures.json", metrics)
             public = {
                 **asdict(settings),
                 "epsilon": privacy.epsilon and settings.epsilon,
-                **described,
                 "run_id": hashlib.sha256(state.secret).hexdigest()[:16],
             }
-            AppModel(model, privacy, public).write_release(out)
-    return {**metrics, "privacy": privacy}
+            weights = server.state.arrays[0] if metrics["rounds_trained"] else first.baseline
+            first.write_release(out, weights, privacy, public)
+    return {"task": first.task, **metrics, "privacy": privacy}
+
+
+def _warn_of_policies(campaign: Campaign) -> None:
+    usual = Policy()
+    if campaign.min_cohort < usual.min_cohort:
+        log.warning(
+            f"The minimum cohort is {campaign.min_cohort}, and devices decline one below "
+            f"{usual.min_cohort} unless their policy.toml allows it. Raise --min-cohort, or change "
+            "their policies."
+        )
+    if campaign.baseline.size > usual.max_values:
+        log.warning(
+            f"The model has {campaign.baseline.size:,} weights, and devices decline over "
+            f"{usual.max_values:,} unless max_values in their policy.toml allows it."
+        )
 
 
 def _began_summed(out: Path) -> bool:

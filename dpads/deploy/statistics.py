@@ -85,7 +85,12 @@ def feasibility(
 
 
 def comparison_report(rates: np.ndarray) -> np.ndarray:
-    """A device's report: a count of 1, then its rates centred on zero. Its norm is at most 1."""
+    """A device's report: a count of 1, then its rates centred on zero. Its norm is at most 1.
+
+    A device with nothing to count has rates of NaN, and reports zeros.
+    """
+    if np.isnan(rates).any():
+        return np.zeros(rates.size + 1)
     return np.append(1, 2 * np.clip(rates, 0, 1).ravel() - 1) / math.sqrt(rates.size + 1)
 
 

@@ -6,9 +6,13 @@ import sqlite3
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+from dpads.data.storage.sources import Data
+from dpads.deploy.records import READERS, reader_of
+from dpads.deploy.records.base import Record
 from dpads.errors import InputError, require_choice, require_positive
 from dpads.runs.database import Database, scrub
 
@@ -23,8 +27,6 @@ _TABLES = (
 )
 _TEST_EVERY = 5
 MOST_RECORDS = 4096  # The latest that match, for one task.
-
-Record = dict[str, Any]
 
 
 class DeclinedError(InputError):
@@ -86,18 +88,39 @@ class DeviceStore:
             return _setting(db, "erasures")
 
     def add(self, workload: str, records: Iterable[Mapping[str, Any]]) -> int:
-        """Stores records by their `time` and `metadata`. Returns how many were stored."""
+        """Stores records by their `time` and `metadata`. Returns how many were stored.
+
+        A record of "gboard" has a `text`, and one of "ads" a `row` of cells by column. If one of
+        those is malformed, none is stored.
+        """
         if not self.learning:
             return 0
 
-        def row(record: Mapping[str, Any]) -> tuple:
+        def row(number: int, record: Mapping[str, Any]) -> tuple:
+            try:
+                if workload in READERS:
+                    READERS[workload].check(record)
+            except InputError as error:
+                raise InputError(f"Record {number} is not one of {workload}. {error}") from None
             metadata, when = record.get("metadata") or {}, record.get("time")
             described = (metadata.get("os_version"), metadata.get("asset"))
             return workload, time.time() if when is None else when, *described, json.dumps(record)
 
         with self._database.transaction() as db:
             insert = "INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?)"
-            return db.executemany(insert, map(row, records)).rowcount
+            return db.executemany(insert, starmap(row, enumerate(records, 1))).rowcount
+
+    def add_data(self, workload: str, data: Data, **options: Any) -> int:
+        """Stores one user's rows of files or a frame, but none that is stored already.
+
+        They are validated as for training. Returns how many were stored.
+
+        Args:
+            workload: "apps", "gboard" or "ads".
+            options: `text_column` and `user_column` for "gboard", and `schema` for "ads".
+        """
+        records = reader_of(workload, data, options).of_device()
+        return self.add(workload, self.unknown(workload, records))
 
     def unknown(self, workload: str, records: Iterable[Record]) -> list[Record]:
         """Those of `records` that are not stored yet."""
@@ -149,6 +172,11 @@ class DeviceStore:
             (records,) = db.execute("SELECT count(*) FROM records").fetchone()
             reports, rho = db.execute("SELECT count(*), total(rho) FROM turns").fetchone()
         return {"learning": self.learning, "records": records, "reports": reports, "rho": rho}
+
+    def counts(self) -> dict[str, int]:
+        """The number of records of each workload that has any."""
+        with self._database.transaction() as db:
+            return dict(db.execute("SELECT workload, count(*) FROM records GROUP BY workload"))
 
     def turns(self, series: str | None = None) -> list[Turn]:
         query = "SELECT round, time, task, outbox FROM turns WHERE ?1 IS NULL OR series = ?1"

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from dpads.federated.clients.algorithms import PPSGD, BlurLus, FedDPA, FedSAM, LocalOnly
     from dpads.federated.clients.base import LocalSGD, LocalWork, Personalized
     from dpads.federated.clients.personal_scores import PersonalScorer
+    from dpads.federated.discovery import discover_ids, discover_words
+    from dpads.federated.personal import PersonalTrainer
     from dpads.federated.population import Population
     from dpads.federated.rounds import Rounds
     from dpads.federated.runtimes.process import PrivateMean, learning_process
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
     from dpads.privacy.accounting.blt import Blt
     from dpads.privacy.round_plan import AdaptiveClip, RoundPlan
     from dpads.runs.checkpoint import open_run
-    from dpads.runs.released.app_model import Decider, app_metrics, most_used
+    from dpads.runs.released.app_model import Decider, app_metrics, most_recent, most_used
     from dpads.runs.released.image_model import require_fit
 
 __all__ = [
@@ -55,6 +57,7 @@ __all__ = [
     "NextWordLSTM",
     "NextWordTask",
     "PersonalScorer",
+    "PersonalTrainer",
     "Personalized",
     "Population",
     "PrivateMean",
@@ -64,9 +67,12 @@ __all__ = [
     "Task",
     "Vocabulary",
     "app_metrics",
+    "discover_ids",
+    "discover_words",
     "image_devices",
     "learning_process",
     "make_cnn",
+    "most_recent",
     "most_used",
     "open_run",
     "read_images",
@@ -91,6 +97,8 @@ __getattr__ = lazy_names(
         "federated.clients.algorithms": ("PPSGD", "BlurLus", "FedDPA", "FedSAM", "LocalOnly"),
         "federated.clients.base": ("LocalSGD", "LocalWork", "Personalized"),
         "federated.clients.personal_scores": ("PersonalScorer",),
+        "federated.discovery": ("discover_ids", "discover_words"),
+        "federated.personal": ("PersonalTrainer",),
         "federated.population": ("Population",),
         "federated.rounds": ("Rounds",),
         "federated.runtimes.process": ("PrivateMean", "learning_process"),
@@ -110,7 +118,7 @@ __getattr__ = lazy_names(
         "privacy.accounting.blt": ("Blt",),
         "privacy.round_plan": ("AdaptiveClip", "RoundPlan"),
         "runs.checkpoint": ("open_run",),
-        "runs.released.app_model": ("Decider", "app_metrics", "most_used"),
+        "runs.released.app_model": ("Decider", "app_metrics", "most_recent", "most_used"),
         "runs.released.image_model": ("require_fit",),
     },
 )

@@ -12,7 +12,7 @@ import numpy as np
 
 from dpads.data import text
 from dpads.data.ads.reader import choose_schema, read_by_user
-from dpads.data.schema import Column, Schema
+from dpads.data.schema import ID_KINDS, Column, Schema
 from dpads.data.storage.sources import Data, require_apart
 from dpads.data.table import Table
 from dpads.data.users import is_held_out
@@ -120,7 +120,7 @@ def discover_ids(
     """
     discovery = _Discovery(epsilon, delta, holdout, max_words, out, open_budget(budget), seed)
     schema = following_inputs(choose_schema(data, schema), data)
-    columns = [column for column in schema.columns if column.kind in ("categorical", "tokens")]
+    columns = [column for column in schema.columns if column.kind in ID_KINDS]
     if not columns:
         raise InputError(f"The schema {schema.name} has no categorical or tokens column with ids.")
 

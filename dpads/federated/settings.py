@@ -86,6 +86,12 @@ class FederatedSettings:
     def leaves_noise_open(self) -> bool:
         return self.epsilon is None and self.noise_multiplier is None
 
+    @property
+    def leaves_recipe_open(self) -> bool:
+        """Whether nothing is said of who reports when, or of the kind of noise."""
+        given = (getattr(self, name) for name in _SCHEDULE)
+        return all(value is None for value in given) and not self.adapts_clip
+
     def require_consistent(self, defaults: "FederatedSettings") -> "FederatedSettings":
         """`with_defaults`, for an epsilon that a budget may still give."""
         return self.with_defaults(replace(defaults, epsilon=defaults.epsilon or 1.0))
@@ -125,6 +131,10 @@ class FederatedSettings:
         return RoundPlan.create(population, adaptive_clip=adaptive, **given)
 
 
+_SCHEDULE = (
+    "rounds", "clients_per_round", "mechanism", "noise_multiplier", "restarts", "sampling",
+    "min_separation", "max_participation", "imitate_cohort",
+)  # fmt: skip
 _PLAN_SETTINGS = (
     "rounds", "clients_per_round", "mechanism", "epsilon", "noise_multiplier", "delta", "clip_norm",
     "restarts", "sampling", "min_separation", "max_participation", "availability", "dropout",
@@ -167,6 +177,17 @@ DEFAULTS = {
         client_learning_rate=0.1,
         clip_norm=0.5,
         server_momentum=0.5,
+    ),
+    # A device must train on many of its rows, and several times, to learn its user's taste.
+    "personalized ads": replace(
+        _COMMON,
+        rounds=40,
+        clients_per_round=450,
+        mechanism="gaussian",
+        local_batch_size=32,
+        max_examples=64,
+        server_optimizer="adamw",
+        server_learning_rate=0.02,
     ),
     "custom": replace(_COMMON, client_learning_rate=0.1, clip_norm=1.0),
 }

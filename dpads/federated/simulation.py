@@ -14,6 +14,7 @@ from dpads.federated.aggregation.mechanism import Tensors
 from dpads.federated.clients.device_states import DeviceStates
 from dpads.federated.rounds import Rounds
 from dpads.federated.runtimes import Runtime, Workers, open_runtime, require_runtime, spread_packs
+from dpads.federated.tasks.base import Task
 from dpads.privacy.randomness import Key
 from dpads.runs.charge import Charge
 from dpads.runs.checkpoint import Checkpoint, OpenRun, seed_check
@@ -21,6 +22,8 @@ from dpads.runs.digests import architecture_digest
 from dpads.runs.identity import identity_text
 from dpads.runs.loop import run_stages
 from dpads.runs.tables import flattened, write_table
+
+_PRETRAINED = "pretrained"  # In a checkpoint's progress: how many of its first arrays are frozen.
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,14 @@ def simulate(
     return History(history, sum(row["devices"] for row in timed) / seconds if timed else None)
 
 
+def restore_pretrained(task: Task, saved: Checkpoint) -> None:
+    """Sets the frozen weights that pre-training gave, before any graph takes them as constants."""
+    arrays = saved.arrays[: saved.progress.get(_PRETRAINED, 0)]
+    for weight, array in zip(task.pretrained_weights(), arrays, strict=False):
+        if weight.shape == array.shape:  # Else the resume is refused, as one of another model.
+            weight.assign(array)
+
+
 @dataclass
 class _RoundsStage:
     """The rounds as a `Stage` of the training loop. It starts from `folder`'s checkpoint."""
@@ -121,7 +132,12 @@ class _RoundsStage:
             write_table(self.folder.path / "private" / "rounds.csv", self.history, first=["round"])
         if rounds.graphs.kept_size:
             arrays.append(rounds.states.checkpoint())
-        progress = {"draws_by_pack": rounds.draws_by_pack, "inherits": rounds.inherits}
+        progress: dict[str, Any] = {
+            "draws_by_pack": rounds.draws_by_pack,
+            "inherits": rounds.inherits,
+        }
+        if pretrained := [weight.numpy() for weight in rounds.task.pretrained_weights()]:
+            arrays, progress = [*pretrained, *arrays], {**progress, _PRETRAINED: len(pretrained)}
         return Checkpoint(self._identity, rounds.key.secret, arrays, self.history, progress)
 
     def _evaluates_after(self, number: int) -> bool:
@@ -142,7 +158,8 @@ class _RoundsStage:
         if saved:
             if "model" in saved.identity:  # Checkpoints of 0.1.0 do not record it.
                 saved.require_same(self._identity, folder.path)
-            rounds.key, self.history, arrays = Key(saved.secret), saved.history, list(saved.arrays)
+            rounds.key, self.history = Key(saved.secret), saved.history
+            arrays = saved.arrays[saved.progress.get(_PRETRAINED, 0) :]
             rounds.draws_by_pack = saved.progress.get("draws_by_pack", True)
             rounds.inherits = rounds.inherits or saved.progress.get("inherits", False)
             slots = arrays.pop() if rounds.graphs.kept_size else None

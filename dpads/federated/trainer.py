@@ -2,11 +2,12 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from os import PathLike
 from typing import Any
 
-from dpads.errors import InputError, costing
+from dpads.errors import InputError, costing, require_between, require_positive
 from dpads.federated.central import train_centrally
 from dpads.federated.clients.algorithms import LocalOnly
 from dpads.federated.clients.base import ClientUpdate, LocalSGD, LocalWork, Personalized
@@ -15,10 +16,11 @@ from dpads.federated.rounds import Rounds
 from dpads.federated.runtimes import Workers, require_runtime
 from dpads.federated.servers import server_optimizer
 from dpads.federated.settings import DEFAULTS, FederatedSettings
-from dpads.federated.simulation import History, simulate
-from dpads.federated.tasks.base import Task
+from dpads.federated.simulation import History, restore_pretrained, simulate
+from dpads.federated.tasks.base import Metrics, Task
 from dpads.models.metrics import warn_unless_informative
-from dpads.privacy.accounting.loss import PrivacyLoss
+from dpads.privacy.accounting.budget import choose_delta, require_delta
+from dpads.privacy.accounting.loss import PrivacyLoss, gaussian_mu
 from dpads.privacy.randomness import Key
 from dpads.privacy.round_plan import RoundPlan
 from dpads.privacy.samplers import rounded_population
@@ -35,6 +37,7 @@ log = logging.getLogger(__name__)
 
 _CENTRAL_BATCH_SIZE = 256
 _USED_RUNS = "vocabulary runs"  # In a checkpoint's identity, if the task has any.
+_RECIPE = "recipe"  # Likewise, if the user gave no schedule.
 
 
 class FederatedTrainer:
@@ -62,7 +65,7 @@ class FederatedTrainer:
         self.settings, self._is_scripted = settings or FederatedSettings(), False
         if isinstance(client, LocalOnly) and self.settings.mechanism is None:
             self.settings = replace(self.settings, mechanism="none")
-        self.settings.require_consistent(DEFAULTS[task.name])  # Likewise.
+        self.settings.require_consistent(self._usual_settings)  # Likewise.
         if self.settings.adapts_clip and hasattr(client, "clip_norm"):
             raise InputError(
                 f"{type(client).__name__} steers updates to a fixed clip norm, not an adaptive one."
@@ -104,7 +107,7 @@ class FederatedTrainer:
                 if it plans its runs, the default epsilon.
         """
         budget = open_budget(budget)
-        self.settings.require_noise(DEFAULTS[self.task.name], budget)
+        self.settings.require_noise(self._usual_settings, budget)
         require_checkpoint_seconds(checkpoint_seconds, out is not None, resume)
         require_runtime(runtime, workers)
         if central_epochs is not None and self.settings.mechanism != "none":
@@ -118,10 +121,7 @@ class FederatedTrainer:
         with maybe_open_run(out, resume) as folder:
             saved = folder.load() if folder else None
             held_out = self._prepare(data, validation_data, holdout, parent, saved, verbose, budget)
-            privacy, evaluate = (
-                self._statement(parent, budget),
-                task.evaluator(self.rounds, held_out),
-            )
+            privacy, evaluate = self._statement(parent, budget), self._evaluator(held_out)
             note = f"federated {task.name} {folder.path if folder else ''}".strip()
             charge = (
                 Charge(budget, privacy, note, None, self._takes_share(budget)) if budget else None
@@ -156,7 +156,7 @@ class FederatedTrainer:
                     )
                 released = task.release(privacy, settings)
                 if evaluate:
-                    released.metrics = evaluate() | task.baselines(held_out)
+                    released.metrics = evaluate() | self._baselines(held_out)
             warn_unless_informative(released.metrics)
             self._add_private_figures(released, history, parent)
             if folder:
@@ -194,17 +194,22 @@ class FederatedTrainer:
         task = self.task
         if validation_data is not None and holdout:
             raise InputError("Give either evaluation data or a holdout, not both.")
-        task.expect(self.settings)
         if parent:
             task.start_from(parent.release)
         task.resume_from(saved.identity if saved else {})
-        devices, held_out = task.read(data, validation_data, holdout)
+        devices, held_out = self._read(data, validation_data, holdout)
         if parent and parent.relation == "disjoint":
             parent.require_relation([task.source_digest, devices.digest()])
         population = self._stated_population(devices, saved)
         task.build(population, self._seed)
         if parent is None:
             _require_unfitted(task.model)
+        # A checkpoint from before there were recipes goes on with the defaults that it began with.
+        self._has_recipe = self._wants_recipe and (saved is None or _RECIPE in saved.identity)
+        if self._has_recipe:
+            require_between("availability", self.settings.availability, 0.001, 1)
+            reached = max(math.floor(population * self.settings.availability), 1)
+            task.choose_recipe(reached, self._mu(population, budget))
         settings, plan = self._plan(population, budget)
         if parent and parent.relation == "disjoint" and task.spent_before():
             raise InputError(
@@ -213,13 +218,15 @@ class FederatedTrainer:
             )
         if saved is None:
             task.pretrain(self._seed, verbose)
-        elif saved.progress.get("inherits"):
-            mark_trained(task.model)
+        else:
+            restore_pretrained(task, saved)
+            if saved.progress.get("inherits"):
+                mark_trained(task.model)
         self.rounds = Rounds(
             task,
             devices,
             plan,
-            client=self.client or LocalSGD(settings.client_learning_rate),
+            client=self._client(settings, devices),
             server=server_optimizer(
                 settings.server_optimizer, settings.server_learning_rate, settings.server_momentum
             ),
@@ -228,13 +235,50 @@ class FederatedTrainer:
         )
         return held_out
 
+    # `PersonalTrainer` has its own answers to the next seven questions.
+
+    @property
+    def _wants_recipe(self) -> bool:
+        return self.settings.leaves_recipe_open
+
+    @property
+    def _usual_settings(self) -> FederatedSettings:
+        """The defaults as far as they are known before the data is read."""
+        return DEFAULTS[self.task.name]
+
+    def _default_settings(self) -> FederatedSettings:
+        return self.task.default_settings()
+
+    def _read(
+        self, data: Any, validation_data: Any, holdout: float | None
+    ) -> tuple[Population, Any]:
+        return self.task.read(data, validation_data, holdout)
+
+    def _client(self, settings: Any, devices: Population) -> ClientUpdate | Personalized:
+        return self.client or LocalSGD(settings.client_learning_rate)
+
+    def _evaluator(self, held_out: Any) -> Callable[[], Metrics] | None:
+        return self.task.evaluator(self.rounds, held_out)
+
+    def _baselines(self, held_out: Any) -> Metrics:
+        return self.task.baselines(held_out)
+
     def _takes_share(self, budget: Budget) -> bool:
         return bool(budget.runs) and self.settings.leaves_noise_open
 
+    def _mu(self, population: int, budget: Budget | None) -> float:
+        """The run's budget as the parameter of Gaussian DP; under a budget, a close guess."""
+        given: Any = self.settings.require_consistent(self._usual_settings)
+        epsilon = budget.share().epsilon if budget and self._takes_share(budget) else given.epsilon
+        delta = self.settings.delta or (budget.delta if budget else given.delta)
+        require_positive("epsilon", epsilon)
+        require_delta(delta := choose_delta(None, population) if delta is None else delta)
+        return gaussian_mu(epsilon, delta)
+
     def _plan(self, population: int, budget: Budget | None) -> tuple[Any, RoundPlan]:
         """The settings with their defaults, and their plan."""
-        defaults = self.task.default_settings()
-        usual = self.settings.require_consistent(DEFAULTS[self.task.name])
+        defaults = self._default_settings()
+        usual = self.settings.require_consistent(self._usual_settings)
         own = self.settings.require_consistent(defaults)
         if own.samples_by_poisson and not usual.samples_by_poisson:
             raise InputError(
@@ -260,7 +304,7 @@ class FederatedTrainer:
 
         Under Poisson sampling, neighbours differ in the true number, so it must not be released.
         """
-        settings = self.settings.require_consistent(DEFAULTS[self.task.name])
+        settings = self.settings.require_consistent(self._usual_settings)
         if settings.population is not None:
             return settings.population
         if not settings.samples_by_poisson or settings.mechanism == "none":
@@ -289,6 +333,8 @@ class FederatedTrainer:
         used = " ".join(each.release.id for each in self.task.spent_before())
         if used or (saved and _USED_RUNS in saved.identity):
             earlier[_USED_RUNS] = used
+        if self._has_recipe:
+            earlier[_RECIPE] = "chosen"
         return replace(folder, identity={**earlier, **self.task.identity()})
 
     def _add_private_figures(

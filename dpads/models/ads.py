@@ -1,7 +1,7 @@
 """The paper's two ad models, and their base. They map encoded inputs to expected labels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from dpads.compat.autograph import converted
 from dpads.compat.keras import keras
-from dpads.data.schema import Schema
-from dpads.errors import refuse_keywords, require_count
+from dpads.data.schema import ID_KINDS, Schema
+from dpads.errors import InputError, refuse_keywords, require_count
 from dpads.models.inputs import log_exposures
 from dpads.models.objectives.heads import Objective
 from dpads.models.tower import KERAS_KEYWORDS, DisjointEmbedding, Tower, dense_layers
@@ -35,6 +35,7 @@ class TwoTowerModel(keras.Model):
         schema: Schema | dict[str, Any],
         embedding_dim: int,
         buckets: int | None,
+        frequent_ids: Mapping[str, Sequence[int]] | None = None,
         **kwargs: Any,
     ) -> None:
         refuse_keywords(type(self).__name__, kwargs, KERAS_KEYWORDS)
@@ -44,6 +45,30 @@ class TwoTowerModel(keras.Model):
         if buckets is not None:
             require_count("buckets", buckets, least=2)
         self.embedding_dim, self.buckets = embedding_dim, buckets or 0
+        self._frequent_ids: dict[str, np.ndarray] = {}
+        self.use_frequent_ids(frequent_ids or {})
+
+    @property
+    def frequent_ids(self) -> dict[str, list[int]]:
+        """By column, the encoded ids that have table rows of their own. A release shows them."""
+        return {name: ids.tolist() for name, ids in self._frequent_ids.items()}
+
+    def use_frequent_ids(self, frequent_ids: Mapping[str, Sequence[int]]) -> None:
+        """Sets `frequent_ids`, which must be public, or a private release that is accounted for."""
+        wanted = {name: list(ids) for name, ids in frequent_ids.items()}
+        if wanted == self.frequent_ids:
+            return
+        if self.built:
+            raise InputError(
+                "The model's tables were made without these frequent ids. Start from a new model."
+            )
+        names = {c.name for c in self.schema.columns if c.kind in ID_KINDS}
+        if unknown := sorted(wanted.keys() - names):
+            raise InputError(
+                f"There are frequent ids for {unknown[0]}, which is no categorical or tokens "
+                "column of the schema. Discover them with this schema."
+            )
+        self._frequent_ids = {name: np.array(ids, np.int32) for name, ids in wanted.items()}
 
     def use_token_rules(self, version: int) -> None:
         """For a run that follows its store, parent or checkpoint. No layer depends on them."""
@@ -59,9 +84,10 @@ class TwoTowerModel(keras.Model):
     def build(self, input_shape: Any = None) -> None:
         if not self.built:
             self.buckets = self.buckets or default_buckets(_ROWS_IF_UNKNOWN)
-            self.public_tower = self.make_tower(self.schema.public, name="public_tower")
+            ids = self._ids_setting()
+            self.public_tower = self.make_tower(self.schema.public, name="public_tower", **ids)
             self.sensitive_tower = self.make_tower(
-                self.schema.sensitive, name="sensitive_tower", initial_scale=0.0
+                self.schema.sensitive, name="sensitive_tower", initial_scale=0.0, **ids
             )
             self.built = True
 
@@ -124,6 +150,7 @@ class TwoTowerModel(keras.Model):
             "schema": self.schema.to_dict(),
             "embedding_dim": self.embedding_dim,
             "buckets": self.buckets or None,
+            **self._ids_setting(),
         }
 
     def get_build_config(self) -> Any:
@@ -134,6 +161,9 @@ class TwoTowerModel(keras.Model):
         self.build_for()
         if config.get("wide"):
             self.add_wide()
+
+    def _ids_setting(self) -> dict[str, Any]:
+        return {"frequent_ids": self.frequent_ids} if self._frequent_ids else {}
 
 
 @keras.utils.register_keras_serializable("dpads")

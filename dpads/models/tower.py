@@ -1,6 +1,7 @@
 """The building block of every model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import tensorflow as tf
 from dpads.compat.keras import keras, refuse_keras_3
 from dpads.data.schema import Column
 from dpads.errors import InputError, refuse_keywords, require_between, require_count
+from dpads.models.id_rows import IdRows
 
 # An encoded number v falls in bin floor(1.5 v), about one for each doubling. Negative numbers get
 # a few bins, and "missing" has its own.
@@ -56,6 +58,7 @@ class Tower(keras.layers.Layer):
         gain: multiplies the flattened embeddings. A larger one gives them more of a row's
             gradient, and so of its clipping budget, than the dense layers.
         initial_scale: the deviation of the first embeddings. With 0, the first output is 0.
+        frequent_ids: by column name, encoded ids that get rows of their own, beside the `buckets`.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class Tower(keras.layers.Layer):
         flatten: bool = True,
         gain: float = 1.0,
         initial_scale: float = 0.01,
+        frequent_ids: Mapping[str, Sequence[int]] | None = None,
         **kwargs: Any,
     ) -> None:
         refuse_keywords(type(self).__name__, kwargs, KERAS_KEYWORDS)
@@ -81,6 +85,8 @@ class Tower(keras.layers.Layer):
         if units and not flatten:
             raise InputError("A tower with dense layers must flatten its embeddings.")
         parsed = [c if isinstance(c, Column) else Column(**c) for c in columns]
+        frequent = [list((frequent_ids or {}).get(column.name, ())) for column in parsed]
+        named = {column.name: ids for column, ids in zip(parsed, frequent, strict=True) if ids}
         self._config = lambda: {
             "columns": [column.to_dict() for column in parsed],
             "embedding_dim": embedding_dim,
@@ -91,17 +97,21 @@ class Tower(keras.layers.Layer):
             "flatten": flatten,
             "gain": gain,
             "initial_scale": initial_scale,
+            **({"frequent_ids": named} if named else {}),
         }
-        self._dim, self._buckets, self._flat, self._gain = embedding_dim, buckets, flatten, gain
+        self._dim, self._flat, self._gain = embedding_dim, flatten, gain
         self._bin_numbers, self._starts_at_zero = bin_numbers, initial_scale == 0
 
         starts = np.cumsum([0, *(column.width for column in parsed)])
         kinds = np.array([column.kind for column in parsed], str)
         self._width = int(starts[-1])
         self._numbers = starts[:-1][kinds == "numeric"]
-        self._ids = starts[:-1][(kinds != "numeric") & (kinds != "tokens")]
+        is_id = (kinds != "numeric") & (kinds != "tokens")
+        self._ids = starts[:-1][is_id]
         self._lists = np.stack([starts[:-1], starts[1:]], axis=1)[kinds == "tokens"]
-        sizes = [buckets] * self._ids.size + [_BINS] * (self._numbers.size * bin_numbers)
+        self._id_rows = IdRows(buckets, list(compress(frequent, is_id)))
+        self._list_rows = [IdRows(buckets, [ids]) for ids in compress(frequent, kinds == "tokens")]
+        sizes = self._id_rows.sizes + [_BINS] * (self._numbers.size * bin_numbers)
         self._offsets = np.cumsum([0, *sizes], dtype=np.int32)[:-1]
 
         def table(cls: type, rows: int, name: str) -> keras.layers.Embedding:
@@ -110,7 +120,8 @@ class Tower(keras.layers.Layer):
 
         self.table = table(DisjointEmbedding, sum(sizes), "table") if sizes else None
         self.list_tables = [
-            table(keras.layers.Embedding, buckets, f"list_{i}") for i in range(len(self._lists))
+            table(keras.layers.Embedding, rows.sizes[0], f"list_{i}")
+            for i, rows in enumerate(self._list_rows)
         ]
         self.dense_layers = dense_layers(units if parsed else (), activation, "dense")
 
@@ -162,24 +173,21 @@ class Tower(keras.layers.Layer):
     def _embed(self, slots: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
         parts = []
         if self.table:
-            rows = [self._bucket(tf.gather(slots, self._ids, axis=-1))]
+            rows = [self._id_rows(tf.gather(slots, self._ids, axis=-1))]
             if self._bin_numbers:
                 bins = tf.cast(tf.floor(numbers * _BINS_PER_UNIT), tf.int32)
                 rows.append(tf.clip_by_value(bins, _LOWEST_BIN, _HIGHEST_BIN) - _LOWEST_BIN)
             parts.append(self.table(tf.concat(rows, -1) + self._offsets))
-        for table, (start, end) in zip(self.list_tables, self._lists, strict=True):
+        lists = zip(self.list_tables, self._list_rows, self._lists, strict=True)
+        for table, rows_of, (start, end) in lists:
             with tf.device("CPU"):  # A GPU would send the slots back for int32 arithmetic.
-                rows = self._bucket(slots[..., start:end])
+                rows = rows_of(slots[..., start:end])
             present = tf.cast(rows > 0, slots.dtype)
             weights = present / tf.maximum(tf.reduce_sum(present, -1, keepdims=True), 1)
             parts.append(tf.reduce_sum(table(rows) * weights[..., None], -2, keepdims=True))
         if not parts:
             return tf.zeros(tf.concat([tf.shape(slots)[:-1], [0, self._dim]], 0))
         return tf.concat(parts, -2)
-
-    def _bucket(self, slots: tf.Tensor) -> tf.Tensor:
-        ids = tf.cast(slots, tf.int32)
-        return tf.where(ids > 0, (ids - 1) % (self._buckets - 1) + 1, 0)
 
 
 def dense_layers(units: Sequence[int], activation: str, name: str) -> list[keras.layers.Dense]:

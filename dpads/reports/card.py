@@ -24,6 +24,7 @@ _TASKS = {
     "gboard": "a next-word model",
     "apps": "an app selector",
     "personalized": "an image classifier",
+    "vocabulary": "a discovered vocabulary",
 }
 # The parts of a statement's scope that define the unit. The others describe the algorithm.
 _OF_THE_UNIT = ("Neighbours", "Protected", "Users", "Weights", "Unit of", "Adjacency")
@@ -70,7 +71,13 @@ def _card(release: Release) -> Iterator[str]:
     yield page.paragraph("The command dpads verify checks the files, and recomputes the epsilon.")
 
     yield page.heading("4. Utility and bias")
-    if not (evaluations := release.private_metrics()):
+    evaluations = release.private_metrics()
+    if release.task == "vocabulary":
+        yield page.paragraph(
+            "The release holds words or ids with noisy counts, and no model. It lacks those that "
+            "few devices have, so it serves small groups less well."
+        )
+    elif not evaluations:
         yield page.paragraph(
             "The release holds no metrics. For an ad model, dpads evaluate with --epsilon and "
             "--out adds private ones, and with --by shows how they differ between groups."

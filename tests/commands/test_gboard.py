@@ -80,6 +80,28 @@ def test_the_lite_model_steps_like_the_release(cli, files, trained):
         np.testing.assert_allclose(state.pop("logits")[0], expected, atol=1e-4)
 
 
+def test_the_export_suggests_completes_and_rescores_as_the_release_does(cli, files, trained):
+    keyboard = dpads.load(files / "run")
+    assert cli("text", "complete", files / "run", "", "--prefix", "s").stdout == "see you later\n"
+    keyboard.export(files / "all.tflite", all_signatures=True)
+    lite = tf.lite.Interpreter(str(files / "all.tflite")).get_signature_runner
+    state = {"memory": np.zeros((1, 256), np.float32), "output": np.zeros((1, 64), np.float32)}
+    start, tokens = {"token": np.int32([2]), **state}, np.array(keyboard.vocabulary.tokens)
+    for typed in ("", "s", "mu", "q"):
+        prefix = np.int32(list(typed.encode().ljust(32, b"\0")))
+        found, expected = lite("suggest")(**start, prefix=prefix), keyboard.suggest("", 3, typed)
+        given = found["tokens"] > 0
+        assert list(tokens[found["tokens"][given]]) == [word for word, _ in expected]
+        assert found["probabilities"][given] == pytest.approx([p for _, p in expected], abs=1e-4)
+        words = lite("complete")(**start, prefix=prefix)["tokens"]
+        assert " ".join(tokens[words[words > 0]]) == keyboard.complete("", prefix=typed)
+    texts = ["thank you very", "see qqq", "much"]
+    candidates = keyboard.vocabulary.encode([text.split() for text in texts])[:, 1:5]
+    scores = lite("rescore")(**start, candidates=np.where(candidates == 3, 0, candidates))
+    expected = dict(keyboard.rescore("", texts))
+    assert scores["log_probabilities"] == pytest.approx([expected[t] for t in texts], abs=1e-3)
+
+
 def test_a_run_from_an_earlier_one_says_so(cli, files, trained, tmp_path):
     """Privacy rule 9."""
     more = ["--rounds", 1, "--epsilon", 2, "--mechanism", "gaussian", "--init-from", files / "run"]

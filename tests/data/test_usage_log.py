@@ -82,3 +82,14 @@ def test_a_launch_costs_the_same_however_many_apps_came_before(monkeypatch, toge
     times = 1.7e9 + np.maximum(np.arange(1000), together)
     list(convert_usage(pd.DataFrame({"user": "u", "time": times, "app": np.arange(1000)})))
     assert len(calls) <= 10 * 1000
+
+
+def test_columns_go_by_the_logs_own_names():
+    usual = pd.DataFrame({"user": list("uvuu"), "time": [5, 6, 7, 8], "app": list("abca")})
+    own = usual.set_axis(["Who", "When", "Place"], axis=1).assign(app="a decoy", user_id="another")
+    names = {"user_column": "who", "time_column": "when", "app_column": "place"}
+    assert list(convert_usage(own, **names)) == list(convert_usage(usual))
+    with pytest.raises(InputError, match=r"no column named app\. .* with --app-column\."):
+        list(convert_usage(usual.rename(columns={"app": "place"})))
+    with pytest.raises(InputError, match="a column each"):
+        list(convert_usage(usual, app_column="User"))

@@ -49,13 +49,19 @@ def aggregating(folder, directory):
 
 
 @contextmanager
-def deployed(folder, policy=None, **settings):
+def deployed(folder, policy=None, first=None, records=(), **settings):
+    """By default for the selector. With a `FirstModel`, each device also gets its `records`."""
     directory, devices = make_devices(folder, policy=policy)
     settings = Settings(**{"epsilon": float("inf"), "rounds": 3, "min_cohort": 2, **settings})
     campaign = Campaign(settings, 6, "apps", MODEL, plugin.flat_weights(make_selector()))
+    if first:
+        model = first.task, first.described, first.baseline
+        campaign = Campaign(settings, 6, *model, inputs=first.workload.inputs, first=first.weights)
+        for device, own in zip(devices, records, strict=True):
+            device.store.add(first.task, own)
     me, saved = Identity.load(folder / "server" / "key"), []
     server = Server(me, directory, campaign, campaign.begin(b"name", {}), saved.append, 600)
-    most = shares.share_bytes(1000)
+    most = shares.share_bytes(max(1000, campaign.baseline.size + 2))
     with (
         aggregating(folder, directory) as aggregators,
         web.serving(server.app(), web.LOOPBACK, directory.server.port, most),

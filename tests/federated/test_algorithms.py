@@ -87,6 +87,21 @@ def test_fisher_values_of_convolutions_match_a_loop_but_take_none():
     assert "While" not in str(graph.graph.as_graph_def())
 
 
+def test_fisher_values_of_tables_add_a_rows_repeats_before_squaring():
+    layers = keras.layers
+    model = keras.Sequential([layers.Embedding(5, 2, input_length=3), layers.Flatten()])
+    model.add(layers.Dense(1))
+    task, ids = fed.Task(model, keras.losses.mse), tf.constant([[1, 1, 2], [0, 1, 0], [4, 4, 4]])
+    one_by_one = []
+    for row in range(3):
+        with tf.GradientTape() as tape:
+            loss = task.batch_loss((ids[row : row + 1], Y[row : row + 1]))
+        gradients = tape.gradient(loss, model.trainable_weights)
+        one_by_one.append(flat(map(tf.convert_to_tensor, gradients)) ** 2)
+    own = Device(task, fed.LocalWork(), (ids, tf.constant(Y[:3])), tf.constant(3), tf.zeros(0))
+    close(fisher_values(list(map(tf.constant, model.get_weights())), own), np.mean(one_by_one, 0))
+
+
 def test_feddpa():
     fisher = (example_gradients(PREVIOUS) ** 2).mean(0)[:5]
     personal = np.append(

@@ -15,11 +15,13 @@ from dpads.training.catalog import MODEL_SETTINGS
 @options.data
 @options.schema
 @train_options.model
+@shared.vocabulary_from("Give the ids that this run discovered rows of their own; add its cost.")
 @shared.user_evaluation
 @shared.training_options("ads")
 def ads(
     data: tuple[Path, ...],
     schema: str | None,
+    vocabulary_from: Path | None,
     eval_data: tuple[Path, ...],
     holdout: float | None,
     **given: Any,
@@ -32,8 +34,10 @@ def ads(
 
     if given["init_from"]:
         own = {**options.take(given, *MODEL_SETTINGS), "schema": schema}
+        own["vocabulary_from"] = vocabulary_from
         options.refuse_unused(own, "--init-from, which brings its own model")
         task = AdsTask()
     else:
-        task = AdsTask(make_model(choose_schema(data, schema), given))
+        model = make_model(choose_schema(data, schema), given)
+        task = AdsTask(model, vocabulary_from=vocabulary_from)
     return FederatedTrainer(task, settings, seed=given["seed"]).fit(data, **fitting)

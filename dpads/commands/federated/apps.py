@@ -31,7 +31,11 @@ def apps(
     holdout: float | None,
     **given: Any,
 ) -> Any:
-    """Train the app selector on records (Parquet or JSON Lines)."""
+    """Train the app selector on records (Parquet or JSON Lines).
+
+    The defaults are the paper's. With under 20,000 devices and no --rounds, --clients-per-round
+    or --mechanism, it takes 200 rounds of a seventh of the devices, at rates that suit those.
+    """
     if not given["init_from"]:
         options.refuse_unused({"fine_tune": fine_tune}, "a run without --init-from")
     if central is not None:

@@ -72,6 +72,10 @@ user_evaluation = options.stack(
 )
 
 
+def vocabulary_from(help: str) -> Callable[[Any], Any]:
+    return click.option("--vocabulary-from", type=options.PATH, metavar="RUN", help=help)
+
+
 def training_options(task: str) -> Callable[[Any], Any]:
     """The options of every task. One that is not given is None, so that the task can choose."""
     defaults = DEFAULTS[task]

@@ -35,7 +35,7 @@ def _records(block: Block, requests: Requests, apps: list[str]) -> Iterator[dict
     times = np.full(block.rows, np.nan)
     if "time" in block.columns:
         times = block.convert("time", cells.to_seconds)
-    metadata = block.convert("metadata", _metadata) if "metadata" in block.columns else {}
+    metadata = block.convert("metadata", read_metadata) if "metadata" in block.columns else {}
     names = iter(apps)
     for row, (context, candidates, present, choice) in enumerate(zip(*requests, strict=True)):
         listed = [
@@ -51,7 +51,7 @@ def _records(block: Block, requests: Requests, apps: list[str]) -> Iterator[dict
         }
 
 
-def _metadata(raw: pa.Array) -> dict[str, list[str | None]]:
+def read_metadata(raw: pa.Array) -> dict[str, list[str | None]]:
     """The metadata fields as text. They are not tokens, which would turn 18.0 into 18."""
 
     def text(value: object) -> str | None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from typing import Any
@@ -17,8 +17,9 @@ from dpads.data.apps.launch_times import LaunchTimes
 from dpads.data.apps.signals import MAX_CANDIDATES
 from dpads.data.formats import cells, spellings
 from dpads.data.formats.block import Block, refuse_rows
-from dpads.data.formats.header import Wanted
+from dpads.data.formats.header import MissingColumnsError, Wanted
 from dpads.data.formats.records import read_records
+from dpads.data.schema import name_key
 from dpads.data.storage.sources import Data
 from dpads.errors import InputError, require_between, require_count
 
@@ -117,7 +118,14 @@ def clock(time: Any) -> dict[str, Any]:
     return {"hour": time % _DAY / _HOUR, "weekday": (time // _DAY + 3) % 7}
 
 
-def convert_usage(data: Data, max_candidates: int = 8) -> Iterator[pa.Table]:
+def convert_usage(
+    data: Data,
+    max_candidates: int = 8,
+    *,
+    user_column: str = "user",
+    time_column: str = "time",
+    app_column: str = "app",
+) -> Iterator[pa.Table]:
     """A record for each launch, made only from what its user launched strictly earlier.
 
     A user's first launch has no candidates. It stays, so that who is there does not depend on how
@@ -125,7 +133,12 @@ def convert_usage(data: Data, max_candidates: int = 8) -> Iterator[pa.Table]:
     """
     require_count("max_candidates", max_candidates)
     require_between("max_candidates", max_candidates, 1, MAX_CANDIDATES)
-    records = _records(_read_launches(data), max_candidates)
+    columns = {"user": user_column, "time": time_column, "app": app_column}
+    if len(set(map(name_key, columns.values()))) < len(columns):
+        raise InputError(
+            f"The user, the time and the app need a column each, not {', '.join(columns.values())}."
+        )
+    records = _records(_read_launches(data, columns), max_candidates)
     while block := list(islice(records, 20_000)):
         yield pa.Table.from_pylist(block, RECORD)
 
@@ -141,10 +154,15 @@ def _records(launches: pd.DataFrame, most: int) -> Iterator[dict[str, Any]]:
                 habits.observe(time, app)
 
 
-def _read_launches(data: Data) -> pd.DataFrame:
-    wanted = Wanted(("user", "time", "app"), ("event_type",), _OTHER_NAMES)
-    times = LaunchTimes()
-    blocks = [_launches(block, times) for block in read_records(data, wanted)]
+def _read_launches(data: Data, columns: Mapping[str, str]) -> pd.DataFrame:
+    """`columns` has the log's names for the user, the time and the app."""
+    others = {role: names for role, names in _OTHER_NAMES.items() if columns[role] == role}
+    wanted, times = Wanted(tuple(columns.values()), ("event_type",), others), LaunchTimes()
+    try:
+        blocks = [_launches(block, columns, times) for block in read_records(data, wanted)]
+    except MissingColumnsError as error:
+        flags = [f"--{role}-column" for role, name in columns.items() if name in error.names]
+        raise InputError(f"{error} Give the log's own names with {', '.join(flags)}.") from None
     launches, rows = pd.concat(frame for frame, _ in blocks), sum(rows for _, rows in blocks)
     if launches.empty:
         raise InputError('No row has the event_type "Opened". Drop that column to use every row.')
@@ -160,10 +178,12 @@ def _read_launches(data: Data) -> pd.DataFrame:
     return launches
 
 
-def _launches(block: Block, times: LaunchTimes) -> tuple[pd.DataFrame, int]:
-    columns = {name: block.convert(name, _filled) for name in ("user", "app")}
-    as_seconds, as_dates = block.convert("time", times.read)
-    frame = pd.DataFrame({**columns, "time": as_seconds, "as_date": as_dates})
+def _launches(
+    block: Block, columns: Mapping[str, str], times: LaunchTimes
+) -> tuple[pd.DataFrame, int]:
+    names = {role: block.convert(columns[role], _filled) for role in ("user", "app")}
+    as_seconds, as_dates = block.convert(columns["time"], times.read)
+    frame = pd.DataFrame({**names, "time": as_seconds, "as_date": as_dates})
     if "event_type" in block.columns:
         frame = frame[block.convert("event_type", _is_launch)]
     return frame, block.rows

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dpads.errors import require_between, require_choice, require_positive
+from dpads.errors import refuse_keywords, require_between, require_choice, require_positive
 from dpads.federated.aggregation.mechanism import flatten, unflatten
 from dpads.federated.clients.base import Device, LocalBatch, LocalSGD, Personalized, Weights
 from dpads.federated.clients.fisher import fisher_values
@@ -127,7 +127,8 @@ class PPSGD(Personalized):
     With one batch a round this is the published algorithm.
 
     Attributes:
-        output: the indices of the output layer's tensors among the trainable weights.
+        output: the indices of the output layer's tensors among the trainable weights. Where it
+            is left as it is, `PersonalTrainer` finds them.
         ratio: the shared step over the personal one. Near 0 it is local training of that layer.
     """
 
@@ -213,13 +214,21 @@ ALGORITHMS: dict[str, Any] = {
 }
 
 
-def make_client(algorithm: str, settings: FederatedSettings, **own: Any) -> Any:
+def make_client(
+    algorithm: str,
+    settings: FederatedSettings,
+    defaults: FederatedSettings = DEFAULTS["personalized"],
+    **own: Any,
+) -> Any:
     """An algorithm by name, at the client's learning rate and the clip norm of `settings`."""
     require_choice("algorithm", algorithm, ALGORITHMS)
-    kind, defaults = ALGORITHMS[algorithm], DEFAULTS["personalized"]
-    if "clip_norm" in (field.name for field in fields(kind)):
+    kind = ALGORITHMS[algorithm]
+    names = [field.name for field in fields(kind)]
+    refuse_keywords(algorithm, own, set(names) - {"learning_rate", "clip_norm"})
+    if "clip_norm" in names:
         own["clip_norm"] = settings.clip_norm or defaults.clip_norm
-    return kind(settings.with_defaults(defaults).client_learning_rate, **own)
+    rate = settings.client_learning_rate
+    return kind(defaults.client_learning_rate if rate is None else rate, **own)
 
 
 def _descend(

@@ -34,11 +34,15 @@ class LocalBatch:
     examples: Any
 
     def loss_and_gradients(self, weights: Weights) -> tuple[tf.Tensor, Weights]:
+        loss, gradients = self.loss_and_sparse_gradients(weights)
+        return loss, [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+    def loss_and_sparse_gradients(self, weights: Weights) -> tuple[tf.Tensor, list[Any]]:
+        """An embedding table's gradient is left as `tf.IndexedSlices`."""
         with tf.GradientTape(watch_accessed_variables=False) as tape, self.task.weights_as(weights):
             tape.watch(weights)
             loss = self.task.batch_loss(self.examples)
-        gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
-        return loss, [tf.convert_to_tensor(gradient) for gradient in gradients]
+        return loss, tape.gradient(loss, weights, unconnected_gradients="zero")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -10,17 +11,37 @@ from dpads.compat.keras import keras
 from dpads.compat.tensorflow import vectorized_map
 from dpads.federated.clients.base import Device, LocalBatch, Weights
 
+# Squared gradients: of a whole tensor, or the numbers of a table's rows that were read, and theirs.
+_Squares: TypeAlias = tf.Tensor | tuple[tf.Tensor, tf.Tensor]
+
 
 def fisher_values(weights: Weights, device: Device) -> Weights:
     """The diagonal empirical Fisher: the mean squared per-example gradient, for each tensor."""
 
-    def squares(example: object) -> Weights:
+    def squares(example: object) -> list[_Squares]:
         one = LocalBatch(device.task, tf.nest.map_structure(lambda array: array[None], example))
-        return [tf.square(gradient) for gradient in one.loss_and_gradients(weights)[1]]
+        return list(map(_squared, one.loss_and_sparse_gradients(weights)[1]))
 
     with _convolutions_as_products(device.task.model):
         squared = vectorized_map(squares, device.examples)
-    return [tf.reduce_mean(each, 0) for each in squared]
+    return [_mean(each, weight) for each, weight in zip(squared, weights, strict=True)]
+
+
+def _squared(gradient: tf.Tensor | tf.IndexedSlices) -> _Squares:
+    """A row that one example reads twice has its gradients added before they are squared."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return tf.square(gradient)
+    rows, values = gradient.indices, gradient.values
+    same = tf.cast(tf.equal(rows[:, None], rows), values.dtype)
+    return rows, values * tf.einsum("ij,j...->i...", same, values)
+
+
+def _mean(squares: _Squares, weight: tf.Tensor) -> tf.Tensor:
+    if not isinstance(squares, tuple):
+        return tf.reduce_mean(squares, 0)
+    rows, values = squares
+    total = tf.math.unsorted_segment_sum(values, rows, weight.shape[0])
+    return tf.reshape(total, weight.shape) / tf.cast(tf.shape(rows)[0], total.dtype)
 
 
 @contextmanager

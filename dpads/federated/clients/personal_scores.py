@@ -1,5 +1,6 @@
 """Scores every algorithm the same way: each device's own model on its own held-out examples."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -49,25 +50,37 @@ class PersonalScorer:
             if fine_tune:
                 weights = fine_tune(weights, device)[0]
             with task.weights_as(weights):
-                return task.batch_scores(tests)
+                return self._outputs(tests)
 
         self._score = score
 
     def __call__(self) -> dict[str, Any]:
-        """Means over the devices that have both kinds of example. They are not private."""
-        rounds, rng = self.rounds, np.random.default_rng(0)
-        shared, scores = flatten(rounds.task.model.trainable_weights), []
-        for device in np.flatnonzero((self.held_out.sizes > 0) & (rounds.population.sizes > 0))[
-            :, None
-        ]:
-            seen = rounds.population.pack(device, rounds.work.max_examples, rng)
-            unseen = self.held_out.pack(device, int(self.held_out.sizes.max()), rng)
-            kept = rounds.states.read(device)[0]
-            scores.append(self._score(shared, kept, seen["examples"], unseen["examples"]))
-        if not scores:
+        """Over the devices that have both kinds of example. The figures are not private."""
+        devices = list(self._by_device())
+        if not devices:
             raise InputError("No device has examples both to train on and to score on.")
-        means = {name: float(np.mean([each[name] for each in scores])) for name in scores[0]}
-        return {
-            "devices_scored": len(scores),
-            **{k: v if np.isfinite(v) else None for k, v in means.items()},
-        }
+        return {"devices_scored": len(devices), **self._metrics(devices)}
+
+    def _outputs(self, examples: Any) -> dict[str, tf.Tensor]:
+        """What is computed with one device's own weights."""
+        return self.rounds.task.batch_scores(examples)
+
+    def _metrics(self, devices: list[dict[str, np.ndarray]]) -> dict[str, Any]:
+        """From each device's `_outputs`."""
+        return {name: finite_mean([each[name] for each in devices]) for name in devices[0]}
+
+    def _by_device(self) -> Iterator[dict[str, np.ndarray]]:
+        rounds, rng = self.rounds, np.random.default_rng(0)
+        shared, most = flatten(rounds.task.model.trainable_weights), self.held_out.sizes.max()
+        has_both = (self.held_out.sizes > 0) & (rounds.population.sizes > 0)
+        for device in np.flatnonzero(has_both)[:, None]:
+            seen = rounds.population.pack(device, rounds.work.max_examples, rng)
+            unseen = self.held_out.pack(device, int(most), rng)
+            kept = rounds.states.read(device)[0]
+            outputs = self._score(shared, kept, seen["examples"], unseen["examples"])
+            yield {name: value.numpy() for name, value in outputs.items()}
+
+
+def finite_mean(values: list[Any]) -> float | None:
+    """None if there are no values, or their mean is not finite."""
+    return float(mean) if values and np.isfinite(mean := np.mean(values)) else None

@@ -1,6 +1,6 @@
 """Ad prediction by user. No column is public here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,8 +26,10 @@ from dpads.models.wide.layer import restore_towers
 from dpads.privacy.statements.statement import Statement
 from dpads.runs.folder import Release
 from dpads.runs.identity import identity_text
+from dpads.runs.parent import Parent, ParentSource
 from dpads.runs.provenance import seed_keras
 from dpads.runs.released.run import Run
+from dpads.runs.released.vocabulary import DiscoveredVocabulary
 from dpads.runs.scorer import Scorer
 from dpads.runs.token_rules import as_started, following_inputs
 
@@ -44,6 +46,8 @@ class AdsTask(Task):
     Args:
         model: by default a new `TwoTowerMLP`, or the earlier run's.
         schema: with a user column; by default the model's, or else the detected one.
+        vocabulary_from: what `discover_ids` returned, or its folder. Those ids get table rows of
+            their own, and that run's cost is added to this one's.
     """
 
     name = "ads"
@@ -55,9 +59,12 @@ class AdsTask(Task):
         loss: Loss | None = None,
         *,
         schema: Schema | None = None,
+        vocabulary_from: ParentSource | None = None,
     ) -> None:
         super().__init__(model, loss)
         self.schema: Any = model.schema if isinstance(model, TwoTowerModel) else schema
+        self._used = [] if vocabulary_from is None else [Parent.open(vocabulary_from, "same")]
+        self._discovered = [DiscoveredVocabulary.of(run.release, "ids") for run in self._used]
 
     def batch_loss(self, examples: Any) -> tf.Tensor:
         public, sensitive, *targets = examples
@@ -101,6 +108,8 @@ class AdsTask(Task):
 
     def build(self, population: int, seed: int | None) -> None:
         self.model = self.model or TwoTowerMLP(self.schema)
+        for vocabulary in self._discovered:
+            self._use_ids(vocabulary)
         if not self.model.built:
             # The first weights need no secrecy. Fixing them gives a resume the same defaults.
             seed_keras(seed or 0)
@@ -115,6 +124,9 @@ class AdsTask(Task):
             client_learning_rate=_CLIENT_RATE / scale**2,
             clip_norm=_CLIP_NORM * _CLIENT_RATE / scale,
         )
+
+    def spent_before(self) -> Sequence[Parent]:
+        return self._used
 
     def assumptions(self) -> list[str]:
         return ["A device is one user id. All of its rows and columns are protected."]
@@ -134,6 +146,16 @@ class AdsTask(Task):
         self.schema = as_started(schema, self._resumed)
         if isinstance(self.model, TwoTowerModel):
             self.model.use_token_rules(self.schema.token_rules)
+
+    def _use_ids(self, vocabulary: DiscoveredVocabulary) -> None:
+        if not isinstance(self.model, TwoTowerModel):
+            raise InputError("Only a TwoTowerModel has tables that can take a vocabulary's ids.")
+        if vocabulary.settings.get("token_rules") != self.schema.token_rules:
+            raise InputError(
+                "The vocabulary's ids were encoded by other token rules than this log's. Discover "
+                "them in this very log or store."
+            )
+        self.model.use_frequent_ids(vocabulary.ids)
 
 
 def _binary_schema(public: int, sensitive: int) -> Schema:

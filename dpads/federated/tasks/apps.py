@@ -13,12 +13,14 @@ from dpads.data.table import digest_of
 from dpads.data.users import is_held_out
 from dpads.errors import InputError, require_choice
 from dpads.federated.population import Population
+from dpads.federated.recipes import app_recipe
 from dpads.federated.rounds import Rounds
+from dpads.federated.settings import FederatedSettings
 from dpads.federated.tasks.base import Loss, Metrics, Task, held_out_users
 from dpads.models.app_selector import AppSelector
 from dpads.privacy.statements.statement import Statement
 from dpads.runs.provenance import seed_keras
-from dpads.runs.released.app_model import AppModel, Decider, app_metrics, most_used
+from dpads.runs.released.app_model import AppModel, Decider, app_metrics, most_recent, most_used
 
 
 class AppTask(Task):
@@ -32,6 +34,7 @@ class AppTask(Task):
     """
 
     name = "apps"
+    _recipe: FederatedSettings | None = None
 
     def __init__(
         self,
@@ -77,10 +80,17 @@ class AppTask(Task):
 
     def build(self, population: int, seed: int | None) -> None:
         seed_keras(seed)
+        self._recipe = None
         self.model = self.model or AppSelector()
         if self._fine_tune == "top":
             self.model.train_only_the_top()
         self._decider = Decider(self.model)
+
+    def choose_recipe(self, population: int, mu: float) -> None:
+        self._recipe = app_recipe(population)
+
+    def default_settings(self) -> FederatedSettings:
+        return self._recipe or super().default_settings()
 
     def assumptions(self) -> list[str]:
         if self._rate is None:
@@ -96,4 +106,8 @@ class AppTask(Task):
         return AppModel(self.model, privacy, settings)
 
     def baselines(self, held_out: Requests) -> Metrics:
-        return {"most_used_accuracy": app_metrics(held_out.choice, most_used(held_out))["accuracy"]}
+        rules = {"most_used_accuracy": most_used, "most_recent_accuracy": most_recent}
+        return {
+            name: app_metrics(held_out.choice, rule(held_out))["accuracy"]
+            for name, rule in rules.items()
+        }

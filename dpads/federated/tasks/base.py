@@ -30,7 +30,7 @@ class Task:
     """What the devices learn. The model's trainable weights are trained; the rest are not sent.
 
     `Rounds` needs the model and `batch_loss`. `FederatedTrainer` also calls the methods from
-    `expect` on, in the order in which they stand here.
+    `start_from` on, in the order in which they stand here.
 
     Args:
         loss: a Keras loss, or a function from (labels, outputs) to each example's loss. Examples
@@ -75,9 +75,6 @@ class Task:
         if self.model.losses:
             raise InputError("The model has regularizers or added losses; put them in batch_loss.")
 
-    def expect(self, given: FederatedSettings) -> None:
-        """Is told the settings that the user gave. What they left open is None."""
-
     def start_from(self, release: Release) -> Any:
         """Takes an earlier run's weights, and its model if the task has none. Returns that run."""
         if self.name not in (Task.name, release.task):
@@ -112,8 +109,16 @@ class Task:
     def build(self, population: int, seed: int | None) -> None:
         """Makes the model if there is none. Its size may depend on the public `population`."""
 
+    def choose_recipe(self, population: int, mu: float) -> None:
+        """Is called if the user gave no schedule, so that `default_settings` can suit the run.
+
+        Args:
+            population: the public number of devices that can be reached in a round.
+            mu: the run's budget, as the parameter of Gaussian DP.
+        """
+
     def default_settings(self) -> FederatedSettings:
-        """The task's defaults, which may follow from its model and the public `population`.
+        """The task's defaults, which may follow from its model and from `choose_recipe`.
 
         They keep the sampling of its row in `DEFAULTS`, which decided what number is public.
         """
@@ -121,6 +126,10 @@ class Task:
 
     def pretrain(self, seed: int | None, verbose: bool) -> None:
         """Trains on public data. A resumed run skips it."""
+
+    def pretrained_weights(self) -> Sequence[tf.Variable]:
+        """The frozen weights that `pretrain` sets. Checkpoints keep them for a resumed run."""
+        return ()
 
     def spent_before(self) -> Sequence[Parent]:
         """Releases made from the same devices that this task uses, such as a vocabulary.

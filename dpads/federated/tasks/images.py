@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from dpads.compat.keras import keras
-from dpads.data.images import Images, read_images
+from dpads.data.images import Images, read_images, rotated
 from dpads.data.partition import dirichlet_devices
 from dpads.data.table import digest_of
 from dpads.errors import InputError
@@ -36,7 +36,7 @@ class ImageTask(Task):
 
     Args:
         model: by default a new `make_cnn` of this `size` for `classes`, or the earlier run's.
-        dirichlet, devices: see `image_devices`.
+        dirichlet, devices, rotations: see `image_devices`.
         fine_tune: score after one more turn of local training.
     """
 
@@ -52,10 +52,11 @@ class ImageTask(Task):
         dirichlet: float | None = None,
         devices: int | None = None,
         fine_tune: bool = False,
+        rotations: int | None = None,
     ) -> None:
         super().__init__(model, loss)
         self._size, self._classes, self._fine_tune = size, classes, fine_tune
-        self._dirichlet, self._devices = dirichlet, devices
+        self._dirichlet, self._devices, self._rotations = dirichlet, devices, rotations
         self._by_writer = False
 
     def batch_loss(self, examples: Any) -> tf.Tensor:
@@ -73,13 +74,15 @@ class ImageTask(Task):
         if not isinstance(validation_data, Population | None):
             raise InputError("Here the evaluation data is a Population of the same devices.")
         if isinstance(data, Population):
+            if self._rotations is not None:
+                raise InputError("A Population is taken as it is. Rotate it with image_devices.")
             self.source_digest = data.digest()
             self._images = Images(data.examples[0], data.examples[1], writers=None, classes=10)
             return data.split(holdout) if holdout else (data, validation_data)
         self._images, self._by_writer = read_images(data), self._dirichlet is None
         self.source_digest = digest_of([self._images.images, self._images.labels])
         share = _HELD_OUT_IMAGES if holdout is None else holdout
-        return image_devices(self._images, share, self._dirichlet, self._devices)
+        return image_devices(self._images, share, self._dirichlet, self._devices, self._rotations)
 
     def build(self, population: int, seed: int | None) -> None:
         seed_keras(seed)
@@ -107,19 +110,27 @@ class ImageTask(Task):
 
 
 def image_devices(
-    found: Images, holdout: float = 0.2, dirichlet: float | None = None, devices: int | None = None
+    found: Images,
+    holdout: float = 0.2,
+    dirichlet: float | None = None,
+    devices: int | None = None,
+    rotations: int | None = None,
 ) -> tuple[Population, Population]:
     """Each device's training images, and its held-out ones.
 
     A device is a writer or, with a `dirichlet` concentration, one of `devices` with skewed labels.
+    With `rotations`, 2 or 4, devices fall into that many groups, each with its images turned by
+    another multiple of a half or a quarter turn.
     """
     if dirichlet is not None:
         count = _DEVICES if devices is None else devices
         owners = dirichlet_devices(found.labels, count, dirichlet)
-        order = np.argsort(owners, kind="stable")
-        examples = found.images[order], found.labels[order]
-        return Population(examples, np.bincount(owners, minlength=count)).split(holdout)
-    if found.writers is None or devices is not None:
+        sizes = np.bincount(owners, minlength=count)
+    elif found.writers is None or devices is not None:
         cause = "The images have no writers" if devices is None else "Each writer is one device"
         raise InputError(f"{cause}. To deal them out by label skew, pass --dirichlet 0.3.")
-    return Population.by_device((found.images, found.labels), found.writers).split(holdout)
+    else:
+        owners, sizes = found.writers, np.unique(found.writers, return_counts=True)[1]
+    images = found.images if rotations is None else rotated(found.images, owners, rotations)
+    order = np.argsort(owners, kind="stable")
+    return Population((images[order], found.labels[order]), sizes).split(holdout)

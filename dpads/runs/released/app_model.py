@@ -10,7 +10,7 @@ import pandas as pd
 import tensorflow as tf
 
 from dpads.data.apps.app_records import read_request_blocks, read_requests
-from dpads.data.apps.signals import NO_CHOICE, Requests
+from dpads.data.apps.signals import CANDIDATE_SIGNALS, NO_CHOICE, Requests
 from dpads.data.formats import cells
 from dpads.data.formats.block import Block
 from dpads.data.storage.sources import Data
@@ -125,6 +125,20 @@ def app_metrics(choice: np.ndarray, decisions: Decisions) -> dict[str, Any]:
 
 def most_used(requests: Requests) -> Decisions:
     """The baseline that always launches the candidate with the most launches."""
-    launches = np.where(requests.present > 0, np.nan_to_num(requests.candidates[..., 0]), -1)
+    return _launch_highest(requests, np.nan_to_num(_signal(requests, "launches")))
+
+
+def most_recent(requests: Requests) -> Decisions:
+    """The baseline that always launches the candidate that was used last."""
+    idle = _signal(requests, "seconds_since_use")
+    return _launch_highest(requests, -np.fmin(idle, np.finfo(idle.dtype).max))  # NaN is the oldest.
+
+
+def _signal(requests: Requests, name: str) -> np.ndarray:
+    return requests.candidates[..., CANDIDATE_SIGNALS.index(name)]
+
+
+def _launch_highest(requests: Requests, scores: np.ndarray) -> Decisions:
+    leader = np.where(requests.present > 0, scores, -np.inf).argmax(1)
     action = np.where(requests.present.any(1), Action.LAUNCH, Action.ASK)
-    return {"leader": launches.argmax(1), "action": action}
+    return {"leader": leader, "action": action}

@@ -1,6 +1,7 @@
 """Writes a model that runs without dpads."""
 
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,16 +21,26 @@ def export_function(
     function: Any,
     privacy: Statement,
     others: Mapping[str, Any] | None = None,
+    others_in_lite: bool = False,
 ) -> None:
-    """Exports a concrete function. A SavedModel also gets the signatures in `others`."""
+    """Exports a concrete function. A SavedModel also gets the signatures in `others`.
+
+    TensorFlow Lite gets them only on request: with several signatures, a caller must name one.
+    """
     require_choice("format", format, FORMATS)
     module = tf.Module()
     module.weights = list(function.variables)
+    signatures = {"serving_default": function, **(others or {})}
+    converter = tf.lite.TFLiteConverter
     with new_output(path) as draft:
-        if format == "tflite":
-            draft.write_bytes(_to_lite(function, module))
+        if format == "tflite" and others_in_lite:
+            with tempfile.TemporaryDirectory(prefix="dpads-export-") as saved:
+                _save(module, Path(saved), signatures)
+                draft.write_bytes(_to_lite(converter.from_saved_model(saved, list(signatures))))
+        elif format == "tflite":
+            draft.write_bytes(_to_lite(converter.from_concrete_functions([function], module)))
         else:
-            _save(module, draft, {"serving_default": function, **(others or {})})
+            _save(module, draft, signatures)
             (draft / "assets.extra").mkdir()
             write_json(draft / "assets.extra" / "privacy.json", privacy.to_dict())
 
@@ -45,8 +56,8 @@ def _save(module: tf.Module, folder: Path, signatures: Mapping[str, Any]) -> Non
         raise
 
 
-def _to_lite(function: Any, module: tf.Module) -> bytes:
+def _to_lite(converter: Any) -> bytes:
     try:
-        return tf.lite.TFLiteConverter.from_concrete_functions([function], module).convert()
+        return converter.convert()
     except Exception as error:  # The converter's own error type is not public.
         raise InputError(f"TensorFlow Lite cannot run this model: {str(error)[-300:]}") from None

@@ -20,6 +20,8 @@ from dpads.models.next_word import NextWordLSTM, State, cross_entropy
 from dpads.privacy.statements.statement import Statement
 from dpads.runs import folder
 from dpads.runs.released.base import ReleasedModel
+from dpads.runs.released.exporting import export_function
+from dpads.runs.released.keyboard_signatures import KeyboardSignatures
 
 TASK = "gboard"
 _BATCH_SENTENCES = 128
@@ -39,20 +41,22 @@ class LanguageModel(ReleasedModel):
         """The likeliest next words that start with `prefix`, each with its probability."""
         require_count("count", count)
         probabilities = np.exp(self._after(text.last_sentence(typed))[0])
-        tokens, prefix = self.vocabulary.tokens, "".join(text.words_of(prefix))
-        ranked = (i for i in np.argsort(-probabilities) if i > END and tokens[i].startswith(prefix))
-        return [
-            (tokens[i], float(probabilities[i])) for i, _ in zip(ranked, range(count), strict=False)
-        ]
+        ranked = sorted(self._starting_with(prefix), key=lambda token: -probabilities[token])
+        return [(self.vocabulary.tokens[i], float(probabilities[i])) for i in ranked[:count]]
 
-    def complete(self, typed: str, max_words: int = 5) -> str:
-        """Goes on with the likeliest word until the sentence is likeliest to end."""
+    def complete(self, typed: str, max_words: int = 5, prefix: str = "") -> str:
+        """Goes on with the likeliest word until the sentence is likeliest to end.
+
+        The first word starts with `prefix`. If no word does, there is no completion.
+        """
         require_count("max_words", max_words)
         scores, state = self._after(text.last_sentence(typed))
+        any_token = range(END, len(self.vocabulary))
+        allowed = (self._starting_with(prefix) or [END]) if prefix else any_token
         words: list[str] = []
-        while len(words) < max_words and (token := END + int(scores[END:].argmax())) != END:
+        while len(words) < max_words and (token := allowed[scores[allowed].argmax()]) != END:
             words.append(self.vocabulary.tokens[token])
-            scores, state = self._step(token, state)
+            (scores, state), allowed = self._step(token, state), any_token
         return " ".join(words)
 
     def rescore(self, typed: str, candidates: Sequence[str]) -> list[tuple[str, float]]:
@@ -75,18 +79,21 @@ class LanguageModel(ReleasedModel):
     def evaluate(self, data: Any) -> dict[str, Any]:
         """Accuracy and perplexity on text with the training data's columns. Not private."""
         users = text.read_user_text(data, self.vocabulary, *self.settings.get("columns", ()))
-        return WordScorer(self.model)(users.sentences)
+        return WordScorer(self.model, self.settings.get("public_tokens"))(users.sentences)
 
-    def export(self, path: str | PathLike[str], format: str = "tflite") -> None:
-        """Writes one step: (token, memory, output) to (logits, memory, output)."""
+    def export(
+        self, path: str | PathLike[str], format: str = "tflite", all_signatures: bool = False
+    ) -> None:
+        """Writes one step: (token, memory, output) to (logits, memory, output).
 
-        def step(token: tf.Tensor, memory: tf.Tensor, output: tf.Tensor) -> dict[str, tf.Tensor]:
-            logits, (memory, output) = self.model.step(token, (memory, output))
-            return {"logits": logits, "memory": memory, "output": output}
-
-        state = map(tf.TensorSpec.from_tensor, self.model.first_state(1))
-        function = tf.function(step).get_concrete_function(tf.TensorSpec([1], tf.int32), *state)
-        self._export(path, format, function)
+        A SavedModel also has the signatures suggest, complete and rescore. TensorFlow Lite has
+        them with `all_signatures`, and its caller must then name the step, as serving_default.
+        """
+        traced = KeyboardSignatures(self.model, self.vocabulary).traced
+        uses = ("suggest", "complete", "rescore") if all_signatures or format != "tflite" else ()
+        others = {name: traced(name) for name in uses}
+        step, privacy = traced("step"), self._statement()
+        export_function(Path(path), format, step, privacy, others, all_signatures)
 
     def _digest(self) -> str:
         return super()._digest() + self.vocabulary.digest()
@@ -103,6 +110,12 @@ class LanguageModel(ReleasedModel):
             raise InputError(f"The vocabulary in {release.path} does not fit its model.")
         return cls(model, Vocabulary(tuple(tokens)), release.privacy, release.settings)
 
+    def _starting_with(self, prefix: str) -> list[int]:
+        # A letter is added and taken off again, so that the apostrophe of "don'" counts.
+        letters = "".join(text.words_of(f"{prefix}x"))[:-1]
+        tokens = enumerate(self.vocabulary.tokens)
+        return [index for index, token in tokens if index > END and token.startswith(letters)]
+
     def _after(self, words: Sequence[str]) -> tuple[np.ndarray, State]:
         scores, state = self._step(START, self.model.first_state(1))
         for token in self.vocabulary.ids(words):
@@ -115,22 +128,24 @@ class LanguageModel(ReleasedModel):
 
 
 class WordScorer:
-    """Scores prediction of the vocabulary's words, without padding, ends or unknown words."""
+    """Scores prediction of the vocabulary's words, without padding, ends or unknown words.
 
-    def __init__(self, model: NextWordLSTM) -> None:
+    Args:
+        public_tokens: how many of the tokens are not discovered words. Only these are scored, so
+            that models with and without discovery compare, but any word may be guessed.
+    """
+
+    def __init__(self, model: NextWordLSTM, public_tokens: int | None = None) -> None:
+        self._public_tokens = public_tokens = public_tokens or model.vocabulary_size
+
         @tf.function(input_signature=[tf.TensorSpec((None, text.MAX_TOKENS + 1), tf.int32)])
         def totals(sentences: tf.Tensor) -> tf.Tensor:
             logits, targets = model.next_tokens(sentences)
             right = tf.argmax(logits[:, END + 1 :], 1, tf.int32) + END + 1 == targets
             losses = cross_entropy(logits, targets)
-            known = tf.cast(targets > END, tf.float32)
-            parts = (
-                known,
-                tf.cast(right, tf.float32),
-                losses * known,
-                tf.cast(targets == UNKNOWN, tf.float32),
-            )
-            return tf.cast(tf.reduce_sum(parts, 1), tf.float64)
+            scored = (targets > END) & (targets < public_tokens)
+            parts = right & scored, right, tf.where(scored, losses, 0.0)
+            return tf.reduce_sum([tf.cast(part, tf.float64) for part in parts], 1)
 
         self._totals = totals
 
@@ -139,13 +154,16 @@ class WordScorer:
         batches = (
             self._totals(sentences[start : start + _BATCH_SENTENCES]).numpy() for start in starts
         )
-        known, right, loss, unknown = sum(batches, np.zeros(4)).tolist()
-        if not known:
+        right, all_right, loss = sum(batches, np.zeros(3)).tolist()
+        words = sentences[(sentences > END) | (sentences == UNKNOWN)]
+        scored = words[(words > END) & (words < self._public_tokens)]
+        if not scored.size:
             raise InputError("The evaluation text has no word of the vocabulary.")
         return {
-            "words": int(known),
-            "accuracy": right / known,
-            "constant_accuracy": constant_accuracy(sentences[sentences > END]),
-            "perplexity": math.exp(min(loss / known, 700)),
-            "unknown_share": unknown / (known + unknown),
+            "words": scored.size,
+            "accuracy": right / scored.size,
+            "all_words_accuracy": all_right / words.size,
+            "constant_accuracy": constant_accuracy(scored),
+            "perplexity": math.exp(min(loss / scored.size, 700)),
+            "unknown_share": float(np.mean(words == UNKNOWN)),
         }
