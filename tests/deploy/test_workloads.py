@@ -38,7 +38,7 @@ def ad_model():
 
 
 def typed(device):
-    return [{"text": each} for each in synthetic.generate(3 * device, device)]
+    return [{"text": each} for each in synthetic.generate(15, device)[: 3 * device]]
 
 
 def as_sentences(records):
@@ -99,7 +99,7 @@ def test_without_noise_the_result_is_the_simulators(tmp_path, name):
 def test_a_device_declines_a_model_that_it_cannot_bound(tmp_path, name, change):
     first = FirstModel(Parent.open(released := CASES[name][0](), "public"), None)
     assert released.task == name
-    with deployed(tmp_path, first=first, records=[[]] * 6) as it:
+    with deployed(tmp_path, first=first, records=CASES[name][1]()) as it:
         it.run_round()
         task, weights = it.devices[0].fetch()
         settings = {**task.settings, "model": task.settings["model"] | change}

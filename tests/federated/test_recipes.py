@@ -126,7 +126,7 @@ def test_discovered_words_are_learned_at_the_joint_cost_and_once(cli, public, tm
     total = gaussian_epsilon(np.linalg.norm(mus), 1e-4)
     assert second["privacy"]["epsilon"] == pytest.approx(total, rel=5e-3)
     assert second["metrics"]["words"] == first["metrics"]["words"]  # The public ones.
-    assert dpads.load(tmp_path / "b").settings["trained"] == "bias"  # So few devices.
+    assert dpads.load(tmp_path / "b").settings["trained"] == "adapter"  # So few devices.
 
 
 @pytest.mark.parametrize("has_recipe", [True, False], ids=["adapter", "before recipes"])
