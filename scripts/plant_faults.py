@@ -216,6 +216,12 @@ FAULTS = [
         {"- 2 * pull * wu": "- 4 * pull * wu"},
         "tests/training/test_lazy_noise.py -k with_l2",
     ),
+    Fault(
+        "a device's votes not bounded",
+        "privacy/prefix_trie.py",
+        {"np.sqrt(by_cell.data / totals)": "np.sqrt(by_cell.data)"},
+        "tests/privacy/test_prefix_trie.py -k neighbour",
+    ),
 ]
 
 

@@ -17,6 +17,8 @@ from dpads import Column, InputError, Schema
 from dpads.data.ads.reader import choose_schema, read_table, summarize
 from dpads.data.encoding import fingerprints
 from dpads.data.formats import spellings, textfile
+from dpads.data.formats.header import Wanted
+from dpads.data.formats.records import read_records
 from dpads.data.synth.ads import generate
 from dpads.data.users import user_ids
 
@@ -103,6 +105,12 @@ def test_a_spelling_reads_like_the_clean_file(inspect, monkeypatch, name, block)
     assert expected["positives"] == sum(row[0] == "1" for row in ROWS)
     monkeypatch.setattr(textfile, "BLOCK_CHARS", block)
     assert inspect(SPELLINGS[name]) == expected
+
+
+def test_one_column_of_sentences_is_not_split_at_its_spaces(tmp_path):
+    (file := tmp_path / "posts.csv").write_text("body\nHello there.\nSee you.\n")
+    (block,) = read_records(file, Wanted(("body",)))
+    assert block.convert("body", lambda cells: cells.to_pylist()) == ["Hello there.", "See you."]
 
 
 def test_the_digest_sees_every_cell(inspect):

@@ -109,7 +109,8 @@ def take_sample(file: File, style: TextStyle, rows: int = _SAMPLE_ROWS) -> Sampl
     else:
         scores = {s: _regularity(lines, Dialect(s, has_quotes)) for s in _SEPARATORS}
         separator = max(scores, key=scores.__getitem__)
-        if not scores[separator] and _regularity(lines, Dialect(" ", has_quotes)):
+        first = next(_rows(lines, Dialect(" ", has_quotes)), None)
+        if not scores[separator] and first and len(first.cells) > 1:  # Not one column of text.
             separator = " "
         dialect, parsed = Dialect(separator, has_quotes), lines
     found = list(islice(_rows(parsed, dialect), rows))

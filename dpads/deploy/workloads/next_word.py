@@ -31,7 +31,7 @@ class NextWord(Workload):
     parts = ("top", "all")
     most_loss = 12.0  # Above that of an even guess among `MOST_WORDS`.
     most_examples = 256
-    kept_settings = ("columns",)
+    kept_settings = ("columns", "public_tokens")
 
     def __init__(self, inputs: Mapping[str, Any]) -> None:
         super().__init__(inputs)
