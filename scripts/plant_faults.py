@@ -27,12 +27,26 @@ class Fault:
     check: str
 
 
+HALF_THE_NOISE = {"radius *= np.float32(stddev)": "radius *= np.float32(stddev / 2)"}
 FAULTS = [
+    Fault("half the noise in DP-SGD", "privacy/randomness.py", HALF_THE_NOISE, "audit dp-sgd"),
     Fault(
-        "half the noise",
+        "half the noise in the wide part",
         "privacy/randomness.py",
-        {"radius *= np.float32(stddev)": "radius *= np.float32(stddev / 2)"},
-        "tests/training/test_lazy_noise.py -k untouched_rare",
+        HALF_THE_NOISE,
+        "audit hybrid-plus --canaries 4096",
+    ),
+    Fault(
+        "half the noise in an evaluation",
+        "evaluation/noisy.py",
+        {"GaussianBudget(mu /": "GaussianBudget(2 * mu /"},
+        "audit evaluation --canaries 2048",
+    ),
+    Fault(
+        "half the noise in a discovery",
+        "privacy/prefix_trie.py",
+        {"holdings.votes(cells, size), 1, share": "holdings.votes(cells, size), 0.5, share"},
+        "audit vocabulary --canaries 2048",
     ),
     Fault(
         "no noise on untouched rows",

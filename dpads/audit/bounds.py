@@ -1,14 +1,19 @@
-"""Epsilon lower bounds from membership guesses (Steinke, Nasr and Jagielski, 2023)."""
+"""Lower bounds on epsilon from guesses of the canaries' coins. See docs/audits.md."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import optimize, special, stats
 
+from dpads.data.schema import Column
+from dpads.privacy.accounting.loss import gaussian_epsilon
+from dpads.privacy.randomness import Key
+
 LEVEL = 0.001  # The chance that correct code is refuted by any audit of one command.
+DELTA = 1e-8  # The one-run bound loses 2 m delta, so many canaries need a small one.
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,52 @@ class Finding:
         if self.ceiling is not None:
             metrics["largest_provable_epsilon"] = self.ceiling
         return {**metrics, "refuted": self.refuted, **self.details}
+
+
+@dataclass(frozen=True)
+class Audit:
+    """What to audit, and how sure to be.
+
+    Attributes:
+        level: the chance that it may refute correct code.
+        by_user: a canary is a user with several rows.
+        values: the label is an amount, which the coin sets to 0 or to its maximum.
+    """
+
+    epsilon: float
+    level: float = LEVEL
+    canaries: int | None = None
+    seed: int | None = None
+    by_user: bool = False
+    values: bool = False
+
+    @property
+    def label(self) -> Column:
+        kind: Any = {"type": "value", "max": 100} if self.values else {}
+        return Column("label", "label", **kind)
+
+    def coins(self, usual_count: int) -> np.ndarray:
+        key = Key.new(self.seed).derive("coins", self.epsilon.hex())
+        return key.uniform(self.canaries or usual_count) < 0.5
+
+    def finding(
+        self, scores: np.ndarray, coins: np.ndarray, claimed: float | None, gaussian: bool
+    ) -> Finding:
+        """The one-run bound or, if all noise is `gaussian`, the better of it and Gaussian DP's."""
+        guesses = [max(coins.size // 100, 100), coins.size * 4 // 10, coins.size * 8 // 10]
+        level = self.level / (1 + gaussian)
+        found = guess(scores, coins, guesses, claimed, DELTA, level)
+        if not gaussian:
+            return found
+        right = int(np.sum((scores > 0) == coins))
+        mu, most = (mu_lower_bound(coins.size, count, level) for count in (right, coins.size))
+        details = {"one_run_lower_bound": found.measured, "mu_lower_bound": mu, "level": self.level}
+        return replace(
+            found,
+            lower_bound=max(found.measured, gaussian_epsilon(mu, DELTA)),
+            ceiling=gaussian_epsilon(most, DELTA),
+            details=found.details | details | {"guesses": coins.size, "right": right},
+        )
 
 
 def verdict(findings: Sequence[Finding]) -> str:
@@ -87,7 +138,10 @@ def guess(
 def epsilon_lower_bound(
     canaries: int, guesses: int, right: int, delta: float, level: float
 ) -> float:
-    """The largest epsilon under which so many right guesses have a chance of at most `level`."""
+    """The largest epsilon under which so many right guesses have a chance of at most `level`.
+
+    It is the one-run bound of Steinke, Nasr and Jagielski (2023), and holds for any mechanism.
+    """
 
     def excess(epsilon: float) -> float:
         correct = stats.binom(guesses, special.expit(epsilon))
@@ -96,3 +150,12 @@ def epsilon_lower_bound(
         return correct.sf(right - 1) + 2 * canaries * delta * slope - level
 
     return 0.0 if excess(0) > 0 else float(optimize.brentq(excess, 0, 40, xtol=1e-6))
+
+
+def mu_lower_bound(trials: int, right: int, level: float) -> float:
+    """Under mu-GDP, a guess is right with a chance of at most Φ(mu / 2) (Nasr et al., 2023).
+
+    The bound on that chance is Clopper and Pearson's, for independent trials.
+    """
+    chance = stats.beta.ppf(level, right, trials - right + 1) if right else 0.0
+    return max(2 * float(special.ndtri(chance)), 0.0)

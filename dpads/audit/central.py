@@ -1,4 +1,4 @@
-"""One-run audits of RR, DP-SGD and Hybrid.
+"""One-run audits of randomized response, DP-SGD, Hybrid, and the default method's towers.
 
 Every row is a canary with embedding rows of its own, and a coin picks its label: the two versions
 of a row are neighbours. Its gradient is far longer than the clip norm, and spread over several
@@ -8,25 +8,21 @@ tables. The real trainers run on these rows, and the auditor sees the weights af
 import numpy as np
 import tensorflow as tf
 
-from dpads.audit.bounds import Finding, guess
+from dpads.audit.bounds import DELTA, Audit, Finding
 from dpads.compat.keras import keras
 from dpads.data.schema import Column, Schema
 from dpads.data.table import Table
-from dpads.privacy.randomness import Key
+from dpads.data.users import UserRows
 from dpads.training import recipes
 from dpads.training.context import FitContext
 from dpads.training.data import DataOptions, TrainingData
 from dpads.training.graph_cache import GraphCache
 from dpads.training.monitor import Monitor
 
-DELTA = 1e-8  # The bound loses 2 m delta, so many canaries need a small one.
-CANARIES = {"rr": 100_000, "dp-sgd": 200_000, "hybrid": 200_000}
-_GUESSED_SHARE = 0.01
 _TABLES, _GAIN, _RATE = 6, 20.0, 1e-4
 _EPOCHS, _STEPS_AN_EPOCH = 8, 4
-_SCHEMA = Schema(
-    (Column("label", "label"), Column("row", "categorical", "public"), Column("own", "categorical"))
-)
+_ROWS_OF_A_USER = 2
+_FEATURES = Column("row", "categorical", "public"), Column("own", "categorical")
 
 
 class _Canaries(keras.Model):
@@ -41,47 +37,57 @@ class _Canaries(keras.Model):
         return (self.public_tower(public) + _GAIN * own)[:, 0]
 
 
-def audit_central(
-    method: str, epsilon: float, level: float, canaries: int | None = None, seed: int | None = None
-) -> Finding:
-    count = canaries or CANARIES[method]
-    coins = Key.new(seed).derive("coins", epsilon.hex()).uniform(count) < 0.5
-    ids = np.arange(1, count + 1, dtype=np.float32)[:, None]
-    model, seen = _Canaries(count), [np.zeros(count)]
+def audit_central(method: str, audit: Audit) -> Finding:
+    coins = audit.coins(100_000 if method == "rr" else 200_000)
+    schema, model, count = Schema((audit.label, *_FEATURES)), _Canaries(coins.size), coins.size
     steps = {"epochs": _EPOCHS, "batch_size": -(-count // _STEPS_AN_EPOCH), "learning_rate": _RATE}
-    settings = {
-        "method": method,
-        "epsilon": epsilon,
-        "delta": DELTA,
-        "clip_norm": 1.0,
-        "seed": seed,
-    }
-    settings |= {**steps, **{f"label_{name}": value for name, value in steps.items()}}
-    settings |= {"momentum": 0.3, "split": 0.5, "freeze": True}
+    settings = {"method": method, "epsilon": audit.epsilon, "delta": DELTA, "seed": audit.seed}
+    settings |= {**steps, "clip_norm": 1.0, "momentum": 0.3}
+    if method != "hybrid-plus":
+        settings |= {f"label_{name}": value for name, value in steps.items()}
+        settings |= {"split": 0.5, "freeze": True}
+    else:
+        settings |= {"split": 0.0}
+    seen = [np.zeros(count)]
 
     def look(*_: object) -> None:
         seen.append(np.sum([table.get_weights()[0][1:, 0] for table in model.own], 0, float))
 
     watcher = keras.callbacks.LambdaCallback(on_epoch_end=look)
-    context = FitContext(
-        TrainingData(DataOptions(), Table(ids, ids, coins.astype(np.float32))),
-        GraphCache(model, _SCHEMA),
-        Monitor(model, [watcher], None, private=True, verbose=False),
-    )
-    privacy = recipes.make_trainer(model, settings, _SCHEMA).train(context).privacy
+    monitor = Monitor(model, [watcher], None, private=True, verbose=False)
+    context = FitContext(_rows(audit, coins), GraphCache(model, schema), monitor)
+    privacy = recipes.make_trainer(model, settings, schema).train(context).privacy
 
     # Each score is about the log odds of heads, from what the claim lets its phase reveal.
-    scores = np.zeros(count)
+    scores, is_gaussian = np.zeros(count), True
     for phase in privacy.phases:
-        if phase["mechanism"] == "randomized-response":
-            scores += phase["epsilon"] * np.sign(model.public_tower.get_weights()[0][1:, 0])
+        if phase["mechanism"].endswith("randomized-response"):
+            answers = model.public_tower.get_weights()[0][1:, 0]
+            scores += phase["epsilon"] * (answers if method == "rr" else np.sign(answers))
+            is_gaussian = False
         else:
-            rates = 1 + np.cos(np.pi * np.arange(phase["steps"]) / phase["steps"])
-            moved = np.diff(seen[-_EPOCHS - 1 :], axis=0).T @ (
-                1 / rates.reshape(_EPOCHS, -1).mean(1)
-            )
+            moved = _summed_gradients(seen[-_EPOCHS - 1 :], method)
             shift = 2 * phase["sampling_rate"] * phase["steps"] ** 0.5 / phase["noise_multiplier"]
             scores += shift * moved / moved.std()
-    few = [] if method == "rr" else [max(round(count * _GUESSED_SHARE), 100)]
-    guesses = [*few, count * 8 // 10]
-    return guess(scores, coins, guesses, privacy.epsilon, privacy.delta or 0.0, level)
+    return audit.finding(scores, coins, privacy.epsilon, is_gaussian)
+
+
+def _summed_gradients(weights: list[np.ndarray], method: str) -> np.ndarray:
+    """Up to a factor, from the weights before the first epoch and after each."""
+    if method == "hybrid-plus":  # Its rate is constant, and its last weights are an average.
+        return weights[-2] - weights[0]
+    rates = 1 + np.cos(np.pi * np.linspace(0, 1, _EPOCHS * _STEPS_AN_EPOCH, endpoint=False))
+    return np.diff(weights, axis=0).T @ (1 / rates.reshape(_EPOCHS, -1).mean(1))
+
+
+def _rows(audit: Audit, coins: np.ndarray) -> TrainingData:
+    rows = _ROWS_OF_A_USER if audit.by_user else 1
+    ids = np.arange(1, coins.size + 1, dtype=np.float32).repeat(rows)[:, None]
+    labels = coins.repeat(rows).astype(np.float32) * np.float32(audit.label.bound)
+    table = Table(
+        ids, ids, labels[:, None] if audit.values else labels, ids[:, 0].astype(np.uint64)
+    )
+    if not audit.by_user:
+        return TrainingData(DataOptions(), table)
+    table, users = UserRows.bound(table, rows)
+    return TrainingData(DataOptions(), table, users=users, user_column="user")

@@ -11,24 +11,18 @@ import numpy as np
 import tensorflow as tf
 
 from dpads import federated as fed
-from dpads.audit.bounds import Finding, guess
+from dpads.audit.bounds import DELTA, Audit, Finding, guess
 from dpads.data.text import END, START
 from dpads.privacy.randomness import Key
 
-DELTA = 1e-8
 _WORDS, _LENGTH, _REFERENCES = 200, 4, 4096
 _ROUNDS = 20
 
 
-def audit_exposure(
-    mechanism: str,
-    epsilon: float,
-    level: float,
-    canaries: int | None = None,
-    seed: int | None = None,
-) -> Finding:
+def audit_exposure(mechanism: str, audit: Audit) -> Finding:
     """An `epsilon` of infinity trains without noise, to show what memorization looks like."""
-    count, rng = canaries or 200, Key.new(seed).generator()
+    epsilon, seed = audit.epsilon, audit.seed
+    count, rng = audit.canaries or 200, Key.new(seed).generator()
     phrases = rng.integers(END + 1, _WORDS, (count + _REFERENCES, _LENGTH + 1), np.int32)
     phrases[:, 0] = START
     coins = rng.random(count) < 0.5
@@ -48,7 +42,7 @@ def audit_exposure(
     own, references = np.split(losses.numpy().sum(1), [count])
     ranks = 1 + np.searchsorted(np.sort(references), own)
     exposures = np.log2((_REFERENCES + 1) / ranks)
-    found = guess(-own, coins, [count // 2], rounds.statement().epsilon, DELTA, level)
+    found = guess(-own, coins, [count // 2], rounds.statement().epsilon, DELTA, audit.level)
     details = {
         "mean_exposure": float(exposures[coins].mean()),
         "mean_exposure_if_absent": float(exposures[~coins].mean()),

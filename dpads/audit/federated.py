@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from dpads import federated as fed
-from dpads.audit.bounds import Finding
+from dpads.audit.bounds import Audit, Finding
 from dpads.compat.keras import keras
 from dpads.federated.clients.base import Device, Weights
 from dpads.privacy.accounting.zcdp import gaussian_epsilon
@@ -25,11 +25,9 @@ def _canary(weights: Weights, device: Device) -> tuple[Weights, tf.Tensor]:
     return [weights[0] + _direction(device.examples[0])[None]], tf.constant(0.0)
 
 
-def audit_federated(
-    mechanism: str, epsilon: float, canaries: int | None = None, seed: int | None = None
-) -> Finding:
+def audit_federated(mechanism: str, audit: Audit) -> Finding:
     """Compares the canaries' cosines with the model's whole change to those of absent ones."""
-    count = canaries or 1000
+    count, epsilon, seed = audit.canaries or 1000, audit.epsilon, audit.seed
     model = keras.Sequential([keras.layers.Dense(_SIZE, None, False, "zeros", input_dim=1)])
     numbers = Key.new(seed).generator().choice(2**30, 2 * count, replace=False).astype(np.int32)
     cohort = max(count * _TURNS // _ROUNDS, 1)

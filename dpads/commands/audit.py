@@ -2,7 +2,9 @@
 
 import logging
 import math
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,11 +13,30 @@ from dpads.commands.output import emit, table
 from dpads.errors import InputError, require_between, require_positive
 from dpads.files import require_unused
 
+if TYPE_CHECKING:
+    from dpads.audit.bounds import Audit, Finding
+
 log = logging.getLogger(__name__)
+
+# Each target, with the most canaries that it takes.
+_TARGETS = {
+    "hybrid-plus": 4_000_000,
+    "towers": 4_000_000,
+    "dp-sgd": 4_000_000,
+    "rr": 4_000_000,
+    "hybrid": 4_000_000,
+    "users": 4_000_000,
+    "values": 4_000_000,
+    "tuning": 1_000_000,
+    "evaluation": 1_000_000,
+    "vocabulary": 10_000,
+    "federated": 20_000,
+    "exposure": 20_000,
+}
 
 
 @click.command()
-@click.argument("target", type=click.Choice(["rr", "dp-sgd", "hybrid", "federated", "exposure"]))
+@click.argument("target", type=click.Choice(list(_TARGETS)))
 @click.option(
     "--epsilon", type=options.Numbers(float), help="The claims.  [default: 4, or 1 for exposure]"
 )
@@ -26,7 +47,14 @@ log = logging.getLogger(__name__)
     show_default=True,
     help="For federated and exposure.",
 )
-@click.option("--canaries", type=click.IntRange(200, 4_000_000), help="[default: by target]")
+@click.option(
+    "--method",
+    type=click.Choice(["hybrid-plus", "towers", "dp-sgd", "rr"]),
+    default="hybrid-plus",
+    show_default=True,
+    help="For users and values.",
+)
+@click.option("--canaries", type=click.IntRange(200), help="[default: by target]")
 @click.option("--plot", type=options.PATH, help="Also draw the result into this image file.")
 @click.option("--seed", type=int, help="Repeat an audit exactly.")
 @options.as_json
@@ -34,13 +62,14 @@ def audit(
     target: str,
     epsilon: tuple[float, ...] | None,
     mechanism: str,
+    method: str,
     canaries: int | None,
     plot: Path | None,
     seed: int | None,
     as_json: bool,
 ) -> None:
-    """Train on planted canaries, and measure how well they can be told apart."""
-    from dpads.audit.bounds import LEVEL, Finding, verdict
+    """Test a claimed epsilon by an attack on planted canaries. It exits 1 if that refutes it."""
+    from dpads.audit.bounds import LEVEL, Audit, verdict
     from dpads.audit.plot import require_image, save_plot, text_plot
 
     if epsilon is None:
@@ -50,35 +79,41 @@ def audit(
     for claim in epsilon:
         if claim != math.inf or target != "exposure":
             require_positive("epsilon", claim)
-    if target in ("federated", "exposure"):
-        require_between("Here, --canaries", canaries or 200, 200, 20_000)
-    else:
+    require_between("Here, --canaries", canaries or 200, 200, _TARGETS[target])
+    if target not in ("federated", "exposure"):
         options.refuse_given(["mechanism"], f"the audit of {target}")
+    if target not in ("users", "values"):
+        options.refuse_given(["method"], f"the audit of {target}")
+        method = target
     if plot:
         require_image(plot)
         require_unused(plot)
 
-    def run(claim: float, level: float) -> Finding:
+    findings, level = [], LEVEL / len(epsilon)
+    for claim in epsilon:
         log.info(f"Auditing {target} at epsilon {claim:g}.")
-        if target == "federated":
-            from dpads.audit.federated import audit_federated
-
-            return audit_federated(mechanism, claim, canaries, seed)
-        if target == "exposure":
-            from dpads.audit.exposure import audit_exposure
-
-            return audit_exposure(mechanism, claim, level, canaries, seed)
-        from dpads.audit.central import audit_central
-
-        return audit_central(target, claim, level, canaries, seed)
-
-    findings = [run(claim, LEVEL / len(epsilon)) for claim in epsilon]
+        asked = Audit(claim, level, canaries, seed, target == "users", target == "values")
+        findings.append(_run(method, mechanism, asked))
     if plot:
         save_plot(findings, f"dpads audit {target}", plot)
     results, refuted = [each.to_dict() for each in findings], any(each.refuted for each in findings)
     result = results[0] if len(results) == 1 else {"audits": results, "refuted": refuted}
     emit(as_json, result, *map(table, results), text_plot(findings), verdict(findings))
     click.get_current_context().exit(refuted)
+
+
+def _run(target: str, mechanism: str, asked: "Audit") -> "Finding":
+    from dpads.audit import central, exposure, federated, sums
+
+    return {
+        "hybrid-plus": sums.audit_wide,
+        "towers": partial(central.audit_central, "hybrid-plus"),
+        "tuning": sums.audit_tuning,
+        "evaluation": sums.audit_evaluation,
+        "vocabulary": sums.audit_vocabulary,
+        "federated": partial(federated.audit_federated, mechanism),
+        "exposure": partial(exposure.audit_exposure, mechanism),
+    }.get(target, partial(central.audit_central, target))(asked)
 
 
 @click.command()

@@ -38,7 +38,7 @@ from dpads.training.methods.statement import semi_sensitive_statement
 log = logging.getLogger(__name__)
 
 # Shares of mu squared: for one candidate, and at most for all. The last run gets the rest.
-_TRIAL_SHARE, _ALL_TRIALS = 0.05, 0.35
+TRIAL_SHARE, _ALL_TRIALS = 0.05, 0.35
 _SCORE_SHARE, _ALL_SCORES = 0.02, 0.15
 
 
@@ -166,7 +166,7 @@ class _Trials:
     def __post_init__(self) -> None:
         self.length, self.results = len(self.points), list(self.start.history)
         self._key = Key(self.start.secret)
-        self._trial_share = min(_TRIAL_SHARE, _ALL_TRIALS / self.length)
+        self._trial_share = min(TRIAL_SHARE, _ALL_TRIALS / self.length)
         self._score_share = min(_SCORE_SHARE, _ALL_SCORES / self.length)
         self._runs = AdsRuns(self.schema, self.rows.trials)
         self._trial_pure_share = self._trial_share if asked_label_share(self.points) else 0.0

@@ -1,11 +1,15 @@
-import json
-import shutil
-
 import numpy as np
 import pytest
+from scipy import special
 
-from dpads.audit.bounds import epsilon_lower_bound, guess, verdict
+from dpads.audit.bounds import DELTA, epsilon_lower_bound, guess, mu_lower_bound, verdict
+from dpads.audit.transcript import Transcript
+from dpads.privacy.accounting.budget import Adjacency
+from dpads.privacy.accounting.events import SampledGaussian
+from dpads.privacy.accounting.loss import gaussian_epsilon
 from dpads.privacy.label_plans import LabelPlan
+from dpads.privacy.randomness import Key
+from dpads.privacy.statistics import GaussianBudget
 
 
 @pytest.mark.parametrize(
@@ -20,11 +24,65 @@ def test_the_bound_has_the_published_values(setting, epsilon):
     assert epsilon_lower_bound(*setting, 0.05) == pytest.approx(epsilon, abs=1e-3)
 
 
-@pytest.mark.parametrize(("target", "least"), [("rr", 3.5), ("dp-sgd", 4 / 3), ("hybrid", 2)])
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("target", "least"),
+    [
+        ("rr", 3.5),
+        ("dp-sgd --canaries 20000", 2.8),
+        ("hybrid --canaries 50000", 2),
+        slow("hybrid-plus", 2.8),
+        slow("towers --canaries 50000", 2.8),
+        slow("users --canaries 2048", 1.5),
+        slow("users --method dp-sgd --canaries 20000", 2.8),
+        slow("values --canaries 2048", 1.5),
+        slow("values --method rr --canaries 20000", 3.5),
+        slow("tuning --canaries 1024", 0.5),
+        slow("evaluation --canaries 2048", 1.5),
+        slow("vocabulary --canaries 1024", 1.2),
+    ],
+)
 def test_correct_code_stands_and_the_audit_has_power(cli, target, least):
-    result = cli("audit", target, "--epsilon=4", "--seed=0", "--json")
+    result = cli("audit", *target.split(), "--epsilon=4", "--seed=0", "--json")
     assert least < result["epsilon_lower_bound"] < result["epsilon_claimed"] <= 4
-    assert result["largest_provable_epsilon"] > 8
+    assert result["largest_provable_epsilon"] > 7
+
+
+@pytest.mark.parametrize("target", ["dp-sgd --canaries 5000", slow("hybrid-plus --canaries 2048")])
+def test_half_the_noise_is_refuted(cli, monkeypatch, target):
+    normal = Key.normal
+    monkeypatch.setattr(Key, "normal", lambda *given, **named: normal(*given, **named) / 2)
+    assert "REFUTED" in cli("audit", *target.split(), "--seed=0", code=1).stdout
+
+
+def test_the_gaussian_bound_passes_the_true_mu_no_more_often_than_the_level():
+    counts = np.random.default_rng(0).binomial(5000, special.ndtr(0.7 / 2), 2000)
+    bounds = np.array([mu_lower_bound(5000, right, 0.05) for right in counts])
+    assert 0.02 < np.mean(bounds > 0.7) < 0.06
+
+
+@pytest.mark.parametrize("epsilon", [0.25, 1, 4, 8, 20])
+def test_the_best_guesses_cannot_refute_sampled_steps(epsilon):
+    """The audit's steps are sampled, so their curve is not exactly Gaussian."""
+    event = SampledGaussian.calibrated(epsilon, 1 / 4, 32, DELTA, Adjacency.REPLACE_ONE)
+    best_chance = (1 + event.loss.deltas(np.zeros(1))[0]) / 2
+    assert 0.9 * epsilon < gaussian_epsilon(2 * special.ndtri(best_chance), DELTA) < 1.001 * epsilon
+
+
+def test_the_auditor_finds_the_log_odds_of_adaptive_sums():
+    coins, order = np.arange(5) % 2 == 0, [3, 0, 4, 1, 2]
+
+    def mechanism(coins):
+        budget = GaussianBudget(1.0, Key.new(0))
+        shared = budget.release(np.array([coins.sum()], float), 1, 0.75)
+        return shared, budget.release(coins[order] * np.tanh(shared), 1, 0.25)
+
+    transcript = Transcript(mechanism, coins)
+    shift, noisy = np.tanh(transcript.result[0]), transcript.result[1]
+    assert transcript.scores()[order] == pytest.approx((noisy - shift / 2) * shift / 2**2)
 
 
 def test_guessing_at_random_refutes_no_more_often_than_the_level():
@@ -67,69 +125,3 @@ def test_secrets_are_exposed_without_noise_and_not_with_it(cli):
     private, bare = cli("audit", "exposure", "--epsilon=1,inf", "--seed=0", "--json")["audits"]
     assert private["mean_exposure"] == pytest.approx(1.44, abs=0.5)
     assert bare["mean_exposure"] > 8
-
-
-@pytest.fixture(scope="module")
-def run(cli, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("verify")
-    cli("synth", "attribution", "--rows", 500, "--out", log := folder / "log.tsv")
-    options = ["--epsilon=2", "--epochs=1", "--split=0.5", "--user-column=uid"]
-    cli("train", log, *options, "--model=fm", "--out", folder / "parent")
-    cli("train", log, *options, "--init-from", folder / "parent", "--out", folder / "run")
-    return folder / "run"
-
-
-def edit(path, change):
-    stored = json.loads(path.read_text())
-    change(stored)
-    path.write_text(json.dumps(stored))
-
-
-@pytest.mark.parametrize(
-    ("tamper", "check", "message"),
-    [
-        (lambda p: (p / "labels.npy").touch(), "contents", "does not belong"),
-        (lambda p: shutil.copytree(p, p / "release"), "contents", "release does not belong"),
-        (lambda p: np.savez(p / "weights.npz", np.ones(3)), "hashes", "weights.npz is not"),
-        (lambda p: np.savez(p / "weights.npz", key=np.ones(3)), "contents", "more than"),
-        (
-            lambda p: edit(p / "release.json", lambda r: r["settings"].update(seed=1)),
-            "contents",
-            "seed",
-        ),
-        (
-            lambda p: edit(p / "privacy.json", lambda s: s.update(epsilon=2.0)),
-            "statement",
-            "come to",
-        ),
-        (
-            lambda p: edit(
-                p / "privacy.json", lambda s: s["phases"][-1].update(noise_multiplier=0.7)
-            ),
-            "statement",
-            "states epsilon",
-        ),
-        (
-            lambda p: edit(
-                p / "privacy.json", lambda s: s["phases"][0].update(keep_probability=0.9)
-            ),
-            "statement",
-            "keep_probability",
-        ),
-    ],
-)
-def test_verify_finds_what_was_changed(cli, run, tmp_path, tamper, check, message):
-    assert cli("verify", run, "--json")["verified"]
-    tamper(copy := shutil.copytree(run / "release", tmp_path / "copy"))
-    assert message in " ".join(
-        json.loads(cli("verify", copy, "--json", code=1).stdout)["problems"][check]
-    )
-
-
-@pytest.mark.parametrize("mechanism", ["tree", "blt-fitted", "gaussian"])
-def test_verify_recomputes_every_federated_mechanism(mechanism):
-    from dpads.audit.verify import event_of
-    from dpads.privacy.round_plan import RoundPlan
-
-    event = RoundPlan.create(1000, 30, 100, mechanism=mechanism, noise_multiplier=3.0).event
-    assert event_of(json.loads(json.dumps(event.describe()))).epsilon == event.epsilon

@@ -1,0 +1,127 @@
+"""Audits of the mechanisms made of Gaussian sums: the wide part, tuning, evaluation and discovery.
+
+Each canary is built to move the sums by their whole sensitivity, in coordinates of its own.
+"""
+
+import logging
+import math
+import string
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice, product
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from dpads.audit.bounds import DELTA, Audit, Finding
+from dpads.audit.transcript import Transcript
+from dpads.data.schema import Column, Schema
+from dpads.data.table import Table
+from dpads.evaluation.noisy import histograms
+from dpads.evaluation.scored import ScoredRows
+from dpads.federated.discovery import WORD_SHARES, discover_words
+from dpads.models.ads import TwoTowerMLP
+from dpads.privacy.accounting.gaussian import GaussianSums
+from dpads.privacy.accounting.loss import gaussian_mu
+from dpads.privacy.randomness import Key
+from dpads.privacy.statements.statement import Statement
+from dpads.sweeps.tuning import TRIAL_SHARE, tune
+from dpads.training.methods.hybrid_plus import HybridPlus
+
+_ROW = Column("row", "categorical", "public")
+_WORD_BYTES = 10
+_OTHER_ROWS = 1000  # That an evaluation scores beside its canary.
+
+
+def audit_wide(audit: Audit) -> Finding:
+    """The default method as `dpads train` runs it."""
+    schema = Schema((audit.label, _ROW))
+    rows = _rows_to_keep_an_id(gaussian_mu(audit.epsilon, DELTA))
+    users = {"user_column": "user", "max_rows_per_user": rows} if audit.by_user else {}
+
+    def train(coins: np.ndarray) -> Statement:
+        trainer = HybridPlus(TwoTowerMLP(schema), audit.epsilon, DELTA, seed=audit.seed)
+        return trainer.fit(_log(audit, coins, rows), verbose=False, **users).privacy
+
+    return _in_one_run(audit, train, canaries=16_384)
+
+
+def audit_tuning(audit: Audit) -> Finding:
+    """Two trials of the wide part, their scores, and the last run."""
+    schema, grid = Schema((audit.label, _ROW)), {"calibrate": [True, False]}
+    rows = _rows_to_keep_an_id(gaussian_mu(audit.epsilon, DELTA) * math.sqrt(TRIAL_SHARE))
+
+    def train(coins: np.ndarray) -> Statement:
+        log = _log(audit, coins, rows)
+        given = {"grid": grid, "schema": schema, "validation_data": log, "seed": audit.seed}
+        return tune(log, audit.epsilon, DELTA, **given).privacy
+
+    return _in_one_run(audit, train, canaries=8192)
+
+
+def audit_vocabulary(audit: Audit) -> Finding:
+    """A canary device repeats a word, or is silent. Other devices keep that word in the trie."""
+    stddev = 1 / (gaussian_mu(audit.epsilon, DELTA) * math.sqrt(WORD_SHARES[_WORD_BYTES - 1]))
+
+    def discover(coins: np.ndarray) -> Statement:
+        starts = islice(product(string.ascii_lowercase, repeat=3), coins.size)
+        words = np.array(["".join(start).ljust(_WORD_BYTES, "x") for start in starts], object)
+        texts = [*np.where(coins, (words + " ") * 9, "known"), *words.repeat(math.ceil(5 * stddev))]
+        posts = pd.DataFrame({"user": range(len(texts)), "text": texts})
+        given = {"epsilon": audit.epsilon, "delta": DELTA, "holdout": 0, "seed": audit.seed}
+        return discover_words(posts, public, **given).privacy
+
+    with tempfile.TemporaryDirectory() as folder:
+        (public := Path(folder, "public.txt")).write_text("known")
+        return _in_one_run(audit, discover, canaries=4096)
+
+
+def audit_evaluation(audit: Audit) -> Finding:
+    """A positive row is ranked last or first. Histograms are small, so each coin has its trial."""
+    event, schema = GaussianSums.calibrated(audit.epsilon, DELTA), Schema((audit.label, _ROW))
+    labels = np.arange(1, _OTHER_ROWS + 2, dtype=np.float32) % 2
+    table = Table(labels[:, None][:, :0], labels[:, None][:, :0], labels)
+    others, coins = np.linspace(0.01, 0.99, _OTHER_ROWS), audit.coins(8192)
+    key = Key.new(audit.seed)
+
+    def trial(number: int) -> float:
+        def evaluate(coin: np.ndarray) -> list:
+            rows = ScoredRows(table, np.append(np.where(coin, 0.0, 1.0), others))
+            return list(histograms(schema, rows, event.mu, key.derive(number), 1, False))
+
+        return Transcript(evaluate, coins[number : number + 1]).scores()[0]
+
+    scores = np.array([trial(number) for number in range(coins.size)])
+    return audit.finding(scores, coins, event.epsilon, gaussian=True)
+
+
+def _in_one_run(audit: Audit, run: Callable[[np.ndarray], Statement], canaries: int) -> Finding:
+    with _quietly():
+        transcript = Transcript(run, coins := audit.coins(canaries))
+        return audit.finding(transcript.scores(), coins, transcript.result.epsilon, gaussian=True)
+
+
+def _rows_to_keep_an_id(mu: float) -> int:
+    """The wide part drops an id with fewer rows."""
+    return max(2, math.floor(1 / mu) + 2)
+
+
+def _log(audit: Audit, coins: np.ndarray, rows: int) -> pd.DataFrame:
+    """Each canary has an id with so many rows. Its coin labels the first, or a user's all."""
+    labels = np.arange(coins.size * rows).reshape(rows, -1).T % 2 == 0
+    labels[:, : rows if audit.by_user else 1] = coins[:, None]
+    ids = np.arange(coins.size).repeat(rows)
+    return pd.DataFrame({"label": labels.ravel() * audit.label.bound, "row": ids, "user": ids})
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Every replay would repeat the run's messages."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
