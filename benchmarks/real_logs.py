@@ -19,10 +19,12 @@ from typing import Any
 
 import click
 import numpy as np
+from matplotlib.figure import Figure
 from scipy import special
 
 from benchmarks.logs import FOUR_LOGS, LOGS, OTHER_LABELS, boosted_probabilities, open_log
 from dpads.models.metrics import streamed_metrics
+from dpads.reports.charts import MARKERS, tidy
 from dpads.sweeps.ads import AdsRuns
 from dpads.training.data import DataOptions
 
@@ -40,6 +42,7 @@ REFERENCES = {
     "non-private": {"method": "non-private"},
     "non-private, no wide part": {"method": "non-private", "wide_share": 0},
 }
+PLOTTED = {"default": "dpads's default", "hybrid": "the paper's Hybrid", "dp-sgd": "DP-SGD"}
 # The lower of these two's log losses counts as all of the information.
 BEST = ("LightGBM", "non-private, no wide part")
 
@@ -143,6 +146,25 @@ def report(results: list[dict]) -> None:
     print_table(["log", "method", "ε", "log loss", "AUC", "slope", "mean", "seconds"], lines)
 
 
+def plot(results: list[dict], path: Path) -> None:
+    """The information kept on each of the four logs, against epsilon."""
+    figure = Figure(figsize=(10, 3.1), dpi=110, layout="constrained")
+    panels = figure.subplots(1, len(FOUR_LOGS), sharey=True)
+    for panel, log in zip(panels, FOUR_LOGS, strict=True):
+        panel.axhline(100, color="grey", linestyle="--", label="the best model without privacy")
+        for (method, title), marker in zip(PLOTTED.items(), MARKERS, strict=False):
+            kept = [information_kept(results, log, method, epsilon).mean() for epsilon in EPSILONS]
+            panel.plot(EPSILONS, kept, marker=marker, label=title)
+        panel.set(title=log, xlabel="ε (smaller is more private)", xscale="log", ylim=(0, 105))
+        panel.set_xticks(EPSILONS, [f"{epsilon:g}" for epsilon in EPSILONS])
+        panel.minorticks_off()
+        tidy(panel)
+    panels[0].set_ylabel("gain in test log loss kept, %")
+    legend = panels[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path)
+
+
 @click.command(help=__doc__)
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.argument("results", type=click.Path(path_type=Path))
@@ -154,8 +176,15 @@ def report(results: list[dict]) -> None:
 )
 @click.option("--epsilon", "epsilons", type=float, multiple=True, default=EPSILONS)
 @click.option("--repeats", default=3, show_default=True)
+@click.option("--plot", "image", type=click.Path(path_type=Path), help="Draw the README's picture.")
 def main(
-    data: Path, results: Path, logs: tuple, methods: tuple, epsilons: tuple, repeats: int
+    data: Path,
+    results: Path,
+    logs: tuple,
+    methods: tuple,
+    epsilons: tuple,
+    repeats: int,
+    image: Path | None,
 ) -> None:
     logging.getLogger("dpads").setLevel(logging.ERROR)
     results.touch()
@@ -176,6 +205,8 @@ def main(
     report([result for result in read() if result["log"] not in OTHER_LABELS])
     print()
     report_other_labels([result for result in read() if result["log"] in OTHER_LABELS])
+    if image:
+        plot(read(), image)
 
 
 if __name__ == "__main__":

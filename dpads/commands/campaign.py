@@ -231,7 +231,7 @@ def _report(as_json: bool, out: Path, result: dict[str, Any]) -> None:
         for name, estimates in (result["comparison"] or {}).items()
         for which, estimate in estimates.items()
     }
-    note = "Intervals are of 95%, and include the noise."
+    note = "The 95% intervals include the noise."
     if found["feasible"] and not compared:
         note += " Too few devices have test records for a comparison."
     if result.get("synthetic"):

@@ -110,7 +110,7 @@ def _draft(data: tuple[Path, ...], out: Path, as_json: bool, choices: dict[str, 
 @click.option("--out", type=options.PATH, required=True, help="A new folder for the store.")
 @options.as_json
 def prepare(data: tuple[Path, ...], schema: str | None, out: Path, as_json: bool) -> None:
-    """Encode a log once, into a store that other commands take as DATA. It is not private."""
+    """Encode a log once, into a store. Other commands take it as DATA; it is not private."""
     from dpads.data.ads import reader
 
     rows = reader.prepare(data, out, schema)

@@ -42,7 +42,7 @@ def deployment(required: bool = True) -> Callable[[Any], Any]:
 @click.option("--devices", type=int, help="Make a whole deployment for this machine.")
 @options.as_json
 def enroll(folder: Path, devices: int | None, as_json: bool) -> None:
-    """Make one party's key in FOLDER and print its public half, or make a whole deployment."""
+    """Make one party's key, or a whole deployment, in FOLDER. A key's public half is printed."""
     from dpads.deploy import directory
     from dpads.deploy.identity import Identity
 
@@ -60,7 +60,7 @@ def enroll(folder: Path, devices: int | None, as_json: bool) -> None:
 @host
 @port
 def aggregate(folder: Path, deployment: Path, host: str, port: int | None) -> None:
-    """Run the aggregator whose key and state are in FOLDER, until it is stopped."""
+    """Run an aggregator until it is stopped. FOLDER has its key and its state."""
     from dpads.deploy import web
     from dpads.deploy.aggregator import MOST_BYTES, Aggregator
     from dpads.deploy.directory import Directory
@@ -101,7 +101,7 @@ def device(
     as_json: bool,
     **given: Any,
 ) -> None:
-    """Manage the device in FOLDER and, given --deployment, take part until the campaign ends."""
+    """Manage the device in FOLDER. With --deployment, it takes part until the campaign ends."""
     from dpads.deploy.policy import Policy
     from dpads.deploy.records import reader_of
     from dpads.deploy.store import STORE_FILE, DeviceStore

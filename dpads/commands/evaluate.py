@@ -73,9 +73,9 @@ def evaluate(
 
 
 def _paragraphs(found: "Evaluation") -> list[Any]:
-    note = "Intervals are of 95%. These figures are not private."
+    note = "In brackets are 95% intervals. These figures are not private."
     if found.privacy:
-        note = "Intervals are of 95%, and include the noise. What the noise drowns is none."
+        note = "The 95% intervals include the noise. A figure that is all noise shows as none."
     return [
         found.privacy and found.privacy.summary(),
         table(_with_intervals(found.metrics, found.intervals)),

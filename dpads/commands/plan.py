@@ -49,7 +49,7 @@ def plan(
     rounds_per_day: float,
     as_json: bool,
 ) -> None:
-    """Scale a small simulation up to a deployment, for tree and BLT noise."""
+    """Scale a small simulation up to a deployment. It is for tree and BLT noise."""
     if epsilon is None and clients_per_round is None:
         raise InputError("Give a target --epsilon, or --clients-per-round.")
     options.require_one(simulation_noise=simulation_noise, from_sweep=from_sweep)

@@ -74,7 +74,7 @@ def export(run: Path, out: Path, format: str, public_only: bool, as_json: bool) 
 @click.option("--out", type=options.PATH, required=True, help="A new HTML file.")
 @options.as_json
 def report(run: Path, out: Path, as_json: bool) -> None:
-    """Write a model card for a privacy reviewer, from the release alone."""
+    """Write a model card for a privacy reviewer. It needs only the release."""
     from dpads.reports.card import write_card
 
     write_card(run, out)

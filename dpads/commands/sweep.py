@@ -33,7 +33,9 @@ def sweep(
     as_json: bool,
     **lists: Any,
 ) -> None:
-    """Train at every combination of these lists of `dpads train`'s options, and report.
+    """Train at every combination of settings, and report.
+
+    The options of `dpads train` take comma lists here.
 
     It evaluates on --eval-data, or else on a --holdout, by default 0.2. Each model also gets a
     reference run without privacy. To release a tuned model, see `dpads tune`.

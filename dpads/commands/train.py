@@ -46,7 +46,7 @@ def train(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Train an ad model on DATA (files, a folder or a store), and state its guarantee."""
+    """Train an ad model, and state its guarantee. DATA is files, a folder or a store."""
     if settings["method"] != "non-private" and (settings["epsilon"], settings["budget"]) == (
         None,
         None,
@@ -113,8 +113,8 @@ def _make_trainer(
             raise InputError(f"{parent} was trained with another schema than {schema}.")
     model = load_architecture(release.path) if release else make_model(chosen, settings)
     log.info(
-        f"Schema {chosen.name}: {len(chosen.public)} public and {len(chosen.sensitive)} sensitive "
-        "features."
+        f"The schema {chosen.name!r} has {len(chosen.public)} public and {len(chosen.sensitive)} "
+        "sensitive features."
     )
     given = {name: value for name, value in settings.items() if value is not None}
     if "method" not in given:

@@ -27,7 +27,9 @@ from dpads.training.catalog import TUNABLE
 def tune(
     data: tuple[Path, ...], out: Path, eval_data: tuple[Path, ...], as_json: bool, **given: Any
 ) -> None:
-    """Choose among these lists of `dpads train`'s options, and train the best, within one epsilon.
+    """Choose settings and train the best, all within one epsilon.
+
+    The options of `dpads train` take comma lists here.
 
     Trials are scored on --eval-data, or else on a --holdout, by default 0.2. Without lists, it
     tries the default method alone and with three kinds of towers.

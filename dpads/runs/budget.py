@@ -65,8 +65,15 @@ class Entry:
     @classmethod
     def from_json(cls, text: str) -> Self:
         stored = json.loads(text)
-        period = stored["period"] and Period(*stored["period"])
-        return cls(**stored | {"cost": Cost(**stored["cost"]), "period": period})
+        period = None if stored["period"] is None else Period(*stored["period"])
+        entry = cls(**stored | {"cost": (cost := Cost(**stored["cost"])), "period": period})
+        # A NaN would compare as within every limit.
+        for amount in (cost.mu, cost.slack, *cost.pure, 0 if entry.alone is None else entry.alone):
+            require_between("its cost", amount, 0, 1e100)
+        if period:
+            require_between("its period's start", period.start, -1e300, period.end)
+            require_between("its period's end", period.end, period.start, 1e300)
+        return entry
 
 
 class Budget:

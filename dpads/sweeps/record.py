@@ -77,8 +77,11 @@ class Sweep:
         try:
             if stored.pop("format_version") != FORMAT_VERSION:
                 raise InputError(f"{path} was written by a newer dpads. Upgrade dpads.")
-            return cls(path, **stored)
-        except (KeyError, TypeError, AttributeError) as error:
+            (sweep := cls(path, **stored)).private_runs()  # Raises for a damaged statement.
+            return sweep
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise InputError(f"{path / _FILE} is damaged: {error!r}.") from None
 
     @property

@@ -1,104 +1,30 @@
-"""Damaged input gives a result or an `InputError`, and nothing else. DPADS_FUZZ sets the effort."""
+"""Damaged logs, records and schemas."""
 
 import gzip
 import io
 import json
-import os
-import shutil
 from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+import tensorflow as tf
+from hypothesis import given
 from hypothesis import strategies as st
 
 import dpads
-from dpads.audit.verify import verify
 from dpads.data import text
+from dpads.data.ads.draft import draft_schema
 from dpads.data.ads.reader import choose_schema, read_table, summarize
 from dpads.data.apps.app_records import read_requests
 from dpads.data.apps.device_records import read_device_records
 from dpads.data.apps.usage_log import convert_usage
 from dpads.data.images import read_images
 from dpads.data.synth.ads import write_log
-from dpads.deploy import plugin, web
-from dpads.deploy.policy import Policy
-from dpads.deploy.request import RoundRequest
-from tests.deploy.helpers import RECORDS, deployed
+from dpads.deploy.records import reader_of
+from tests.data.test_keyed_formats import write_examples
+from tests.deploy.helpers import RECORDS
+from tests.fuzz.damage import EDITS, EFFORT, damaged, with_one_value_changed
 from tests.helpers import SCHEMA, make_frame
-
-EFFORT = settings(max_examples=int(os.environ.get("DPADS_FUZZ", 40)), phases=[Phase.generate])
-PIECES = [
-    b"\0",
-    b"\t",
-    b",",
-    b'"',
-    b"\n",
-    b"\r",
-    b"\xff",
-    b"-",
-    b"1e999",
-    b"[",
-    b"{",
-    b"null",
-    b"\\ud800",
-    b"9" * 30,
-]
-EDITS = st.lists(
-    st.tuples(st.floats(0, 1), st.integers(0, 12), st.sampled_from(PIECES) | st.binary(max_size=4)),
-    min_size=1,
-    max_size=4,
-)
-VALUES = st.sampled_from(
-    [
-        None,
-        True,
-        -1,
-        0,
-        0.5,
-        3,
-        10**12,
-        10**400,
-        1e308,
-        float("nan"),
-        "",
-        "x",
-        "os.system",
-        "\ud800",
-        [],
-        [[]],
-        ["x"],
-        {},
-        {"x": 1},
-    ]
-)
-
-
-def damaged(content, edits):
-    for where, length, piece in edits:
-        at = int(where * len(content))
-        content = content[:at] + piece + content[at + length :]
-    return content
-
-
-def places(node, path=()):
-    items = (
-        node.items()
-        if isinstance(node, dict)
-        else enumerate(node)
-        if isinstance(node, list)
-        else ()
-    )
-    return [path, *(place for key, child in items for place in places(child, (*path, key)))]
-
-
-def with_one_value_changed(document, data):
-    holder = node = [json.loads(json.dumps(document))]
-    *parents, last = (0, *data.draw(st.sampled_from(places(holder[0]))))
-    for key in parents:
-        node = node[key]
-    node[last] = data.draw(VALUES)
-    return holder[0]
 
 
 def written(write):
@@ -106,10 +32,33 @@ def written(write):
     return file.getvalue()
 
 
+def saved(schema, beside):
+    (path := beside.with_name("draft.toml")).write_text(schema, "utf-8")
+    return path
+
+
 FRAME, WORDS = make_frame(12), text.Vocabulary.from_public([["a", "b"]], 6)
 IMAGES = {"images": np.zeros((2, 3, 3), np.uint8), "labels": [0, 1], "writer": [0, 1]}
 LINES = "\n".join(json.dumps({**record, "user": "u"}) for record in RECORDS[:2]).encode()
+ROWS = FRAME.to_json(orient="records", lines=True).encode()
+SPELLED = b"""click;when;price;site;title;age;interests;user
+yes;2024-03-14T07:15:00+01:00;"1.200,5";1.0E5;"['a' 'b']";3,5;"[1, 12]";2024-03-14 07:15:00 UTC
+no;14/3/2024 7:15:00 PM;NA;True;a^b;-1e3;"[""x"", null]";007
+"""
+LEAF = {"user_data": {"w": {"x": [[0.0] * 784], "y": [1]}}}
 READERS = {
+    "json-lines": (ROWS, lambda path: read_table(path, SCHEMA)),
+    "spellings": (SPELLED, lambda path: read_table(path, SCHEMA)),
+    "draft": (SPELLED, lambda path: dpads.Schema.load(saved(draft_schema(path), path))),
+    "leaf": (json.dumps(LEAF).encode(), read_images),
+    "ad-records": (
+        FRAME.assign(user="u").to_csv(index=False).encode(),
+        lambda path: reader_of("ads", path, {"schema": SCHEMA}).of_device(),
+    ),
+    "text-records": (
+        b'{"text": "a b.", "time": "2024-01-02", "metadata": {"locale": "en"}}',
+        lambda path: reader_of("gboard", path, {}).of_device(),
+    ),
     "csv": (FRAME.to_csv(index=False).encode(), lambda path: read_table(path, SCHEMA)),
     "gzip": (
         gzip.compress(FRAME.to_csv().encode(), mtime=0),
@@ -158,14 +107,12 @@ def test_readers(folder, name, edits):
         read(folder / "file")
 
 
-def test_undamaged_records_schemas_and_run_folders_are_read(folder, release):
+def test_undamaged_records_and_schemas_are_read(folder):
     (folder / "file").write_text(json.dumps({**RECORDS[0], "user": "u"}))
     assert (
         len(read_requests(folder / "file").users) == len(read_device_records(folder / "file")) == 1
     )
     assert dpads.Schema.from_dict(SCHEMA.to_dict()) == SCHEMA
-    assert not any(verify(release).values())
-    assert dpads.load(release).predict(FRAME).shape == (12,)
 
 
 @EFFORT
@@ -184,70 +131,14 @@ def test_json_records_and_schemas(folder, data):
             read(source)
 
 
-@pytest.fixture(scope="module")
-def release(folder):
-    model = dpads.TwoTowerMLP(SCHEMA, 2, 4, [2], [2])
-    dpads.HybridPlus(model, 1.0, split=0.5, epochs=0.2).fit(
-        FRAME, out=folder / "run", verbose=False
-    )
-    return folder / "run" / "release"
-
-
-@pytest.mark.parametrize(
-    "name", ["release.json", "privacy.json", "schema.json", "model.json", "weights.npz"]
-)
 @EFFORT
-@given(data=st.data())
-def test_run_folders(folder, release, name, data):
-    copy = shutil.copytree(release, folder / "copy", dirs_exist_ok=True)
-    if name.endswith(".json"):
-        (copy / name).write_text(
-            json.dumps(with_one_value_changed(json.loads((copy / name).read_text()), data))
-        )
-    else:
-        (copy / name).write_bytes(damaged((copy / name).read_bytes(), data.draw(EDITS)))
+@given(edits=EDITS)
+def test_examples_that_were_damaged_before_their_checksums(folder, edits):
+    path = write_examples(FRAME.head(3).to_dict("records"), folder / "file")
+    assert len(read_table(path, SCHEMA)) == 3
+    first, *others = tf.compat.v1.io.tf_record_iterator(str(path))
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for record in (damaged(first, edits), *others):
+            writer.write(record)
     with suppress(dpads.InputError):
-        verify(copy)
-    with suppress(dpads.InputError):
-        str(dpads.load(copy).privacy)
-
-
-@pytest.fixture(scope="module")
-def deployment(folder):
-    with deployed(folder / "fleet") as it:
-        it.run_round()
-        yield it
-
-
-@EFFORT
-@given(edits=EDITS, data=st.data())
-def test_the_servers_and_the_aggregators_requests(deployment, edits, data):
-    """Signed by parties that they know, so that the damage gets past the first check."""
-    device, party = deployment.devices[1], deployment.directory.aggregators[0]
-    task, weights = device.fetch()
-    own = f"{deployment.directory.server.url}/v1/devices/{device.me.public}"
-    asked = damaged(b"1700000000 " + task.digest.encode(), edits)
-    changed = json.dumps(with_one_value_changed(json.loads(task.text), data)).encode()
-    share = damaged(bytes(64 + 8 * task.size), edits)
-    requests = [
-        (f"{own}/task", device.me.sign("task", asked)),
-        (
-            f"{own}/shares/{task.digest}/0",
-            device.me.sign(f"share {task.digest} {party.key}", share),
-        ),
-    ]
-    for action, message in (
-        ("open", changed),
-        ("answer", share),
-        (f"shares/{device.me.public}", share),
-    ):
-        path = f"{task.digest}/{action}"
-        requests.append(
-            (f"{party.url}/v1/{path}", deployment.me.sign(f"{path} {party.key}", message))
-        )
-    for url, message in requests:
-        with suppress(web.RefusedError):  # A crash would be an UnreachableError.
-            web.call(url, message)
-    with suppress(dpads.InputError):
-        plugin.prepare(RoundRequest.parse(changed), weights, Policy())
-    assert len(deployment.server.state.history) == 1
+        read_table(path, SCHEMA)

@@ -37,7 +37,7 @@ def gboard(
     holdout: float | None,
     **given: Any,
 ) -> Any:
-    """Train a next-word model on text by user (JSON Lines, CSV or Parquet).
+    """Train a next-word model on text by user. DATA is JSON Lines, CSV or Parquet.
 
     Given --epsilon and no --rounds, --clients-per-round or --mechanism, it chooses those, the
     rates and the part to train for the number of devices.

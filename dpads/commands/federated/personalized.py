@@ -54,7 +54,7 @@ def _also_cnns(command: click.Command) -> click.Command:
 @click.option("--radius", type=float, help="DP-FedSAM's. [default: 0.02]")
 @shared.training_options("personalized")
 def personalized(data: tuple[Path, ...], algorithm: str, holdout: float, **given: Any) -> Any:
-    """Train an image or ad model whose devices keep personal parts: FedDPA or a baseline.
+    """Train a personalized image or ad model. It runs FedDPA or one of its baselines.
 
     The defaults that are shown are for images. A log takes 40 rounds of 450 devices, and AdamW.
     """

@@ -38,7 +38,7 @@ def sweep(
     as_json: bool,
     **lists: Any,
 ) -> None:
-    """Run `dpads federated TASK ARGUMENTS...` at every combination of these lists, and report."""
+    """Run a task at every combination of settings, and report. ARGUMENTS are the task's."""
     from dpads.runs.budget import open_budget
     from dpads.sweeps.federated import FederatedRuns, federated_identity, federated_points
     from dpads.sweeps.record import flags, open_sweep

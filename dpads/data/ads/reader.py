@@ -135,7 +135,8 @@ def choose_schema(data: Data, schema: Schema | str | PathLike[str] | None) -> Sc
         return found
     raise InputError(
         f"{describe(source)} is not in a built-in format ({', '.join(BUILT_IN_NAMES)}). Pass "
-        "--schema with a TOML file; `dpads inspect DATA --draft schema.toml` writes a first one."
+        "--schema with a TOML file. To draft one, run: dpads inspect DATA --draft schema.toml "
+        "--label COLUMN"
     )
 
 

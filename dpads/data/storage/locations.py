@@ -95,7 +95,7 @@ class Location(NamedTuple):
             return str(self)
         try:
             found = os.stat(self.path)  # noqa: PTH116 (a Path would double the cost for each part)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError, ValueError):  # The last, for a null byte.
             raise InputError(f"{self} does not exist.") from None
         return found.st_dev, found.st_ino
 

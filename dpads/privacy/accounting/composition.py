@@ -41,6 +41,15 @@ def loss_of(events: Iterable[Mapping[str, Any]]) -> PrivacyLoss:
 
 def event_of(described: Mapping[str, Any]) -> Event:
     """The inverse of `Event.describe`."""
+    try:
+        return _event_of(described)
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+        raise InputError(f"The record of a mechanism is damaged: {error!r}.") from None
+
+
+def _event_of(described: Mapping[str, Any]) -> Event:
     if (name := described["mechanism"]) == "randomized-response":
         return RandomizedResponse(described["epsilon"], described.get("labels", 1))
     if name == "k-ary-randomized-response":

@@ -111,6 +111,12 @@ class Statement:
         lists = (statement.phases, statement.assumptions, statement.not_covered)
         if not all(isinstance(each, tuple) for each in lists):
             raise TypeError("phases, assumptions and not_covered must be lists")
+        texts = (statement.unit, statement.adjacency, *statement.scope.values())
+        if not all(isinstance(each, str) for each in texts):
+            raise TypeError("unit, adjacency and the scope's values must be texts")
+        for phase in statement.phases:
+            for name in ("epsilon", "delta"):
+                require_between(f"a phase's {name}", phase[name], 0, 1e300)
         str(statement).encode()  # Raises for any part that has the wrong form.
         return statement
 

@@ -81,7 +81,7 @@ class DiscoveredVocabulary(ReleasedModel):
             return cls(
                 *_read_words(path, release.settings["kind"]), release.privacy, release.settings
             )
-        except (LookupError, TypeError, ValueError, AttributeError, OSError):
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError, OSError):
             raise InputError(f"{path} is damaged, or needs a newer dpads.") from None
 
 
