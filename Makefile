@@ -6,10 +6,15 @@ PYTEST := $(BIN)/pytest $(IN_PARALLEL)
 INSTALLER := setup.cfg scripts/install.sh scripts/find_python.sh
 LOCK := uv pip compile setup.cfg --all-extras --no-header --no-annotate --quiet
 
-.PHONY: demo test test-slow test-all test-current install install-current lint lock
+.PHONY: demo docs test test-slow test-all test-current install install-current lint lock
 
 demo: install
 	$(BIN)/dpads demo
+
+# A broken link or a malformed docstring fails it.
+docs: install
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/sphinx-build --fail-on-warning --keep-going --quiet --conf-dir docs . site
+	cp site/README.html site/index.html
 
 test: lint
 	$(PYTEST) --quick

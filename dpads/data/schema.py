@@ -44,7 +44,7 @@ class Column:
     Attributes:
         kind: label, numeric, categorical, tokens (a list), user, time, weight or ignored.
         role: public or sensitive.
-        scale: a numeric column's unit; it is encoded by log(1 + |x| / scale).
+        scale: a numeric column's unit; it is encoded by log(1 + abs(x) / scale).
         whole: a numeric column holds counts, so that "1,234" has a thousands separator.
         max_tokens: how many tokens of a list are kept.
         type: of a label: binary, value (any amount from 0) or count.

@@ -130,10 +130,11 @@ class Budget:
 
     @property
     def remaining(self) -> float:
+        """The limit less `spent`. One more run can usually have a larger epsilon than this."""
         return self.epsilon - self.spent
 
     def to_dict(self) -> dict[str, Any]:
-        """What `dpads budget show` prints. `next_run` can be above `remaining`: see the manual."""
+        """What `dpads budget show` prints. `next_run` is the most that one more run can have."""
         entries = self._entries()
         spent, groups = self._spent(entries), _sharing_rows(entries)
         return {

@@ -25,8 +25,8 @@ class FedDPA(Personalized):
 
     Attributes:
         threshold: the Fisher value, scaled to [0, 1] by tensor, above which a weight is personal.
-        personal_penalty: λ1 in (λ1 / 2) |u - u_start|.
-        shared_penalty: λ2 in (λ2 / 2) | |v - v_start| - clip_norm |.
+        personal_penalty: λ1 in (λ1 / 2) ‖u - u_start‖.
+        shared_penalty: λ2 in (λ2 / 2) abs(‖v - v_start‖ - clip_norm).
         fisher, constraint: switch off the personalization, or the two penalties.
     """
 
@@ -83,8 +83,8 @@ class BlurLus(LocalSGD):
     """Penalizes an update longer than the clip, then zeroes its least useful entries.
 
     Attributes:
-        penalty: λ in (λ / 2) max(0, |w - w_start|² - clip_norm²).
-        sparsity: the share of each tensor, by |gradient times change|, that is not sent.
+        penalty: λ in (λ / 2) max(0, ‖w - w_start‖² - clip_norm²).
+        sparsity: the share of each tensor, by the size of gradient times change, that is not sent.
     """
 
     clip_norm: float

@@ -41,7 +41,7 @@ _FIELDS = ("public", "sensitive", "labels", "weights")  # Of an example, in orde
 
 
 class AdsTask(Task):
-    """For any ad model on (public, sensitive, labels), or those and weights. A device is a user.
+    """Ad prediction by user. Examples are (public, sensitive, labels), and may add weights.
 
     Args:
         model: by default a new `TwoTowerMLP`, or the earlier run's.

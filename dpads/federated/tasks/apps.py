@@ -24,7 +24,7 @@ from dpads.runs.released.app_model import AppModel, Decider, app_metrics, most_r
 
 
 class AppTask(Task):
-    """For an `AppSelector` on `Requests`: the squared error of its probabilities.
+    """App selection on `Requests`. The loss is the squared error of the probabilities.
 
     Args:
         model: by default a new `AppSelector`, or the earlier run's.

@@ -30,7 +30,7 @@ _DEALT = (
 
 
 class ImageTask(Task):
-    """For a model from images to logits, on (images, labels): cross-entropy.
+    """Image classification on (images, labels), with the cross-entropy loss.
 
     Each device's own model is scored on that device's held-out images.
 

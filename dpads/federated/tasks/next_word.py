@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 class NextWordTask(Task):
-    """For a `NextWordLSTM` on rows of `Vocabulary.encode`: the mean over a batch's tokens.
+    """Next-word prediction on rows of `Vocabulary.encode`. The loss is a mean over tokens.
 
     Args:
         model: by default a new one of the `preset`, or the earlier run's.

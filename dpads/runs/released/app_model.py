@@ -29,7 +29,7 @@ Decisions = Mapping[str, np.ndarray]
 
 @dataclass
 class AppModel(ReleasedModel):
-    """What `dpads.load` returns for a run of `dpads federated apps`."""
+    """A released app selector, as `dpads.load` returns it for `dpads federated apps`."""
 
     task = TASK
     model: AppSelector

@@ -19,7 +19,7 @@ TASK = "personalized"
 
 @dataclass
 class ImageModel(ReleasedModel):
-    """What `dpads.load` returns for `dpads federated personalized`. It has nothing personal."""
+    """The shared image model of `dpads federated personalized`, without any personal part."""
 
     task = TASK
     model: keras.Model
@@ -45,6 +45,7 @@ class ImageModel(ReleasedModel):
 
 
 def require_fit(model: keras.Model, found: Images) -> None:
+    """Raises `InputError` unless the images and their labels suit the model."""
     shape, classes = model.input_shape[1:], model.output_shape[1]
     if found.images.shape[1:] != shape:
         raise InputError(f"The model takes images of shape {shape}, not {found.images.shape[1:]}.")

@@ -29,7 +29,7 @@ _BATCH_SENTENCES = 128
 
 @dataclass
 class LanguageModel(ReleasedModel):
-    """What `dpads.load` returns for a run of `dpads federated gboard`."""
+    """A released next-word model, as `dpads.load` returns it for `dpads federated gboard`."""
 
     task = TASK
     model: NextWordLSTM

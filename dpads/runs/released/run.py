@@ -40,7 +40,7 @@ _HEADLINE = ("auc", "log_loss", "r2", "poisson_deviance", "calibration")
 
 @dataclass(repr=False)
 class Run(ReleasedModel):
-    """What `fit` returns and `dpads.load` reads.
+    """A trained ad model with its guarantee. A trainer's `fit` and `dpads.load` return one.
 
     `model`, `schema`, `settings` and `privacy` make up the release. `metrics`, `history` and
     `noisy_labels` stay in `private/`, and are not loaded again.
@@ -137,8 +137,8 @@ class Run(ReleasedModel):
     ) -> None:
         """Writes a model that runs without dpads.
 
-        A SavedModel takes raw columns or `tf.Example`s. TensorFlow Lite has no string hashing, so
-        that model takes the two encoded inputs.
+        A SavedModel takes raw columns or `tf.Example` records. TensorFlow Lite has no string
+        hashing, so that model takes the two encoded inputs.
         """
         scorer = self._scorer(public_only)
         function, others = scorer.function.get_concrete_function(), {}

@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 
 class Hybrid(Trainer):
-    """Label DP on the truncated model at epsilon1, then DP-SGD on the whole model at the rest.
+    """The paper's method: trains on randomized labels and public columns, and then by DP-SGD.
 
     The result is (epsilon, delta)-DP for logs that differ in one row's label and sensitive columns.
 
@@ -49,7 +49,7 @@ class Hybrid(Trainer):
             [public, sensitive] to a logit or a sigmoid, which then needs `schema`.
         epsilon: may be left out if `fit` gets a budget that plans its runs.
         delta: by default the budget's, or the largest power of ten below 1 / rows.
-        split: epsilon1 / epsilon, or "auto" to have it chosen from public facts.
+        split: the first phase's share of epsilon, or "auto" to choose it from public facts.
         freeze: keep the layer named "public_tower" fixed during DP-SGD.
         clip_norm: by default it follows the size of the model's gradients on made-up rows.
         engine: "fast", or "tf-privacy", which forms each row's gradient for the whole model.
@@ -270,7 +270,7 @@ def _beyond_label_dp(context: FitContext) -> str:
 
 
 class DPSGD(Hybrid):
-    """The whole budget on DP-SGD. It takes the arguments of `Hybrid` that concern that phase."""
+    """Trains the whole model by DP-SGD. It takes the arguments of `Hybrid` for that phase."""
 
     method = "dp-sgd"
 
@@ -286,7 +286,7 @@ class DPSGD(Hybrid):
 
 
 class LabelDP(Hybrid):
-    """The whole budget on randomized response: (epsilon, 0)-DP, with no sensitive column read."""
+    """Trains on randomized labels and the public columns alone. It is (epsilon, 0)-DP."""
 
     method = "rr"
 

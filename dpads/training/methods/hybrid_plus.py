@@ -18,7 +18,9 @@ _BLEND_SHARE = 0.05  # Of the wide part's.
 
 
 class HybridPlus(Hybrid):
-    """Fits a wide part and, where they are wanted, trains the towers on what it leaves.
+    """The default method: a private logistic regression (the wide part), and DP-SGD on top.
+
+    The towers are trained only on a long log, or if an argument asks for them.
 
     It takes the arguments of `Hybrid`, and gives the same guarantee. Without a wide part it is
     `Hybrid` with a preconditioner by frequency, averaging, and a calibrated mean.
