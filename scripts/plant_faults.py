@@ -26,6 +26,14 @@ class Fault:
     edits: dict[str, str]
     check: str
 
+    def planted(self) -> str:
+        text = (ROOT / "dpads" / self.file).read_text()
+        for old, new in self.edits.items():
+            if text.count(old) != 1:
+                raise click.ClickException(f"{self.file} no longer has {old!r} once.")
+            text = text.replace(old, new)
+        return text
+
 
 HALF_THE_NOISE = {"radius *= np.float32(stddev)": "radius *= np.float32(stddev / 2)"}
 FAULTS = [
@@ -134,7 +142,7 @@ FAULTS = [
     Fault(
         "releases with equal weights counted once",
         "privacy/statements/lineage.py",
-        {"(name or run, json.dumps(ran))": '(name or run, "")'},
+        {"(name or run, json.dumps(history))": '(name or run, "")'},
         "tests/runs/test_released.py -k equal_weights",
     ),
     Fault(
@@ -236,6 +244,42 @@ FAULTS = [
         {"np.sqrt(by_cell.data / totals)": "np.sqrt(by_cell.data)"},
         "tests/privacy/test_prefix_trie.py -k neighbour",
     ),
+    Fault(
+        "a user's rows clipped apart",
+        "training/clipping/fast.py",
+        {"total += 2 * by_unit(products,": "total += 0 * by_unit(products,"},
+        "tests/training/test_users.py -k plain_loop",
+    ),
+    Fault(
+        "a device's update not clipped",
+        "federated/aggregation/mechanism.py",
+        {"clip_norm / norms, 1.0)": "1.0, 1.0)"},
+        "tests/federated/test_mechanism.py -k clipped_by_itself",
+    ),
+    Fault(
+        "a tree whose inner nodes have no noise",
+        "federated/aggregation/noise.py",
+        {"+ right) + node, source": "+ right) + 0 * node, source"},
+        "tests/federated/test_mechanism.py -k closed_form_variance",
+    ),
+    Fault(
+        "BLT noise that cancels too much",
+        "federated/aggregation/noise.py",
+        {"[scale * buffer for": "[2 * scale * buffer for"},
+        "tests/federated/test_mechanism.py -k closed_form_variance",
+    ),
+    Fault(
+        "a secure sum's rounding not paid for",
+        "federated/aggregation/mechanism.py",
+        {"multiplier * plan.norm_inflation *": "multiplier *"},
+        "tests/federated/test_mechanism.py -k inflated_norm",
+    ),
+    Fault(
+        "aggregators that each add half the noise",
+        "deploy/shares.py",
+        {"task.noise_multiplier * SCALE)": "task.noise_multiplier * SCALE / 2)"},
+        "tests/deploy/test_protocol.py -k full_noise",
+    ),
 ]
 
 
@@ -268,22 +312,18 @@ def caught_by(check: str, folder: Path) -> str | None:
 
 @click.command(help=__doc__)
 @click.option("--control", is_flag=True, help="First run each check on the code as it is.")
-def main(control: bool) -> None:
-    missed = 0
-    for check in dict.fromkeys(fault.check for fault in FAULTS) if control else ():
+@click.option("--start", default=0, help="Skip this many faults.")
+def main(control: bool, start: int) -> None:
+    missed, faults = 0, FAULTS[start:]
+    for check in dict.fromkeys(fault.check for fault in faults) if control else ():
         if caught_by(check, ROOT):
             raise click.ClickException(f"{check} fails without any fault.")
-    for fault in FAULTS:
+    for fault in faults:
         with tempfile.TemporaryDirectory() as name:
             for part in ("dpads", "tests"):
                 shutil.copytree(ROOT / part, Path(name, part))
             shutil.copy(ROOT / "pyproject.toml", name)
-            text = (file := Path(name, "dpads", fault.file)).read_text()
-            for old, new in fault.edits.items():
-                if text.count(old) != 1:
-                    raise click.ClickException(f"{fault.file} no longer has {old!r} once.")
-                text = text.replace(old, new)
-            file.write_text(text)
+            Path(name, "dpads", fault.file).write_text(fault.planted())
             catcher = caught_by(fault.check, Path(name))
         missed += not catcher
         click.echo(f"| {fault.name} | {catcher or 'NOT CAUGHT'} |")

@@ -10,6 +10,7 @@ from dpads.privacy.accounting.loss import gaussian_epsilon
 from dpads.privacy.label_plans import LabelPlan
 from dpads.privacy.randomness import Key
 from dpads.privacy.statistics import GaussianBudget
+from scripts.plant_faults import FAULTS
 
 
 @pytest.mark.parametrize(
@@ -125,3 +126,8 @@ def test_secrets_are_exposed_without_noise_and_not_with_it(cli):
     private, bare = cli("audit", "exposure", "--epsilon=1,inf", "--seed=0", "--json")["audits"]
     assert private["mean_exposure"] == pytest.approx(1.44, abs=0.5)
     assert bare["mean_exposure"] > 8
+
+
+def test_every_fault_can_still_be_planted():
+    for fault in FAULTS:
+        assert compile(fault.planted(), fault.file, "exec")
