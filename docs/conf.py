@@ -18,7 +18,6 @@ html_copy_source = False
 smartquotes = False  # It would turn the two hyphens of an option into a dash.
 myst_heading_anchors = 3
 default_role = "literal"
-autodoc_mock_imports = ["tensorflow_federated"]
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True

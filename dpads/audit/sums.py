@@ -39,7 +39,7 @@ def audit_wide(audit: Audit) -> Finding:
     """The default method as `dpads train` runs it."""
     schema = Schema((audit.label, _ROW))
     rows = _rows_to_keep_an_id(gaussian_mu(audit.epsilon, DELTA))
-    users = {"user_column": "user", "max_rows_per_user": rows} if audit.by_user else {}
+    users: dict = {"user_column": "user", "max_rows_per_user": rows} if audit.by_user else {}
 
     def train(coins: np.ndarray) -> Statement:
         trainer = HybridPlus(TwoTowerMLP(schema), audit.epsilon, DELTA, seed=audit.seed)
@@ -55,7 +55,7 @@ def audit_tuning(audit: Audit) -> Finding:
 
     def train(coins: np.ndarray) -> Statement:
         log = _log(audit, coins, rows)
-        given = {"grid": grid, "schema": schema, "validation_data": log, "seed": audit.seed}
+        given: dict = {"grid": grid, "schema": schema, "validation_data": log, "seed": audit.seed}
         return tune(log, audit.epsilon, DELTA, **given).privacy
 
     return _in_one_run(audit, train, canaries=8192)
@@ -70,7 +70,7 @@ def audit_vocabulary(audit: Audit) -> Finding:
         words = np.array(["".join(start).ljust(_WORD_BYTES, "x") for start in starts], object)
         texts = [*np.where(coins, (words + " ") * 9, "known"), *words.repeat(math.ceil(5 * stddev))]
         posts = pd.DataFrame({"user": range(len(texts)), "text": texts})
-        given = {"epsilon": audit.epsilon, "delta": DELTA, "holdout": 0, "seed": audit.seed}
+        given: dict = {"epsilon": audit.epsilon, "delta": DELTA, "holdout": 0, "seed": audit.seed}
         return discover_words(posts, public, **given).privacy
 
     with tempfile.TemporaryDirectory() as folder:

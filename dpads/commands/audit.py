@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -105,7 +106,7 @@ def audit(
 def _run(target: str, mechanism: str, asked: "Audit") -> "Finding":
     from dpads.audit import central, exposure, federated, sums
 
-    return {
+    audits: dict[str, Callable[[Audit], Finding]] = {
         "hybrid-plus": sums.audit_wide,
         "towers": partial(central.audit_central, "hybrid-plus"),
         "tuning": sums.audit_tuning,
@@ -113,7 +114,8 @@ def _run(target: str, mechanism: str, asked: "Audit") -> "Finding":
         "vocabulary": sums.audit_vocabulary,
         "federated": partial(federated.audit_federated, mechanism),
         "exposure": partial(exposure.audit_exposure, mechanism),
-    }.get(target, partial(central.audit_central, target))(asked)
+    }
+    return audits.get(target, partial(central.audit_central, target))(asked)
 
 
 @click.command()

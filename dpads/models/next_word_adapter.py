@@ -100,6 +100,7 @@ class NextWordAdapter(keras.Model):
         if self.embeddings:
             inputs, outputs = self.embeddings
             known = (lstm.vocabulary_size - inputs.shape[0], 0)
-            changes.append((lstm.token_tower.table.embeddings, tf.pad(inputs, [known, (0, 0)])))
+            table: Any = lstm.token_tower.table
+            changes.append((table.embeddings, tf.pad(inputs, [known, (0, 0)])))
             changes.append((lstm.words.kernel, tf.pad(outputs, [(0, 0), known])))
         return changes

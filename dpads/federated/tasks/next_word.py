@@ -167,7 +167,10 @@ class NextWordTask(Task):
         return partial(WordScorer(self.model, self._public_tokens), held_out)
 
     def release(self, privacy: Statement, settings: dict[str, Any]) -> LanguageModel:
-        own = {"pretrain_epochs": self._pretrain_epochs, "columns": list(self._columns)}
+        own: dict[str, Any] = {
+            "pretrain_epochs": self._pretrain_epochs,
+            "columns": list(self._columns),
+        }
         if self._public_tokens:
             own["public_tokens"] = self._public_tokens
         if isinstance(self.model, NextWordAdapter):

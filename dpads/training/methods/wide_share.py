@@ -39,8 +39,8 @@ def choose_wide_share(context: FitContext, towers_asked_for: bool) -> float:
     elif towers_asked_for or context.monitor.watched or not _has_default_towers(model):
         share, reason = _BESIDE_TOWERS, "the towers were asked for, so they are trained too"
     else:
-        share, reason = 1.0, "at this size, training the neural towers would add little"
-    log.info(f"The wide part, a logistic regression, gets {share:.0%} of the budget: {reason}.")
+        share, reason = 1.0, "at this size, neural towers would add little"
+    log.info(f"Fitting a logistic regression, with --wide-share {share:g}: {reason}.")
     return share
 
 
