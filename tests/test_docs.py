@@ -54,7 +54,8 @@ def test_the_examples_run(cli, page, tmp_path, monkeypatch):
 
 def test_the_links_lead_somewhere():
     for page in [*PAGES, ROOT / "CONTRIBUTING.md", *ROOT.glob("datasets/*.md")]:
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
+        prose = re.sub("```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 

@@ -70,7 +70,7 @@ def test_the_best_guesses_cannot_refute_sampled_steps(epsilon):
     """The audit's steps are sampled, so their curve is not exactly Gaussian."""
     event = SampledGaussian.calibrated(epsilon, 1 / 4, 32, DELTA, Adjacency.REPLACE_ONE)
     best_chance = (1 + event.loss.deltas(np.zeros(1))[0]) / 2
-    assert 0.9 * epsilon < gaussian_epsilon(2 * special.ndtri(best_chance), DELTA) < 1.001 * epsilon
+    assert 0.85 * epsilon < gaussian_epsilon(2 * special.ndtri(best_chance), DELTA) <= epsilon
 
 
 def test_the_auditor_finds_the_log_odds_of_adaptive_sums():

@@ -56,7 +56,7 @@ def test_numbers_labels_times_tokens_and_json_are_read(column, kind):
     assert cells.to_tokens(column([" café", None], kind)).to_pylist() == ["café", ""]
     assert nested.nested_lists(column(["[1, 2]", "", None], kind))[0].tolist() == [2, 0, 0]
     metadata = pa.StructArray.from_arrays([column(["18.0"], kind)], ["os_version"])
-    assert device_records._metadata(metadata) == {"os_version": ["18.0"]}
+    assert device_records.read_metadata(metadata) == {"os_version": ["18.0"]}
 
 
 @pytest.mark.parametrize("kind", [pa.binary(), pa.binary_view()], ids=str)
