@@ -53,7 +53,7 @@ def _train(clicks: Path, settings: dict[str, Any], out: Path | None) -> "Run":
     log.info(f"Training with the method {settings['method']}.")
     model = recipes.make_model(schema := Schema.display_ads(), {})
     trainer = recipes.make_trainer(model, settings, schema)
-    return trainer.fit(clicks, holdout=_HOLDOUT, out=out, verbose=False)
+    return trainer.fit(clicks, holdout=_HOLDOUT, out=out)
 
 
 def _comparison(private: Any, reference: Any) -> str:

@@ -43,7 +43,7 @@ def slow(*values):
         slow("values --method rr --canaries 20000", 3.5),
         slow("tuning --canaries 1024", 0.5),
         slow("evaluation --canaries 2048", 1.5),
-        slow("vocabulary --canaries 1024", 1.2),
+        slow("vocabulary --canaries 2048", 1.2),
     ],
 )
 def test_correct_code_stands_and_the_audit_has_power(cli, target, least):
