@@ -67,7 +67,7 @@ class Entry:
         stored = json.loads(text)
         period = None if stored["period"] is None else Period(*stored["period"])
         entry = cls(**stored | {"cost": (cost := Cost(**stored["cost"])), "period": period})
-        # A NaN would compare as within every limit.
+        # SQLite has no checksums, so a damaged value must be noticed here.
         for amount in (cost.mu, cost.slack, *cost.pure, 0 if entry.alone is None else entry.alone):
             require_between("its cost", amount, 0, 1e100)
         if period:
