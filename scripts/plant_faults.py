@@ -280,6 +280,12 @@ FAULTS = [
         {"task.noise_multiplier * SCALE)": "task.noise_multiplier * SCALE / 2)"},
         "tests/deploy/test_protocol.py -k full_noise",
     ),
+    Fault(
+        "adaptive clipping's count without noise",
+        "federated/aggregation/mechanism.py",
+        {"noise[-1] * plan.count_noise": "0 * plan.count_noise"},
+        "tests/federated/test_mechanism.py -k share_the_budget",
+    ),
 ]
 
 
@@ -312,13 +318,12 @@ def caught_by(check: str, folder: Path) -> str | None:
 
 @click.command(help=__doc__)
 @click.option("--control", is_flag=True, help="First run each check on the code as it is.")
-@click.option("--start", default=0, help="Skip this many faults.")
-def main(control: bool, start: int) -> None:
-    missed, faults = 0, FAULTS[start:]
-    for check in dict.fromkeys(fault.check for fault in faults) if control else ():
+def main(control: bool) -> None:
+    missed = 0
+    for check in dict.fromkeys(fault.check for fault in FAULTS) if control else ():
         if caught_by(check, ROOT):
             raise click.ClickException(f"{check} fails without any fault.")
-    for fault in faults:
+    for fault in FAULTS:
         with tempfile.TemporaryDirectory() as name:
             for part in ("dpads", "tests"):
                 shutil.copytree(ROOT / part, Path(name, part))

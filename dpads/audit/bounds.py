@@ -80,12 +80,17 @@ class Audit:
         return key.uniform(self.canaries or usual_count) < 0.5
 
     def finding(
-        self, scores: np.ndarray, coins: np.ndarray, claimed: float | None, gaussian: bool
+        self,
+        scores: np.ndarray,
+        coins: np.ndarray,
+        claimed: float | None,
+        gaussian: bool,
+        delta: float = DELTA,
     ) -> Finding:
         """The one-run bound or, if all noise is `gaussian`, the better of it and Gaussian DP's."""
         guesses = [max(coins.size // 100, 100), coins.size * 4 // 10, coins.size * 8 // 10]
         level = self.level / (1 + gaussian)
-        found = guess(scores, coins, guesses, claimed, DELTA, level)
+        found = guess(scores, coins, guesses, claimed, delta, level)
         if not gaussian:
             return found
         right = int(np.sum((scores > 0) == coins))
@@ -93,8 +98,8 @@ class Audit:
         details = {"one_run_lower_bound": found.measured, "mu_lower_bound": mu, "level": self.level}
         return replace(
             found,
-            lower_bound=max(found.measured, gaussian_epsilon(mu, DELTA)),
-            ceiling=gaussian_epsilon(most, DELTA),
+            lower_bound=max(found.measured, gaussian_epsilon(mu, delta)),
+            ceiling=gaussian_epsilon(most, delta),
             details=found.details | details | {"guesses": coins.size, "right": right},
         )
 

@@ -69,7 +69,7 @@ def audit_central(method: str, audit: Audit) -> Finding:
             moved = _summed_gradients(seen[-_EPOCHS - 1 :], method)
             shift = 2 * phase["sampling_rate"] * phase["steps"] ** 0.5 / phase["noise_multiplier"]
             scores += shift * moved / moved.std()
-    return audit.finding(scores, coins, privacy.epsilon, is_gaussian)
+    return audit.finding(scores, coins, privacy.epsilon, is_gaussian, privacy.delta or 0.0)
 
 
 def _summed_gradients(weights: list[np.ndarray], method: str) -> np.ndarray:

@@ -82,7 +82,8 @@ def audit_evaluation(audit: Audit) -> Finding:
     """A positive row is ranked last or first. Histograms are small, so each coin has its trial."""
     event, schema = GaussianSums.calibrated(audit.epsilon, DELTA), Schema((audit.label, _ROW))
     labels = np.arange(1, _OTHER_ROWS + 2, dtype=np.float32) % 2
-    table = Table(labels[:, None][:, :0], labels[:, None][:, :0], labels)
+    no_features = np.zeros((labels.size, 0), np.float32)
+    table = Table(no_features, no_features, labels)
     others, coins = np.linspace(0.01, 0.99, _OTHER_ROWS), audit.coins(8192)
     key = Key.new(audit.seed)
 
@@ -105,7 +106,7 @@ def _in_one_run(audit: Audit, run: Callable[[np.ndarray], Statement], canaries: 
 
 def _rows_to_keep_an_id(mu: float) -> int:
     """The wide part drops an id with fewer rows."""
-    return max(2, math.floor(1 / mu) + 2)
+    return math.floor(1 / mu) + 2
 
 
 def _log(audit: Audit, coins: np.ndarray, rows: int) -> pd.DataFrame:

@@ -34,13 +34,13 @@ def slow(*values):
     [
         ("rr", 3.5),
         ("dp-sgd --canaries 20000", 2.8),
-        ("hybrid --canaries 50000", 2),
+        ("hybrid", 2),
         slow("hybrid-plus", 2.8),
         slow("towers --canaries 50000", 2.8),
         slow("users --canaries 2048", 1.5),
         slow("users --method dp-sgd --canaries 20000", 2.8),
         slow("values --canaries 2048", 1.5),
-        slow("values --method rr --canaries 20000", 3.5),
+        slow("values --method rr", 3.5),
         slow("tuning --canaries 1024", 0.5),
         slow("evaluation --canaries 2048", 1.5),
         slow("vocabulary --canaries 2048", 1.2),
@@ -49,7 +49,7 @@ def slow(*values):
 def test_correct_code_stands_and_the_audit_has_power(cli, target, least):
     result = cli("audit", *target.split(), "--epsilon=4", "--seed=0", "--json")
     assert least < result["epsilon_lower_bound"] < result["epsilon_claimed"] <= 4
-    assert result["largest_provable_epsilon"] > 7
+    assert result["largest_provable_epsilon"] > 8
 
 
 @pytest.mark.parametrize("target", ["dp-sgd --canaries 5000", slow("hybrid-plus --canaries 2048")])
