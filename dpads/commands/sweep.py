@@ -43,8 +43,9 @@ def sweep(
 
     The options of `dpads train` take comma lists here.
 
-    It evaluates on --eval-data, or else on a --holdout, by default 0.2. Each model also gets a
-    reference run without privacy. To release a tuned model, see `dpads tune`.
+    It evaluates on --eval-data, or else on a --holdout: by default time:0.2 if DATA has a public
+    time, and else 0.2. Each model also gets a reference run without privacy. To release a tuned
+    model, see `dpads tune`.
     """
     from dpads.data.ads.reader import choose_schema
     from dpads.data.selection import Lottery
@@ -56,11 +57,10 @@ def sweep(
     from dpads.runs.migrations import as_started
     from dpads.runs.token_rules import following_inputs
     from dpads.sweeps import ads
+    from dpads.sweeps.holdout import default_holdout
     from dpads.sweeps.record import Sweep, flags, is_sweep, open_sweep
 
     reading = options.take(lists, *train_options.READING)
-    if not eval_data:
-        reading.setdefault("holdout", "0.2")
     earlier = Sweep.read(out) if is_sweep(out) else None
     sources = find_sources(data, stores=True)
     chosen = following_inputs(choose_schema(sources, schema), sources)
@@ -72,6 +72,9 @@ def sweep(
         if not ("epsilon" in point or point["method"] == "non-private" or (limit and limit.runs)):
             raise InputError(f"--method {point['method']} needs budgets, such as --epsilon 1,4.")
 
+    if not eval_data and "holdout" not in reading:
+        began = earlier.identity.get("users or downsampling", "") if earlier else ""
+        reading["holdout"] = str(default_holdout(sources, chosen, began))
     read = partial(
         DataOptions(**reading).read, sources, eval_data or None, chosen, timed=bool(limit)
     )
@@ -119,9 +122,9 @@ def tune(
 
     The options of `dpads train` take comma lists here.
 
-    Trials are scored on --eval-data, or else on a --holdout, by default 0.2. Without lists, it
-    tries the linear model and three kinds of towers. With just --model linear, it tries three
-    numbers of crosses.
+    Trials are scored on --eval-data, or else on a --holdout: by default time:0.2 if DATA has a
+    public time, and else 0.2. Without lists, it tries the linear model and three kinds of towers.
+    With just --model linear, it tries three numbers of crosses.
     """
     from dpads.runs.checkpoint import require_openable
 

@@ -72,6 +72,15 @@ def bound_users(table: Table, most_rows: int, lottery: Lottery) -> tuple[np.ndar
     return kept, UserRows(np.argsort(owners[kept], kind="stable"), starts, most_rows)
 
 
+def latest_rows(times: np.ndarray, fraction: float) -> np.ndarray:
+    """A mask. Rows of one time stay together, on the side that comes nearer to the fraction."""
+    count = int(len(times) * fraction)
+    times = np.nan_to_num(times, nan=-np.inf)
+    cut = np.partition(times, -count - 1)[-count - 1]
+    sides = [side for side in (times > cut, times >= cut) if side.any() and not side.all()]
+    return min(sides, key=lambda side: abs(side.sum() - count), default=times > cut)
+
+
 class Split(NamedTuple):
     train: Table
     held_out: Table | None
@@ -140,14 +149,10 @@ class Holdout:
 
     def _held(self, table: Table, lottery: Lottery) -> np.ndarray:
         """A mask of the held-out rows. Rows with no time or no user are trained on."""
-        count = int(len(table) * self.fraction)
         if self.by == "user" and table.users is not None:
             return is_held_out(table.users, self.fraction)
         if self.by == "time" and table.times is not None:
-            times = np.nan_to_num(table.times, nan=-np.inf)
-            cut = np.partition(times, -count - 1)[-count - 1]
-            # Rows of one time stay together, on the side that comes nearer to the fraction.
-            sides = [side for side in (times > cut, times >= cut) if side.any() and not side.all()]
-            return min(sides, key=lambda side: abs(side.sum() - count), default=times > cut)
+            return latest_rows(table.times, self.fraction)
+        count = int(len(table) * self.fraction)
         tickets = lottery.tickets(table)
         return tickets < np.partition(tickets, count)[count]

@@ -41,6 +41,7 @@ from dpads.runs.released.ad_model import Run
 from dpads.runs.run import Job, RunOptions, Start, run
 from dpads.runs.token_rules import following_inputs
 from dpads.sweeps.ads import AdsRuns, private_points, with_models
+from dpads.sweeps.holdout import SHARE, default_holdout
 from dpads.sweeps.record import Point, flags, name_of
 
 log = logging.getLogger(__name__)
@@ -88,7 +89,8 @@ def tune(
         grid: lists of values by the names of `dpads train`'s options, such as
             {"model": ["mlp", "dcn"], "epochs": [2, 8]}. Every combination is tried.
         validation_data: rows to score the trials on. They are protected like `data`.
-        holdout: or this part of `data`, by default 0.2. The last run trains on all of `data`.
+        holdout: or this part of `data`, by default "time:0.2" if it has a public time, and else
+            0.2. The last run trains on all of `data`.
     """
     root = Key.new(seed)
     if epsilon is not None:
@@ -105,7 +107,11 @@ def tune(
         key = start.key if seed is None else root
         lottery = Lottery(key.derive("rows"))
         timed = start.budget is not None
-        rows = _Rows.read(data, validation_data, holdout, chosen, options, lottery, timed)
+        held = holdout
+        if holdout is None and validation_data is None:
+            began = start.identity.get("settings", "")
+            held = SHARE if start.is_upgraded else default_holdout(data, chosen, began)
+        rows = _Rows.read(data, validation_data, held, chosen, options, lottery, timed)
         points = _require_choice(with_models(unnamed, rows.whole))
         event = _event(epsilon, delta, start.budget, rows.whole, points)
         ledger = Ledger(event.adjacency, (event,))
@@ -192,7 +198,10 @@ def _starts_with_labels(points: Sequence[Point], rows: TrainingData, epsilon: fl
 
 @dataclass(frozen=True)
 class _Rows:
-    """For the last run, for the trials, and for their scores."""
+    """For the last run, for the trials, and for their scores.
+
+    A user may have rows in all three, each time up to the bound. Their costs are added.
+    """
 
     whole: TrainingData
     trials: TrainingData
@@ -221,8 +230,7 @@ class _Rows:
             times = whole.train.times, other.train.times
             period = whole.period and other.period and period_covered(schema, *times)
             return cls(replace(whole, held_out=other.train, period=period), whole, other.train)
-        split = replace(options, holdout=0.2 if holdout is None else holdout)
-        trials: Any = split.read(data, None, schema, lottery)
+        trials: Any = replace(options, holdout=holdout).read(data, None, schema, lottery)
         held = trials.held_out
         if trials.users:
             held = held.select(bound_users(held, trials.most_rows, lottery)[0])

@@ -82,6 +82,13 @@ def read_evaluation(
     return table
 
 
+def read_time_column(data: Data, schema: Schema) -> np.ndarray:
+    """Each row's time, or NaN, in a pass that reads no other column."""
+    wanted = header.Wanted(tuple(c.name for c in schema.columns if c.kind == "time"))
+    tables = _Found.find(data, warn=False).tables(schema, wanted)
+    return np.concatenate([np.array(table.times) for table in tables])
+
+
 def read_by_user(data: Data, schema: Schema) -> tuple[Table, np.ndarray]:
     """All rows, and each one's user. A row without a user is refused."""
     user = schema.find("user")
