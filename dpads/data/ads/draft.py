@@ -11,7 +11,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from dpads.data.ads.drafting import advice, names
+from dpads.data.ads.drafting import advice, names, time_column
 from dpads.data.ads.drafting.kinds import Guess, decimal_mark, filled, guess, ignored
 from dpads.data.ads.drafting.survey import Spelling, Survey, read_column
 from dpads.data.ads.reader import read_blocks
@@ -150,7 +150,11 @@ def _draft(data: Data, asked: Choices) -> Draft:
         if survey.label_error and asked.label:
             raise InputError(_label_problem(survey.label_error, label))
     found = {**fixed, **survey.result()}
-    drafted = _with_roles(_with_one_time([found[name] for name in header]), chosen.public)
+    times = [name for name in header if found[name].column.kind == "time"]
+    doubts = {n: time_column.doubt(n, chosen.label or "", first.columns[n]) for n in times}
+    time = time_column.choose(times, doubts, chosen.public)
+    found |= {n: ignored(n, "A schema has one time column.") for n in times if n != time}
+    drafted = _with_roles([found[name] for name in header], chosen.public)
     user = found.get(str(chosen.user))
     if asked.user and user and user.column.kind != "user":
         raise InputError(f"--user needs one id a row, and {chosen.user!r} has none. {user.note}")
@@ -163,7 +167,10 @@ def _draft(data: Data, asked: Choices) -> Draft:
         if survey.sample.rows or survey.label_error:
             more, suspects = _from_labels(survey, label, columns, chosen)
             told += more
-    text = to_toml(drafted, first.has_header, survey.spelling, asked.style)
+    if time:
+        told += _on_time(columns[header.index(time)], doubts[time], survey, chosen)
+    proposed = time if time and not doubts[time] and time not in chosen.public else None
+    text = to_toml(drafted, first.has_header, survey.spelling, asked.style, proposed)
     return Draft(text, columns, (*told,), (*suspects,))
 
 
@@ -231,14 +238,6 @@ def _label_problem(error: str, label: Column | None) -> str:
     )
 
 
-def _with_one_time(guesses: list[Guess]) -> list[Guess]:
-    """A schema has one time: the first that is named as one, and not as an outcome's."""
-    times = [each.column.name for each in guesses if each.column.kind == "time"]
-    times.sort(key=lambda n: (name_key(n) not in names.TIMES, names.hints_at_outcome(n, "")))
-    note = "A schema has one time column."
-    return [ignored(g.column.name, note) if g.column.name in times[1:] else g for g in guesses]
-
-
 def _with_roles(guesses: list[Guess], public: Sequence[str]) -> list[Guess]:
     return [
         replace(each, column=replace(each.column, role="public"))
@@ -257,10 +256,24 @@ def _remarks(guesses: Sequence[Guess], asked: Choices, chosen: Choices) -> Itera
         name = names.shown(each.column.name)
         if each.advice or each.note:
             yield f"{name} {each.advice or 'is ignored. ' + each.note}"
-        elif column.role == "public" and column.kind == "time":
-            yield f"{name} is a time, which only splits the log: it is no feature, public or not."
         elif chosen.user is None and column.kind == "categorical" and names.is_person(column.name):
             yield f"If {name} is a person's id, name it with --user, to split or train by user."
+
+
+def _on_time(column: Column, doubt: str, survey: Survey, chosen: Choices) -> list[str]:
+    """Proposes the time as public, unless it may tell the label."""
+    label = chosen.label_column()
+    if label and survey.sample.rows and not survey.label_error:
+        doubt = advice.find_telling_time(survey.sample, label, column) or doubt
+    flag = _flag([*chosen.public, column.name])
+    text = time_column.advice(column, doubt, flag, _line(replace(column, role="public")))
+    return [text] if text else []
+
+
+def _flag(columns: Sequence[str]) -> str:
+    """Names match without their punctuation, so a comma in one need not be typed."""
+    spelled = (n if n.isprintable() and "," not in n else name_key(n) for n in columns)
+    return shlex.quote(",".join(spelled))
 
 
 def _from_labels(
@@ -275,9 +288,7 @@ def _from_labels(
         reasons[name] = "never repeats, like a row's id, so it can teach nothing"
     told = [f"{names.shown(name)} {reason}." for name, reason in reasons.items()]
     if reasons:
-        # Names match without their punctuation, so a comma in one need not be typed.
-        spelled = [n if n.isprintable() and "," not in n else name_key(n) for n in reasons]
-        flag = shlex.quote(",".join([*map(name_key, chosen.ignore), *spelled]))
+        flag = _flag([*map(name_key, chosen.ignore), *reasons])
         told.append(
             "Keep a column only if it is known when a prediction is made. To drop those named "
             f"above, delete the draft and make it again with --ignore {flag}"
@@ -286,9 +297,17 @@ def _from_labels(
 
 
 def to_toml(
-    guesses: Sequence[Guess], has_header: bool, spelling: Spelling, style: TextStyle
+    guesses: Sequence[Guess],
+    has_header: bool,
+    spelling: Spelling,
+    style: TextStyle,
+    proposed: str | None,
 ) -> str:
-    """A line for each column. No comment holds a name, which could break out of it."""
+    """A line for each column. No comment holds a name, which could break out of it.
+
+    Args:
+        proposed: the time column, if a comment is to propose it as public.
+    """
     lines = [_PREAMBLE]
     if not any(each.column.kind == "label" for each in guesses):
         lines.append('# No column is named like a label. Give one the kind "label".\n')
@@ -298,12 +317,18 @@ def to_toml(
             lines.append(f"{setting} = {_value(value)}")
     lines += ["", "[columns]"]
     for each in guesses:
-        settings = each.column.to_dict()
-        name = settings.pop("name")
-        key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _value(name)
-        entry = ", ".join(f"{setting} = {_value(value)}" for setting, value in settings.items())
-        lines.append(f"{key} = {{ {entry} }}" + (f"  # {each.note}" if each.note else ""))
+        if each.column.name == proposed:
+            lines.append(time_column.COMMENT)
+        lines.append(_line(each.column) + (f"  # {each.note}" if each.note else ""))
     return "\n".join(lines) + "\n"
+
+
+def _line(column: Column) -> str:
+    settings = column.to_dict()
+    name = settings.pop("name")
+    key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _value(name)
+    entry = ", ".join(f"{setting} = {_value(value)}" for setting, value in settings.items())
+    return f"{key} = {{ {entry} }}"
 
 
 def _value(value: object) -> str:

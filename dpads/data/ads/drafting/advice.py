@@ -40,6 +40,15 @@ def find_suspects(sample: Sample, label: Column, features: Sequence[Column]) -> 
     return {column.name: found[column.name] for column in features if column.name in found}
 
 
+def find_telling_time(sample: Sample, label: Column, time: Column) -> str:
+    """How a time tells the label: by being empty in one class, or by its value."""
+    is_high, sides = _classes(sample.labels, names.shown(label.name), label.type == "binary")
+    values = np.nan_to_num(sample.values[time.name])
+    # Not by single times: the rows of one visit may well share their time and their label.
+    periods = pd.Series(values).rank(pct=True).to_numpy() // 0.02
+    return _one_sided(values, is_high, time, sides) or _predicts(periods, is_high, time)
+
+
 def find_lacks(sample: Sample, label: Column, features: Sequence[Column]) -> Iterator[str]:
     """Why the log can teach little or nothing."""
     name = names.shown(label.name)
