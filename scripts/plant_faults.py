@@ -190,8 +190,20 @@ FAULTS = [
     Fault(
         "slices that cost nothing",
         "evaluation/evaluate.py",
-        {"event.mu / math.sqrt(2) if by": "event.mu if by"},
+        {"rest / math.sqrt(2) if by": "rest if by"},
         "tests/evaluation/test_evaluate.py -k stated_mu",
+    ),
+    Fault(
+        "figures by id and period that cost nothing",
+        "evaluation/evaluate.py",
+        {"math.sqrt(1 - _BREAKDOWN_SHARE)": "1.0"},
+        "tests/evaluation/test_breakdowns.py -k stated_mu",
+    ),
+    Fault(
+        "private figures by the ids that training saw",
+        "evaluation/evaluate.py",
+        {"KnownIds.of_release(run, ": "KnownIds.of_training(run) or (run, "},
+        "tests/evaluation/test_breakdowns.py -k public_facts",
     ),
     Fault(
         "trials that cost nothing",

@@ -76,6 +76,8 @@ def evaluate(
 
 
 def _paragraphs(found: "Evaluation") -> list[Any]:
+    from dpads.reports.parts import part_tables
+
     note = "In brackets are 95% intervals. These figures are not private."
     if found.privacy:
         note = "The 95% intervals include the noise. A figure that is all noise shows as none."
@@ -85,6 +87,8 @@ def _paragraphs(found: "Evaluation") -> list[Any]:
         table(_with_intervals(found.metrics, found.intervals)),
         curve and reliability(curve),
         found.slices and _slices(found),
+        *map(columns, part_tables(found.to_dict())),
+        columns([[line] for line in found.notes or ()]),
         note,
     ]
 

@@ -3,7 +3,7 @@
 import copy
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,11 +12,13 @@ import numpy as np
 from dpads.data.formats.tf_dataset import read_dataset
 from dpads.data.schema import Schema, name_key
 from dpads.data.selection import Lottery
-from dpads.data.storage.sources import Data
+from dpads.data.storage.sources import Data, find_sources
+from dpads.data.table import digest_of
 from dpads.data.users import ROWS_PER_USER
 from dpads.errors import InputError, require_positive
+from dpads.evaluation.breakdowns import Breakdown, KnownIds, by_period, times_of
 from dpads.evaluation.noisy import private_figures
-from dpads.evaluation.scored import ScoredRows, exact_figures, score
+from dpads.evaluation.scored import ScoredRows, exact_figures, metrics_if_any, score
 from dpads.privacy.accounting.composition import Ledger
 from dpads.privacy.accounting.events import GaussianSums
 from dpads.privacy.accounting.guarantee import choose_delta, warn_of_large_delta
@@ -31,6 +33,10 @@ from dpads.runs.tables import flattened
 
 _SAME_UNIT = "The private evaluation's rows may overlap with the training rows, so it is composed."
 _OTHER_FIGURES = "Training losses, and evaluations without an epsilon: they have no noise."
+# Of mu squared, for all breakdowns of a private evaluation together.
+_BREAKDOWN_SHARE = 0.25
+# Rows times mu, over a unit's rows: about 20,000 rows at epsilon 1. With less, noise drowns a part.
+_LEAST_FOR_BREAKDOWNS = 5000
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,11 @@ class Evaluation:
         intervals: for each metric, [low, high] at 95%, for the sampling of rows and any noise.
         noise_intervals: of private metrics, for the exact figure on these very rows.
         slices: for each `value` of the column `by`, its own `metrics` and `intervals`.
+        ids: for each `column` that has both, the `metrics` of the rows whose `ids` are "seen" in
+            training and of those that are "unseen"; or, by the release alone, that have their "own
+            weight" and that have "no own weight".
+        periods: for each `period`, its first and last times `start` and `end`, and its `metrics`.
+        notes: on what `ids` and `periods` leave out, and why.
     """
 
     run: Run = field(repr=False)
@@ -52,6 +63,9 @@ class Evaluation:
     by: str | None = None
     slices: list[dict[str, Any]] | None = None
     privacy: Statement | None = field(default=None, repr=False)
+    ids: list[dict[str, Any]] | None = field(default=None, repr=False)
+    periods: list[dict[str, Any]] | None = field(default=None, repr=False)
+    notes: list[str] | None = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         own = {k: v for k, v in vars(self).items() if k != "run" and v is not None}
@@ -94,6 +108,8 @@ def evaluate(
 ) -> Evaluation:
     """Scores an ad model on labelled rows, with an interval for every metric.
 
+    It also scores seen and unseen ids apart, and each of five periods of the schema's time.
+
     Args:
         by: also score the rows of each value of this column. With `epsilon` it must be public.
         epsilon: make the figures differentially private, for the unit that `run` protects.
@@ -104,7 +120,7 @@ def evaluate(
     """
     if not isinstance(run, Run):
         raise InputError(f"Slices and intervals are for ad models, not a {type(run).__name__}.")
-    data, _ = read_dataset(data, run.schema)
+    data = find_sources(read_dataset(data, run.schema)[0], stores=True)
     by = by if by is None else _spelled(by, run.schema)
     budget = open_budget(budget)
     if epsilon is not None or budget:
@@ -112,14 +128,26 @@ def evaluate(
     if (delta, seed) != (None, None):
         raise InputError("A delta or a seed applies only to a private evaluation, with an epsilon.")
     scorer = run._scorer(public_only)
-    rows = score(data, run.schema, scorer, by)
+    known = KnownIds.of_training(run)
+    rows = score(data, run.schema, scorer, known.parts, by)
+    times, notes = times_of(data, run.schema, len(rows))
+    breakdowns = [*known.breakdowns(rows.id_parts), *by_period(times)]
 
     def of_slice(_: str, own: ScoredRows) -> dict[str, Any]:
         if own.table.weights is not None and not own.table.weights.any():
             return {"metrics": {"rows": 0}, "intervals": {}}
         return exact_figures(run.schema, own)
 
-    return Evaluation(run, **exact_figures(run.schema, rows), **_sliced(rows, by, of_slice))
+    def of_part(_: str, own: ScoredRows) -> dict[str, Any]:
+        return {"metrics": metrics_if_any(run.schema, own)}
+
+    return Evaluation(
+        run,
+        **exact_figures(run.schema, rows),
+        **_sliced(rows, by, of_slice),
+        **_broken_down(rows, breakdowns, of_part),
+        notes=[*known.notes, *notes] or None,
+    )
 
 
 def _private(
@@ -140,7 +168,11 @@ def _private(
     if epsilon is not None:
         require_positive("epsilon", epsilon)
     times = public_time(schema) if budget and not user else ()
-    rows = score(data, schema, run._scorer(public_only), by, user, times, True)
+    known = KnownIds.of_release(run, "A private evaluation does not read which ids training saw.")
+    rows = score(data, schema, run._scorer(public_only), known.parts, by, user, times, True)
+    if public_time(schema) and not times:
+        # The note could put a file's name in a release.
+        rows = rows.at(times_of(data, schema, len(rows))[0])
     most_rows = 1
     if user:
         most_rows = run.settings.get("max_rows_per_user") or ROWS_PER_USER
@@ -164,15 +196,65 @@ def _private(
         charge = Charge(budget, privacy, "evaluate", user, allowance is not None, schema)
         charge.pay()
         privacy = charge.stated(privacy)
+    breakdowns, notes = _private_breakdowns(rows, known, event.mu / most_rows)
     if seed is not None:  # Other inputs must get other noise, or it cancels.
         key = key.derive(rows.digest(), repr((event, most_rows, schema.labels)))
-    mu = event.mu / math.sqrt(2) if by else event.mu  # A row is in the whole and in one slice.
+        key = key.derive(digest_of(each.parts for each in breakdowns)) if breakdowns else key
+    # A row is in the whole, in one slice, and in one part of each breakdown.
+    rest = event.mu * math.sqrt(1 - _BREAKDOWN_SHARE) if breakdowns else event.mu
+    mu = rest / math.sqrt(2) if by else rest
 
     def figures(name: str, own: ScoredRows) -> dict[str, Any]:
         return private_figures(schema, own, mu, key.derive(name), most_rows)
 
-    slices = _sliced(rows, by, lambda value, own: figures(f"slice {value}", own))
-    return Evaluation(run, **figures("whole", rows), **slices, privacy=privacy)
+    def of_part(name: str, own: ScoredRows) -> dict[str, Any]:
+        own_mu = event.mu * math.sqrt(_BREAKDOWN_SHARE / len(breakdowns))
+        found = private_figures(schema, own, own_mu, key.derive(name), most_rows)
+        return {"metrics": found["metrics"], "intervals": found["intervals"]}
+
+    return Evaluation(
+        run,
+        **figures("whole", rows),
+        **_sliced(rows, by, lambda value, own: figures(f"slice {value}", own)),
+        **_broken_down(rows, breakdowns, of_part),
+        notes=notes or None,
+        privacy=privacy,
+    )
+
+
+def _private_breakdowns(
+    rows: ScoredRows, known: KnownIds, mu_per_row: float
+) -> tuple[list[Breakdown], list[str]]:
+    """With their notes. Public columns and the release decide them, so their sizes are free."""
+    time = known.schema.find("time")
+    breakdowns = known.breakdowns(rows.id_parts)
+    notes = list(known.notes)
+    if time and time.role == "public":
+        breakdowns += by_period(rows.table.times)
+    elif time:
+        notes.append(f"There are no private figures over time, since {time.name} is sensitive.")
+    if breakdowns and len(rows) * mu_per_row < _LEAST_FOR_BREAKDOWNS:
+        return [], ["At this epsilon, the rows are too few for figures by id or over time."]
+    return breakdowns, notes
+
+
+def _broken_down(
+    rows: ScoredRows,
+    breakdowns: Sequence[Breakdown],
+    figures: Callable[[str, ScoredRows], dict[str, Any]],
+) -> dict[str, Any]:
+    """The fields `ids` and `periods`. `figures` gets another name for each part."""
+    # Sorted once, the rows of each part are quick to rank.
+    order = np.argsort(rows.predictions.reshape(len(rows), -1)[:, 0])
+    rising = ScoredRows(rows.table, rows.predictions).take(order)
+    fields: dict[str, Any] = {}
+    for number, each in enumerate(breakdowns):
+        parts = each.parts[order]
+        for part, heading in enumerate(each.headings):
+            own = rising.take(np.flatnonzero(parts == part))
+            found = figures(f"breakdown {number} part {part}", own)
+            fields.setdefault(each.field, []).append(heading | found)
+    return fields
 
 
 def _sliced(

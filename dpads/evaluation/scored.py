@@ -1,7 +1,7 @@
 """A log's rows with a model's predictions, and their metrics without noise."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -35,19 +35,26 @@ _SIGNED = ("calibration_slope", "deviance_explained", "r2")
 
 @dataclass(frozen=True)
 class ScoredRows:
-    """`slices` holds each row's index in `values`."""
+    """`slices` holds each row's index in `values`, and `id_parts` its `KnownIds.parts`."""
 
     table: Table
     predictions: np.ndarray
     slices: np.ndarray | None = None
     values: tuple[str, ...] = ()
+    id_parts: Any = None
 
     def __len__(self) -> int:
         return len(self.predictions)
 
     def take(self, rows: np.ndarray) -> "ScoredRows":
         slices = None if self.slices is None else self.slices[rows]
-        return ScoredRows(self.table.take(rows), self.predictions[rows], slices, self.values)
+        id_parts = None if self.id_parts is None else self.id_parts[rows]
+        table = self.table.take(rows)
+        return ScoredRows(table, self.predictions[rows], slices, self.values, id_parts)
+
+    def at(self, times: np.ndarray | None) -> "ScoredRows":
+        """With these times, if there are any."""
+        return self if times is None else replace(self, table=replace(self.table, times=times))
 
     def digest(self) -> str:
         arrays = [self.predictions, self.slices, *self.table.fields.values()]
@@ -75,6 +82,7 @@ def score(
     data: Data,
     schema: Schema,
     scorer: Scorer,
+    id_parts: Callable[[Table], np.ndarray],
     by: str | None = None,
     user_column: str | None = None,
     optional: tuple[str, ...] = (),
@@ -109,13 +117,17 @@ def score(
 
     tables = []
     predictions = []
+    parts = []
     with SeenRows().refusing_repeats() as seen:
         for table in sliced(by, seen) if by else read_tables(data, schema, wanted, user_column):
             predictions.append(scorer.unchecked(table) if private else scorer(table))
+            parts.append(id_parts(table))
             none = np.empty((len(table), 0), np.float32)
             tables.append(replace(table, public=none, sensitive=none))
     of_rows = np.concatenate(slices) if by else None
-    return ScoredRows(Table.concatenate(tables), np.concatenate(predictions), of_rows, (*indices,))
+    whole = Table.concatenate(tables)
+    scores = np.concatenate(predictions)
+    return ScoredRows(whole, scores, of_rows, (*indices,), np.concatenate(parts))
 
 
 def exact_figures(schema: Schema, rows: ScoredRows) -> dict[str, Any]:
@@ -131,7 +143,7 @@ def exact_figures(schema: Schema, rows: ScoredRows) -> dict[str, Any]:
     share = min(_MOST_ROWS / len(rows), 1)
     chosen = np.flatnonzero(places <= share)
     groups = np.minimum(places[chosen] / share * _GROUPS, _GROUPS - 1).astype(int)
-    replicates = [_metrics(schema, rows.take(chosen[groups != g])) for g in np.unique(groups)]
+    replicates = [metrics_if_any(schema, rows.take(chosen[groups != g])) for g in np.unique(groups)]
     figures = {"metrics": metrics, "intervals": _intervals(metrics, replicates, share)}
     curve = getattr(metrics, "reliability", None)
     if curve:
@@ -139,11 +151,11 @@ def exact_figures(schema: Schema, rows: ScoredRows) -> dict[str, Any]:
     return figures
 
 
-def _metrics(schema: Schema, rows: ScoredRows) -> Mapping[str, Any]:
+def metrics_if_any(schema: Schema, rows: ScoredRows) -> Mapping[str, Any]:
     try:
         return metrics_of(schema, rows.blocks())
     except InputError:  # No row counts.
-        return {}
+        return {"rows": 0}
 
 
 def _intervals(

@@ -12,6 +12,7 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
+from dpads.data.table import Table
 from dpads.errors import InputError
 from dpads.federated.clients.algorithms import LocalOnly
 from dpads.federated.clients.base import ClientUpdate, LocalSGD, LocalWork, Personalized
@@ -31,8 +32,10 @@ from dpads.privacy.statements.statement import Statement
 from dpads.runs.budget import Budget, BudgetSource, open_budget
 from dpads.runs.checkpoint import OpenRun
 from dpads.runs.parent import Parent, ParentSource
+from dpads.runs.released.ad_model import Run
 from dpads.runs.released.base import ReleasedModel
 from dpads.runs.run import Job, RunOptions, Start, run
+from dpads.runs.seen_ids import SeenIds
 
 log = logging.getLogger(__name__)
 
@@ -99,6 +102,9 @@ class FederatedPlan:
         earlier = filter(None, [self.parent, *self.rounds.task.vocabularies])
         inherited = (digest for each in earlier for digest in each.inherited_digests())
         released._data_digests = (prepared.devices.digest, *inherited)
+        if isinstance(released, Run):
+            seen = SeenIds.of(Table(*prepared.devices.population.examples[:3]), released.schema)
+            released._seen_ids = seen.after(self.parent.seen_ids) if self.parent else seen
         return released
 
 

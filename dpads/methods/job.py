@@ -43,6 +43,7 @@ from dpads.runs.identity import identity_text, stored_dict
 from dpads.runs.provenance import mark_trained, require_untrained
 from dpads.runs.released.ad_model import Run, linear_model_of, require_same_schema
 from dpads.runs.run import Job, Start
+from dpads.runs.seen_ids import SeenIds
 
 log = logging.getLogger(__name__)
 
@@ -280,6 +281,8 @@ class _Progress:
             run.noisy_labels = learner.phase("label-dp").noisy_labels(self._keys["label-dp"])
         inherited = self._start.parent.inherited_digests() if self._start.parent else ()
         run._data_digests = (rows.source_digest, *inherited)
+        seen = SeenIds.of(rows.train, rows.schema)
+        run._seen_ids = seen.after(self._start.parent.seen_ids) if self._start.parent else seen
         return run
 
     def _checkpoint(self, name: str, before: int, length: int, done: int) -> Checkpoint:

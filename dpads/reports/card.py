@@ -20,6 +20,7 @@ from dpads.privacy.accounting.composition import (
 from dpads.privacy.statements.statement import Statement, round_up, summary_sentences
 from dpads.reports import page
 from dpads.reports.page import attack_chart, reliability_chart
+from dpads.reports.parts import part_tables
 from dpads.runs.folder import Release
 from dpads.runs.tables import flattened
 
@@ -168,6 +169,9 @@ def _evaluation(found: Mapping[str, Any]) -> Iterator[str]:
         names = [count, *(name for name in cells if name.rpartition(".")[2] in _OF_SLICES)]
         rows = ([own["value"] or "(missing)", *(_cells(own)[n] for n in names)] for own in slices)
         yield page.table([found["by"], *map(_title, names)], rows)
+    for header, *lines in part_tables(found):
+        yield page.table(header, lines)
+    yield from map(page.paragraph, found.get("notes", ()))
 
 
 def _cells(figures: Mapping[str, Any]) -> dict[str, str]:

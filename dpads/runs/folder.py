@@ -17,6 +17,7 @@ from dpads.models.stored import ARCHITECTURE_FILE, WEIGHTS_FILE, StoredModel
 from dpads.privacy.statements.statement import Statement
 from dpads.runs import migrations
 from dpads.runs.checkpoint import read_header
+from dpads.runs.seen_ids import SeenIds
 
 FORMAT_VERSION = 2
 METRICS_VERSION = 1
@@ -104,6 +105,11 @@ class Release:
         with suppress(*DAMAGED_ARCHIVE):
             found.append(read_header(self.path.parent)["identity"]["data"])
         return tuple(dict.fromkeys(map(str, found)))
+
+    def seen_ids(self) -> SeenIds | None:
+        """Of an ad model whose `private/` is at hand. Under another name, a release is a copy."""
+        path = self.path.resolve()
+        return SeenIds.read(path.parent / "private") if path.name == "release" else None
 
     def schema(self) -> Schema:
         if self.task != "ads":

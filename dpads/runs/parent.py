@@ -15,6 +15,7 @@ from dpads.privacy.statements.statement import Statement
 from dpads.runs.budget import BudgetSource, require_continued
 from dpads.runs.folder import Release
 from dpads.runs.released.base import ReleasedModel
+from dpads.runs.seen_ids import SeenIds
 
 ParentSource: TypeAlias = str | PathLike[str] | ReleasedModel
 
@@ -25,11 +26,13 @@ class Parent:
 
     Attributes:
         data_digests: of the data of this run and its ancestors, as far as `private/` shows them.
+        seen_ids: in that data, likewise.
     """
 
     release: Release
     relation: str | None
     data_digests: tuple[str, ...] = ()
+    seen_ids: SeenIds | None = None
 
     @classmethod
     def open(cls, source: ParentSource, relation: str | None) -> "Parent":
@@ -40,7 +43,7 @@ class Parent:
             scratch = Path(tempfile.mkdtemp(prefix="dpads-parent-"))
             weakref.finalize(source, shutil.rmtree, scratch, ignore_errors=True)
             source.write_release(scratch)
-            return cls(Release.open(scratch), relation, source._data_digests)
+            return cls(Release.open(scratch), relation, source._data_digests, source._seen_ids)
         if not isinstance(source, str | PathLike):
             raise InputError(f"init_from takes a run or its folder, not {type(source).__name__}.")
         release = Release.open(Path(source))
@@ -49,7 +52,7 @@ class Parent:
                 f"{release.path / changed[0]} is not the file that was released, so its "
                 "statement does not hold. Restore the file, or start from another run."
             )
-        return cls(release, relation, release.data_digests())
+        return cls(release, relation, release.data_digests(), release.seen_ids())
 
     def require_budget(self, source: BudgetSource | None) -> None:
         """Refuses to leave this run's budget unasked, or to go on with an older copy of it."""

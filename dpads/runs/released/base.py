@@ -13,6 +13,7 @@ from dpads.privacy.statements import lineage
 from dpads.privacy.statements.statement import Statement
 from dpads.runs import folder
 from dpads.runs.provenance import mark_trained
+from dpads.runs.seen_ids import SeenIds
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class ReleasedModel:
     history: Sequence[dict[str, Any]] = ()
     private_metrics: tuple[dict[str, Any], ...] = ()
     _data_digests: tuple[str, ...] = ()
+    _seen_ids: SeenIds | None = None
 
     def __post_init__(self) -> None:
         self.training_metrics: dict[str, Any] = {}
@@ -73,6 +75,7 @@ class ReleasedModel:
         """Loads a release of this class's task. `dpads.load` chooses the class."""
         loaded = cls._read(release, model)
         loaded._data_digests = release.data_digests()
+        loaded._seen_ids = release.seen_ids()
         loaded.private_metrics = release.private_metrics()
         changed = release.changed_files()
         if changed:
@@ -98,6 +101,8 @@ class ReleasedModel:
     def _write_private(self, private: Path) -> None:
         figures = {"metrics": self.metrics, "history": self.history, "data": self._data_digests}
         write_json(private / folder.FIGURES, figures | self.training_metrics)
+        if self._seen_ids:
+            self._seen_ids.write(private)
 
     def _export(
         self,
