@@ -3,6 +3,7 @@ from .data.schema import Column as Column, Schema as Schema
 from .errors import InputError as InputError
 from .evaluation.evaluate import Evaluation as Evaluation, evaluate as evaluate
 from .linear.model import LinearModel as LinearModel
+from .methods.calibration import calibrate as calibrate
 from .methods.hybrid import DPSGD as DPSGD, Hybrid as Hybrid, LabelDP as LabelDP
 from .methods.hybrid_plus import HybridPlus as HybridPlus, NonPrivate as NonPrivate
 from .models.ads import FactorizationMachine as FactorizationMachine, TwoTowerMLP as TwoTowerMLP

@@ -9,6 +9,7 @@ from dpads import __version__
 from dpads.commands import (
     account,
     audit,
+    calibrate,
     campaign,
     data,
     demo,
@@ -37,6 +38,7 @@ for _command in (
     data.prepare,
     data.convert,
     train.train,
+    calibrate.calibrate,
     sweep.sweep,
     sweep.tune,
     evaluate.evaluate,

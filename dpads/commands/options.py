@@ -117,12 +117,16 @@ def stack(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def init_from(default: str) -> Callable[[Any], Any]:
     return stack(
         click.option("--init-from", type=PATH, metavar="RUN", help="Start from this run's model."),
-        click.option(
-            "--init-data",
-            type=click.Choice(["same", "disjoint", "public"]),
-            help=f"That run's data: same adds its cost; disjoint must hold for its ancestors' too. "
-            f"[default: {default}]",
-        ),
+        init_data(default),
+    )
+
+
+def init_data(default: str) -> Callable[[Any], Any]:
+    return click.option(
+        "--init-data",
+        type=click.Choice(["same", "disjoint", "public"]),
+        help="The earlier run's data: same adds its cost; disjoint must hold for its ancestors' "
+        f"too. [default: {default}]",
     )
 
 

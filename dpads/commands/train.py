@@ -100,14 +100,14 @@ def _make_trainer(
     data: "Sources", schema: str | None, parent: Path | None, settings: dict[str, Any]
 ) -> "Trainer":
     from dpads.data.ads.reader import choose_schema
+    from dpads.methods.warm_start import require_continuable
     from dpads.models.stored import LINEAR_CLASS
     from dpads.runs.folder import Release
-    from dpads.runs.released.ad_model import require_same_schema
 
     release = Release.open(parent) if parent else None
     chosen = choose_schema(data, schema) if schema or not release else release.schema()
     if release:
-        require_same_schema(release, chosen)
+        require_continuable(release, chosen)
         if release.model.class_name != LINEAR_CLASS:
             own = {name: settings[name] for name in catalog.MODEL_SETTINGS}
             options.refuse_unused(own, "--init-from, which brings its own towers")

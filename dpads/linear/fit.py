@@ -377,7 +377,7 @@ def _column_tables(sums: Sums, labels: Labels, start: Head | None) -> list[Colum
         )
 
     def table_of(number: int) -> ColumnTable:
-        earlier = start.columns[number] if start else None
+        earlier = start.columns[number] if start and not start.columns[number].is_blank else None
         if columns[number].kind == "numeric":
             return earlier or ColumnTable.of(0, edges(number))
         if columns[number].role == "public":

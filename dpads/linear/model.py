@@ -46,6 +46,11 @@ class ColumnTable:
         groups = np.zeros((VIEWS, cells), np.int32)
         return cls(modulus, keys.astype(np.float32), np.zeros(cells), groups)
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether it holds nothing, so that a fit can make it anew."""
+        return not (self.keys.size or self.weights.any() or self.groups.any())
+
     def cells(self, slots: np.ndarray) -> np.ndarray:
         """The cell of each encoded value."""
         if not self.modulus:

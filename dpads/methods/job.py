@@ -17,6 +17,7 @@ from dpads.data.table import Table
 from dpads.errors import InputError
 from dpads.linear.fit import blend, fit_head
 from dpads.linear.model import Head, LinearModel
+from dpads.linear.refresh import refresh
 from dpads.linear.sums import Logits, Sums
 from dpads.methods.learner import Learner, Watching
 from dpads.methods.plan import (
@@ -25,12 +26,14 @@ from dpads.methods.plan import (
     Method,
     Plan,
     PublicFacts,
+    RefreshStage,
     SumsStage,
     linear_sample_rate,
 )
 from dpads.methods.rows import TrainingData, downsampled_head
 from dpads.methods.statement import semi_sensitive_statement
 from dpads.methods.teachable import warn_unless_teachable
+from dpads.methods.warm_start import has_same_inputs, require_continuable, with_dropped_columns
 from dpads.metrics import warn_unless_informative
 from dpads.models import model_name, model_title
 from dpads.models.stored import LINEAR_CLASS
@@ -41,7 +44,7 @@ from dpads.runs.charge import marked
 from dpads.runs.checkpoint import Checkpoint, seed_check
 from dpads.runs.identity import identity_text, stored_dict
 from dpads.runs.provenance import mark_trained, require_untrained
-from dpads.runs.released.ad_model import Run, linear_model_of, require_same_schema
+from dpads.runs.released.ad_model import Run, linear_model_of
 from dpads.runs.run import Job, Start
 from dpads.runs.seen_ids import SeenIds
 
@@ -58,14 +61,20 @@ def central_job(
     start: Start,
     allowance: Allowance | None = None,
     watching: Watching | None = None,
+    learner: Learner | None = None,
 ) -> Job[Run]:
-    """Builds the model and plans all stages, so that bad settings are refused at no cost."""
+    """Builds the model and plans all stages, so that bad settings are refused at no cost.
+
+    Args:
+        learner: by default the one that the trainer's model and the earlier run call for.
+    """
     watching = watching or Watching()
     if start.saved and "scale" not in start.saved.progress:
         raise InputError("This run is federated, or a tuning. Resume it with its own command.")
-    learner = _learner(trainer, rows, start, watching)
     if start.parent:
         _require_parent(start, rows)
+    learner = learner or _learner(trainer, rows, start, watching)
+    if start.parent:
         learner.start_from(start.parent.release)
         _shift_for_downsampling(learner, rows, sign=-1)  # A release predicts a whole log's rate.
     elif trainer.private:
@@ -82,6 +91,7 @@ def central_job(
         statement = marked(statement, start.budget, rows.period)
     if start.parent:
         statement = start.parent.carry(statement)
+        statement = with_dropped_columns(statement, start.parent.release, rows.schema)
     progress = _Progress(trainer, rows, start, plan, learner, watching)
     return Job(
         statement,
@@ -102,12 +112,15 @@ def _learner(trainer: Method, rows: TrainingData, start: Start, watching: Watchi
     parent = start.parent and start.parent.release
     began = list(json.loads(start.saved.identity["settings"])["stages"]) if start.saved else None
     parent_has_towers = parent and parent.model.class_name != LINEAR_CLASS
-    if parent_has_towers or (start.saved and start.saved.arrays):
+    keeps_towers = parent and parent_has_towers and has_same_inputs(parent, rows.schema)
+    if keeps_towers or (start.saved and start.saved.arrays):
         if isinstance(model, LinearModel):
             raise InputError("The run to go on from has towers, which a linear model would lose.")
         is_linear = False
     elif isinstance(model, LinearModel) or trainer.wide_share == 1:
         is_linear = True
+    elif parent_has_towers:
+        is_linear = False
     elif began == [LinearStage.name]:
         is_linear = not trainer.wants_towers
     elif model is None and not (began or trainer.wants_towers):
@@ -129,7 +142,7 @@ def _learner(trainer: Method, rows: TrainingData, start: Start, watching: Watchi
 
 def _require_parent(start: Start, rows: TrainingData) -> None:
     parent: Any = start.parent
-    require_same_schema(parent.release, rows.schema)
+    require_continuable(parent.release, rows.schema)
     users = parent.release.settings.get("user_column")
     if users and rows.user_column and users != rows.user_column:
         raise InputError(
@@ -153,7 +166,8 @@ def _public_facts(
         delta=start.budget.delta if start.budget else None,
         towers=learner.facts(),
     )
-    return facts if facts.towers else replace(facts, crosses=learner.model.crosses)
+    is_linear = isinstance(learner.model, LinearModel)
+    return replace(facts, crosses=learner.model.crosses) if is_linear else facts
 
 
 def _shift_for_downsampling(learner: Learner, rows: TrainingData, sign: int) -> None:
@@ -232,6 +246,8 @@ class _Progress:
             if isinstance(stage, BlendStage) and head and towers:
                 sums = Sums(shards, budget, schema, label)
                 fitted.append(blend(sums, head, towers, learner.earlier_factor(label)))
+            elif isinstance(stage, RefreshStage):
+                fitted.append(refresh(Sums(shards, budget, schema, label), head, towers))
             elif isinstance(stage, LinearStage):
                 sums = Sums(shards, budget, schema, label, _earlier_logits(head, towers, schema))
                 is_plain = schema.is_binary and rows.train.weights is None

@@ -12,11 +12,11 @@ from dpads.data.table import digest_of
 from dpads.linear.model import Head, read_heads, stored_heads
 from dpads.linear.sums import Logits
 from dpads.methods.plan import Plan, TowerFacts
+from dpads.methods.warm_start import carried_heads
 from dpads.models.stored import LINEAR_CLASS
 from dpads.privacy.randomness import Key
 from dpads.runs.checkpoint import Checkpoint
 from dpads.runs.folder import Release
-from dpads.runs.released.ad_model import load_heads
 from dpads.runs.scorer import Scorer
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Learner:
         self.model.assign_heads(heads)
 
     def start_from(self, parent: Release) -> None:
-        load_heads(self.model, parent)
+        self.model.assign_heads(carried_heads(parent, self.schema))
 
     def shift(self, offsets: np.ndarray) -> None:
         """Adds to each label's logits."""

@@ -91,6 +91,14 @@ class BlendStage:
 
 
 @dataclass(frozen=True)
+class RefreshStage:
+    """Corrects the slope and the shift of a model that is trained already."""
+
+    name: ClassVar[str] = "refresh"
+    mu: float
+
+
+@dataclass(frozen=True)
 class LabelStage:
     """Randomized response, and then ordinary training on the public columns."""
 
@@ -118,7 +126,7 @@ class PlainStage:
     schedule: Schedule
 
 
-SumsStage = LinearStage | BlendStage
+SumsStage = LinearStage | BlendStage | RefreshStage
 TowerStage = LabelStage | SgdStage | PlainStage
 
 

@@ -1,6 +1,7 @@
 """A Keras model in training: how it is built, checked, stepped and saved. It needs TensorFlow."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property, partial
@@ -10,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from dpads.compat.keras import keras, require_keras_2
+from dpads.data.ads.schema_difference import schema_difference
 from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.errors import InputError
@@ -26,6 +28,7 @@ from dpads.methods.plan import (
     TowerStage,
 )
 from dpads.methods.rows import TrainingData
+from dpads.methods.warm_start import carried_heads, has_same_inputs
 from dpads.models import storage
 from dpads.models.ads import TwoTowerMLP, TwoTowerModel, is_built_in, linear_parts
 from dpads.models.inputs import input_specs
@@ -48,6 +51,8 @@ from dpads.runs.released.ad_model import require_new_towers
 from dpads.runs.run import Start
 from dpads.runs.scorer import BATCH_ROWS, Scorer
 
+log = logging.getLogger(__name__)
+
 
 def require_trainable(model: keras.Model, needs_linear_part: bool) -> Schema | None:
     """Returns the model's own schema, if it has one."""
@@ -59,6 +64,19 @@ def require_trainable(model: keras.Model, needs_linear_part: bool) -> Schema | N
 
 def _takes_linear_part(model: keras.Model) -> bool:
     return is_built_in(model) and own_model.compiled_loss(model, model.schema) is None
+
+
+def _keeps_towers(parent: Release, schema: Schema) -> bool:
+    return parent.model.class_name != LINEAR_CLASS and has_same_inputs(parent, schema)
+
+
+def _with_schema(model: keras.Model, schema: Schema) -> keras.Model:
+    """A built-in model of the same kind and size, made anew if it has other columns."""
+    if not (is_built_in(model) and schema_difference(model.schema, schema)):
+        return model
+    names = {column.name for column in schema.features}
+    ids = {name: own for name, own in model.frequent_ids.items() if name in names}
+    return type(model)(**{**model.get_config(), "schema": schema, "frequent_ids": ids})
 
 
 class Towers(Learner):
@@ -81,7 +99,7 @@ class Towers(Learner):
         has_stored_towers = stored is not None and stored.class_name != LINEAR_CLASS
         model = trainer.model
         if model is None and stored and has_stored_towers:
-            model = storage.load_architecture(stored)
+            model = _with_schema(storage.load_architecture(stored), rows.schema)
         model = model or TwoTowerMLP(rows.schema)
         super().__init__(model, rows.schema)
         if isinstance(model, TwoTowerModel):
@@ -103,7 +121,9 @@ class Towers(Learner):
         self._start = start
         self._is_seeded = trainer.seed is not None
         self._may_be_linear = may_be_linear
-        self._towers_are_trained = has_stored_towers if stored else is_trained(model)
+        self._towers_are_trained = (
+            _keeps_towers(start.parent.release, rows.schema) if start.parent else is_trained(model)
+        )
         self._earlier_factors: list[float] = []
         self._phases: dict[str, Phase] = {}
 
@@ -126,14 +146,11 @@ class Towers(Learner):
         self.model.assign_heads(heads, factors)
 
     def start_from(self, parent: Release) -> None:
-        require_new_towers(parent, self.model)
-        trained = [self.model]
-        if parent.model.class_name == LINEAR_CLASS and isinstance(self.model, TwoTowerModel):
-            self._graphs.add_linear_parts()
-            trained = list(linear_parts(self.model))
-        for part in trained:  # First, so that no failure leaves these weights as new.
-            mark_trained(part)
-        storage.load_weights(self.model, parent.model)
+        if _keeps_towers(parent, self.schema):
+            mark_trained(self.model)  # First, so that no failure leaves these weights as new.
+            storage.load_weights(self.model, parent.model)
+        else:
+            self._take_linear_part(parent)
         self._earlier_factors = [float(part.tower_factor) for part in linear_parts(self.model)]
 
     def shift(self, offsets: np.ndarray) -> None:
@@ -244,10 +261,27 @@ class Towers(Learner):
     @cached_property
     def _digest(self) -> str:
         """Of the model's architecture, and of what it computes."""
-        last = list(self._phases.values())[-1]
-        function = self._graphs.scorer(last.reads_sensitive).function.get_concrete_function()
+        phases = list(self._phases.values())
+        sensitive = phases[-1].reads_sensitive if phases else True
+        function = self._graphs.scorer(sensitive).function.get_concrete_function()
         own = own_model.own_digest(self.model, self.schema, function)
         return digests.architecture_digest(self.model) + digests.ops_digest(function) + own
+
+    def _take_linear_part(self, parent: Release) -> None:
+        """The towers stay new, and count for nothing until they are trained."""
+        require_new_towers(parent, self.model)
+        if not isinstance(self.model, TwoTowerModel):
+            raise InputError(
+                f"All that {parent.path} can pass on is linear, and only dpads's own models can "
+                "have a linear part."
+            )
+        if parent.model.class_name != LINEAR_CLASS:
+            log.warning("The features have changed. The linear part is kept; the towers are new.")
+        heads = carried_heads(parent, self.schema)
+        self._graphs.add_linear_parts()
+        for part in linear_parts(self.model):
+            mark_trained(part)
+        self.model.assign_heads(heads, [0.0] * len(heads))
 
     def _require_repeatable_steps(self) -> None:
         sgd = self._phases.get(SgdStage.name)

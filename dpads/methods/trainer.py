@@ -15,7 +15,7 @@ from dpads.linear.model import LinearModel
 from dpads.methods.job import central_job
 from dpads.methods.learner import Watching
 from dpads.methods.plan import Plan, PublicFacts
-from dpads.methods.rows import DataOptions, RowWeights
+from dpads.methods.rows import DataOptions, RowWeights, TrainingData
 from dpads.neural.schedule import Optimization
 from dpads.privacy.accounting.calibration import Allowance
 from dpads.privacy.accounting.guarantee import choose_delta, require_delta
@@ -178,7 +178,7 @@ class Trainer:
             init_from,
             init_data,
             verbose,
-            note="train" if out else f"{type(self).__name__}.fit",
+            note=self._note(has_folder=bool(out)),
             is_chief=workers is None or workers.is_chief,
             reopens_finished=True,
         )
@@ -204,10 +204,19 @@ class Trainer:
                 timed=start.budget is not None,
             )
             watching = Watching(callbacks or (), workers, warns=True)
-            return central_job(self, rows, start, allowance, watching)
+            return self._job(rows, start, allowance, watching)
 
         with workers.together() if workers else nullcontext():
             return run(prepare, options)
+
+    def _note(self, has_folder: bool) -> str:
+        """What the run is, in its budget's list."""
+        return "train" if has_folder else f"{type(self).__name__}.fit"
+
+    def _job(
+        self, rows: TrainingData, start: Start, allowance: Allowance | None, watching: Watching
+    ) -> Job[Run]:
+        return central_job(self, rows, start, allowance, watching)
 
     def _allowance(self, start: Start) -> Allowance | None:
         """The budget's planned share, for a private run that has no epsilon of its own."""

@@ -51,9 +51,14 @@ def gradient_scaler(model: keras.Model, schema: Schema) -> Callable[[], float]:
 
 
 class OutputBias:
-    """A model's output bias for each label. A user's own model may have none."""
+    """A model's output bias for each label. A user's own model may have none.
 
-    def __init__(self, model: keras.Model, schema: Schema) -> None:
+    Args:
+        by_range: as in `logits_of`.
+    """
+
+    def __init__(self, model: keras.Model, schema: Schema, by_range: bool = True) -> None:
+        self._by_range = by_range
         self._model = model
         self._schema = schema
 
@@ -91,7 +96,7 @@ class OutputBias:
         """Found by moving each number of the smallest weights, and watching made-up rows."""
         heads = len(self._schema.labels)
         inputs = made_up_rows(self._schema, 7)
-        logits = tf.function(partial(logits_of, self._model, self._schema))
+        logits = tf.function(partial(logits_of, self._model, self._schema, by_range=self._by_range))
         before = logits(*inputs)
         found = {}
         for weight in self._model.trainable_weights:

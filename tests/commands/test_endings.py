@@ -59,6 +59,7 @@ WRITERS = [
      "--epsilon 600 --rounds 1 --out OUT"),
     ("fleet", "--devices 2 --init-from IN/apps --out OUT"),
     ("federated vocabulary", "IN/posts.jsonl --public-text IN/public.txt --epsilon 4 --out OUT"),
+    ("calibrate", "IN/ads IN/log.tsv --epsilon 1 --out OUT"),
 ]  # fmt: skip
 # These write only in SQLite's transactions, which tests/deploy and tests/runs cover.
 DATABASES = {"aggregate", "device", "budget init"}
@@ -68,7 +69,7 @@ READERS = {
 }  # fmt: skip
 # These take seconds to reach their first write, so each meets only one of the faults.
 COSTLY = {"export", "demo", "sweep", "audit", "serve", "fleet", "tune", "evaluate", "report"} | {
-    name for name, _ in WRITERS if name.startswith("federated")
+    name for name, _ in WRITERS if name.startswith(("federated", "calibrate"))
 }
 
 

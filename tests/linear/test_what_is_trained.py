@@ -109,9 +109,10 @@ def test_what_only_towers_can_do_is_refused_for_a_linear_model():
 
 def test_a_refused_parent_names_the_column_that_differs():
     parent = dpads.HybridPlus(dpads.LinearModel(SCHEMA), 1).fit(FRAME, verbose=False)
-    fewer = dpads.Schema([column for column in SCHEMA.columns if column.name != "price"])
-    with pytest.raises(InputError, match="another schema: it has the extra column price"):
-        dpads.HybridPlus(dpads.LinearModel(fewer), 1).fit(FRAME, init_from=parent)
+    price = dpads.Column("price", "numeric", "public", scale=10)
+    scaled = dpads.Schema([price if c.name == "price" else c for c in SCHEMA.columns])
+    with pytest.raises(InputError, match="another schema: its column price has scale"):
+        dpads.HybridPlus(dpads.LinearModel(scaled), 1).fit(FRAME, init_from=parent)
 
 
 def test_a_linear_models_guarantee_covers_no_trained_towers(tmp_path):

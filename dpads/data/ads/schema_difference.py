@@ -18,15 +18,35 @@ def schema_difference(one: Schema, other: Schema) -> str | None:
     return next(_differences(one, other), None)
 
 
+def shared_difference(one: Schema, other: Schema) -> str | None:
+    """Like `schema_difference`, but in any order, and only the labels must be in both."""
+    own = _by_name(one)
+    others = _by_name(other)
+    found = [
+        *(f"it lacks the label {c.name}" for c in other.labels if name_key(c.name) not in own),
+        *(f"it has the extra label {c.name}" for c in one.labels if name_key(c.name) not in others),
+        *_changed_columns(own, others),
+        *(f"it has {setting}" for setting in _settings(one, other)),
+    ]
+    return next(iter(found), None)
+
+
+def _by_name(schema: Schema) -> dict[str, Column]:
+    return {name_key(column.name): column for column in schema.columns if column.kind != "ignored"}
+
+
+def _changed_columns(own: dict[str, Column], others: dict[str, Column]) -> Iterator[str]:
+    for key, column in own.items():
+        if key in others:
+            yield from (f"its column {column.name} has {s}" for s in _settings(column, others[key]))
+
+
 def _differences(one: Schema, other: Schema) -> Iterator[str]:
-    own, others = (
-        {name_key(c.name): c for c in schema.columns if c.kind != "ignored"}
-        for schema in (one, other)
-    )
+    own = _by_name(one)
+    others = _by_name(other)
     yield from (f"it lacks the column {c.name}" for key, c in others.items() if key not in own)
     yield from (f"it has the extra column {c.name}" for key, c in own.items() if key not in others)
-    for key, column in own.items():
-        yield from (f"its column {column.name} has {s}" for s in _settings(column, others[key]))
+    yield from _changed_columns(own, others)
     for group in ("public", "sensitive", "labels"):
         for first, second in zip(getattr(one, group), getattr(other, group), strict=True):
             if name_key(first.name) != name_key(second.name):

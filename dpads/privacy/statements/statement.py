@@ -40,6 +40,7 @@ SAME_TIMES = (
 # How some sentences begin.
 FIRST_WEIGHTS = "The first weights"
 DOWNSAMPLING = "The downsampling of negatives to"
+ONCE_PUBLIC = "A dropped column that was public in an earlier run, so the model may reveal it: "
 
 # What a budget's limit rests on.
 ONE_BUDGET_FILE = (
@@ -180,6 +181,12 @@ class Statement:
         if found:
             return int(found[1].replace(",", ""))
         return max(map(_devices, self.phases), default=0) or None
+
+    @property
+    def once_public(self) -> list[str]:
+        """The names of the columns that were public in an earlier run, and were dropped since."""
+        lines = (line for line in self.not_covered if line.startswith(ONCE_PUBLIC))
+        return [line.removeprefix(ONCE_PUBLIC).removesuffix(".") for line in lines]
 
     @property
     def headline(self) -> str:

@@ -160,7 +160,8 @@ class Run(ReleasedModel):
         else:
             from dpads.models import storage
 
-            require_new_towers(release, model)
+            if is_linear:
+                require_new_towers(release, model)
             model = storage.load_model(release.model, model, schema)
         return cls(model, schema, release.privacy, release.settings)
 
@@ -190,12 +191,10 @@ def require_same_schema(release: folder.Release, schema: Schema) -> None:
 
 
 def require_new_towers(release: folder.Release, model: Any) -> None:
-    """A linear model replaces no tower, so its guarantee would cover whatever those hold."""
-    if release.model.class_name != LINEAR_CLASS or not model.built:
-        return
-    if is_trained(model, apart_from=getattr(model, "linear_parts", ())):
+    """A linear part replaces no tower, so its guarantee would cover whatever those hold."""
+    if model.built and is_trained(model, apart_from=getattr(model, "linear_parts", ())):
         raise InputError(
-            f"{release.path} holds a linear model, and this model's towers have been trained "
+            f"{release.path} gives only a linear part, and this model's towers have been trained "
             "before, at a cost that its statement leaves out. Pass a new model."
         )
 
