@@ -57,6 +57,33 @@ FAULTS = [
         "audit vocabulary --canaries 2048",
     ),
     Fault(
+        "a refresh that reads the labels' mean without noise",
+        "linear/refresh.py",
+        {
+            "centre = labels.base_logit - labels.exposure": "centre = labels.base_logit + "
+            "sums._shards.sum(lambda shard: np.nanmean(shard.rows.labels))"
+        },
+        "tests/linear/test_refresh.py -k neighbour",
+    ),
+    Fault(
+        "a refresh that is known by its unchanged weights",
+        "methods/calibration.py",
+        {"run.settings |= settings": "pass"},
+        "tests/commands/test_calibrate.py -k both_count",
+    ),
+    Fault(
+        "a dropped public column protected by a later warm start",
+        "methods/warm_start.py",
+        {"in total.once_public:": "in ():"},
+        "tests/linear/test_changed_columns.py -k never_comes_back",
+    ),
+    Fault(
+        "a dropped public column protected by the budget",
+        "runs/charge.py",
+        {"dict.fromkeys(self.statement.once_public,": "dict.fromkeys((),"},
+        "tests/linear/test_changed_columns.py -k never_comes_back",
+    ),
+    Fault(
         "no noise on untouched rows",
         "neural/noise.py",
         {"normals), owed.deviation": "0 * normals), owed.deviation"},
@@ -256,7 +283,7 @@ FAULTS = [
     Fault(
         "trained towers under a linear model's guarantee",
         "runs/released/ad_model.py",
-        {" or not model.built:": " or model:"},
+        {"if model.built and is_trained(": "if not model and is_trained("},
         "tests/linear/test_what_is_trained.py -k covers_no_trained",
     ),
     Fault(

@@ -94,6 +94,7 @@ def test_two_refreshes_that_change_nothing_both_count(cli, folder, tmp_path, mon
     assert total["epsilon_sum"] == pytest.approx(6, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_unit_and_the_downsampling_are_the_parents():
     def thinned(frame):
         return frame[(frame.click == 1) | (frame.index % 3 == 0)]

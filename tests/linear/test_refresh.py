@@ -64,8 +64,15 @@ def test_a_tiny_epsilon_does_no_harm(epsilon):
     assert np.mean(errors) < 0.02
 
 
-@pytest.mark.parametrize("schema", [SCHEMA, VALUES], ids=["clicks", "weighted values"])
-@pytest.mark.parametrize("by_user", [False, True], ids=["rows", "users"])
+@pytest.mark.parametrize(
+    ("by_user", "schema"),
+    [
+        pytest.param(False, SCHEMA, id="rows"),
+        pytest.param(True, VALUES, id="users' weighted values"),
+        pytest.param(True, SCHEMA, id="users", marks=pytest.mark.slow),
+        pytest.param(False, VALUES, id="weighted values", marks=pytest.mark.slow),
+    ],
+)
 def test_a_neighbour_moves_no_sum_past_its_sensitivity_and_nothing_else(start, by_user, schema):
     """Privacy rules 1 and 7: given the same noisy sums, a neighbour gives the very same model."""
 
