@@ -131,6 +131,7 @@ class _Calibration(Trainer):
         def release(statement: Statement) -> Run:
             run = job.release(statement)
             run.settings |= settings
+            run._seen_ids = start.parent.seen_ids if start.parent else None  # It learns no id.
             return run
 
         return replace(job, release=release)

@@ -75,6 +75,12 @@ def test_ids_are_inherited_and_a_lacking_ancestor_is_named(folder, tmp_path):
     assert "An earlier run's ids" in found.notes[0]
 
 
+def test_a_calibration_makes_no_id_seen(folder):
+    run = dpads.load(folder / "run")
+    refreshed = dpads.calibrate(run, TEST, 1, verbose=False)
+    assert counts(dpads.evaluate(refreshed, TEST)) == counts(dpads.evaluate(run, TEST))
+
+
 def test_a_release_alone_tells_only_public_ids_that_have_a_weight(folder):
     found = dpads.evaluate(dpads.load(folder / "alone"), TEST)
     new = TEST.site.str.startswith("new").sum()
