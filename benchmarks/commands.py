@@ -22,7 +22,7 @@ import numpy as np
 import pandas as pd
 
 import dpads
-from benchmarks.logs import FOUR_LOGS, open_log
+from benchmarks.logs import RANDOM_LOGS, open_log
 
 SERVED_BATCH = 16_384
 
@@ -116,7 +116,7 @@ def print_rates(data: Path, log: str, checkout: Checkout, turns: int) -> None:
 @click.command(help=__doc__)
 @click.argument("data", type=click.Path(exists=True, resolve_path=True, path_type=Path))
 @click.option(
-    "--log", "logs", type=click.Choice(FOUR_LOGS), multiple=True, default=("adkdd", "movielens")
+    "--log", "logs", type=click.Choice(RANDOM_LOGS), multiple=True, default=("adkdd", "movielens")
 )
 @click.option("--turns", default=3, show_default=True)
 @click.option("--earlier", type=click.Path(exists=True, path_type=Path), help="Another checkout.")

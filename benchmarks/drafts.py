@@ -22,7 +22,7 @@ import click
 import numpy as np
 import pandas as pd
 
-from benchmarks.logs import FOUR_LOGS, open_log, read_rows
+from benchmarks.logs import RANDOM_LOGS, open_log, read_rows
 from benchmarks.real_logs import DELTA, METHODS, shown
 from dpads import Schema
 from dpads.data.ads.draft import Choices, make_draft
@@ -61,7 +61,7 @@ def differences(schema: Schema, given: Schema) -> str:
 @click.command(help=__doc__)
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.argument("results", type=click.Path(path_type=Path))
-@click.option("--log", "logs", type=click.Choice(FOUR_LOGS), multiple=True, default=FOUR_LOGS)
+@click.option("--log", "logs", type=click.Choice(RANDOM_LOGS), multiple=True, default=RANDOM_LOGS)
 @click.option("--repeats", default=3, show_default=True)
 def main(data: Path, results: Path, logs: tuple[str, ...], repeats: int) -> None:
     logging.getLogger("dpads").setLevel(logging.ERROR)

@@ -18,7 +18,7 @@ import click
 import numpy as np
 from scipy import linalg, special
 
-from benchmarks.logs import LOGS, open_log
+from benchmarks.logs import RANDOM_LOGS, open_log
 from dpads import Schema
 from dpads.data.ads.reader import read_table
 from dpads.data.shards import LocalShards
@@ -28,6 +28,7 @@ from dpads.linear.sums import Sums
 from dpads.privacy.accounting.events import GaussianSums
 from dpads.privacy.randomness import GaussianBudget, Key
 
+LOGS = (*RANDOM_LOGS, "sale", "criteo")
 # Each constant is tried this factor below its value and above it.
 STEPS = {
     "prior_scale": 1.4, "finer_scale": 1.3, "cross_scale": 1.4, "noise_ridge": 1.3, "memory": 1.2,

@@ -1,19 +1,23 @@
-"""The real logs, and a non-private gradient-boosted reference for them."""
+"""The real logs, and how they are opened."""
 
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-
 from dpads import Column, Schema
 from dpads.data.selection import Lottery
-from dpads.data.table import Table
 from dpads.methods.rows import DataOptions, TrainingData
 from dpads.privacy.randomness import Key
 
-FOUR_LOGS = ("adkdd", "claims", "movielens", "retail")
-LOGS = (*FOUR_LOGS, "sale", "criteo")
+# The test rows of a timed log are its last fifth, and those of a random log any fifth.
+TIMED_LOGS = ("ebnerd", "globo", "retail_later", "airbnb")
+RANDOM_LOGS = ("adkdd", "claims", "movielens", "retail")
+LOGS = (*TIMED_LOGS, *RANDOM_LOGS, "sale", "criteo")
+# The columns in which a timed log's test rows have many ids that are new.
+CHANGING_IDS = {
+    "ebnerd": ("article",),
+    "globo": ("article",),
+    "retail_later": ("product", "customer"),
+}
 # Other labels of those logs, which take the place of the one in the log's schema.
 OTHER_LABELS = {
     "click and sale": ("adkdd", [Column("click", "label"), Column("sale", "label", given="click")]),
@@ -38,35 +42,6 @@ def open_log(data: Path, name: str) -> tuple[Path, Path, Schema]:
     return folder / "train.parquet", folder / "test.parquet", schema
 
 
-def read_rows(
-    train: Path, test: Path, schema: Schema, max_rows_per_user: int | None = None
-) -> TrainingData:
+def read_rows(train: Path, test: Path, schema: Schema) -> TrainingData:
     """Reads a log once, for many runs."""
-    options = DataOptions(max_rows_per_user=max_rows_per_user)
-    return options.read(train, test, schema, Lottery(Key.new()))
-
-
-def boosted_probabilities(train: Table, test: Table, schema: Schema) -> np.ndarray | None:
-    """LightGBM on the encoded columns, stopped early on a tenth of `train`; None without it."""
-    try:
-        import lightgbm
-    except ImportError:
-        return None
-    columns = (*schema.public, *schema.sensitive)
-    kinds = np.repeat([column.kind for column in columns], [column.width for column in columns])
-    both = np.vstack([np.hstack([part.public, part.sensitive]) for part in (train, test)])
-    frame = pd.DataFrame(both[:, both.any(0)])
-    frame = frame.astype(
-        {n: "category" for n, k in enumerate(kinds[both.any(0)]) if k != "numeric"}
-    )
-    own = frame[: len(train)]
-    stops = np.random.default_rng(0).random(len(train)) < 0.1
-    settings = {"objective": "binary", "learning_rate": 0.1, "num_leaves": 63, "verbose": -1}
-    booster = lightgbm.train(
-        settings,
-        lightgbm.Dataset(own[~stops], train.labels[~stops]),
-        1000,
-        [lightgbm.Dataset(own[stops], train.labels[stops])],
-        callbacks=[lightgbm.early_stopping(30, verbose=False)],
-    )
-    return booster.predict(frame[len(train) :])
+    return DataOptions().read(train, test, schema, Lottery(Key.new()))

@@ -11,7 +11,7 @@ import click
 import numpy as np
 
 import dpads
-from benchmarks.logs import FOUR_LOGS, open_log
+from benchmarks.logs import RANDOM_LOGS, open_log
 from dpads.evaluation.noisy import private_figures
 from dpads.evaluation.scored import score
 from dpads.metrics import metrics_of
@@ -28,7 +28,7 @@ DELTA = 1e-6
 @click.option("--repeats", default=1000, show_default=True)
 def main(data: Path, epsilon: float, repeats: int) -> None:
     mu = GaussianSums.calibrated(epsilon, DELTA).mu
-    for log in (*FOUR_LOGS, "sale"):
+    for log in (*RANDOM_LOGS, "sale"):
         train, test, schema = open_log(data, log)
         run = dpads.HybridPlus(dpads.LinearModel(schema), 4).fit(train, verbose=False)
         rows = score(test, schema, run._scorer(public_only=False))

@@ -19,13 +19,16 @@ import dpads
 
 ROOT = Path(__file__).parents[1]
 # These have no command of their own. `app_peers` runs under `--pfl`.
-SHARED = {"__init__", "logs", "plots", "stock_models", "timing", "app_peers"}
+SHARED = {"__init__", "log_peers", "logs", "plots", "stock_models", "timing", "app_peers"}
 SCHEMA = """needs_header = true
 [columns]
 {label} = "label"
 site = {{ kind = "categorical", role = "public" }}
 group = "categorical"
 user = "user"
+"""
+TIMED_COLUMNS = """article = { kind = "categorical", role = "public" }
+time = { kind = "time", role = "public" }
 """
 PFL = ["--pfl", sys.executable] if find_spec("pfl") else []
 GOOD_AUC = 0.8  # The stand-in's true probabilities reach about 0.87.
@@ -47,6 +50,16 @@ def ad_rows(rows, seed):
     )
 
 
+def timed_rows():
+    """Twenty weeks, whose last fifth has more clicks, and one article that is new."""
+    rows = ad_rows(4000, 2)
+    rows["time"] = pd.date_range("2024-01-01", periods=len(rows), freq="3024s")
+    is_late = rows.index >= 3200
+    rows["article"] = np.where(is_late & (rows.index % 2 == 0), "new", "old")
+    rows.loc[is_late & (rows.index % 3 == 0), "click"] = 1
+    return rows[~is_late], rows[is_late]
+
+
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     """A folder like that of datasets/real-logs.md, with posts and books."""
@@ -59,6 +72,12 @@ def data(tmp_path_factory):
     (log / "sale.toml").write_text(SCHEMA.format(label="sale"))
     for name in ("claims", "movielens", "retail"):
         shutil.copytree(log, log.with_name(name))
+
+    timed = log.with_name("ebnerd")
+    timed.mkdir()
+    for rows, name in zip(timed_rows(), ("train", "test"), strict=True):
+        rows.to_parquet(timed / f"{name}.parquet")
+    (timed / "schema.toml").write_text(SCHEMA.format(label="click") + TIMED_COLUMNS)
 
     books = folder / "text" / "public"
     books.mkdir(parents=True)
@@ -137,11 +156,90 @@ def test_real_logs_scores_against_the_best_reference_and_resumes(run, data, tmp_
     methods = ["--method=default", "--method=non-private towers", "--method=LightGBM"]
     arguments = [data, results, "--log=adkdd", "--log=adkdd by user", *methods, "--epsilon=4"]
     printed = run("real_logs", *arguments, "--repeats=1")
-    _, by_row, by_user = row(printed, "default", "4")
-    assert 80 < number(by_row) < 120
-    assert 70 < number(by_user) < 120
+    by_row, by_user = printed.split("on the other logs")
+    assert 80 < number(row(by_row, "default", "4")[1]) < 120
+    assert 70 < number(row(by_user, "default", "4")[1]) < 120
     assert number(row(printed, "adkdd", "default", "4")[1]) > GOOD_AUC
     assert run("real_logs", *arguments, "--repeats=1") == printed
+
+
+def test_real_logs_scores_timed_logs_against_the_training_rate(run, tmp_path):
+    from benchmarks.logs import TIMED_LOGS
+
+    (tmp_path / "logs").mkdir()
+    given = {log: {"best_log_loss": 0.4} for log in TIMED_LOGS}
+    (tmp_path / "logs" / "reference.json").write_text(json.dumps(given))
+    constant = -0.5 * np.log(0.2) - 0.5 * np.log(0.8)
+    shared = {"positive_rate": 0.5, "training_rate": 0.2, "seconds": 1}
+    shared |= {"auc": 0.5, "calibration": 1, "calibration_slope": 1}
+    results = tmp_path / "results.jsonl"
+    with results.open("w") as file:
+        for log, boosted in zip(TIMED_LOGS, (0.3, 0.5, 0.5, 0.5), strict=True):
+            for method, epsilon, loss in (("default", 1, 0.6), ("LightGBM", None, boosted)):
+                cell = {"log": log, "method": method, "epsilon": epsilon, "log_loss": loss}
+                print(json.dumps(cell | shared), file=file)
+    picture = tmp_path / "plot.png"
+    printed = run("real_logs", tmp_path, results, "--plot", picture, run_log=lambda *_: ())
+    kept = 100 * (constant - 0.6) / (constant - np.array([0.3, 0.4, 0.4, 0.4]))
+    found = list(map(number, row(printed, "default", "1")))
+    assert found == pytest.approx([kept.mean(), *kept], abs=0.05)
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_real_logs_records_the_mean_for_unseen_ids(run, data, tmp_path):
+    from benchmarks.real_logs import Log
+
+    train, test = timed_rows()
+    is_new = (test.article == "new").to_numpy()
+    ratios = Log(data, "ebnerd").unseen_ratios(np.where(is_new, 0.1, 0.9))
+    assert ratios == {"article": pytest.approx(0.1 / test.click[is_new].mean())}
+
+    results = tmp_path / "results.jsonl"
+    options = ["--log=ebnerd", "--method=default", "--epsilon=4", "--repeats=1"]
+    printed = run("real_logs", data, results, *options)
+    result = json.loads(results.read_text())
+    assert result["training_rate"] == train.click.mean()
+    shown = row(printed, "ebnerd", "article", "default", "4")[0]
+    assert number(shown) == round(result["unseen"]["article"], 2)
+
+
+def test_lightgbm_stops_on_the_latest_tenth_of_a_timed_log(data):
+    from benchmarks.log_peers import stopping_rows
+    from benchmarks.real_logs import Log
+
+    train, _ = Log(data, "ebnerd").tables
+    assert np.flatnonzero(stopping_rows(train)).tolist() == list(range(2880, 3200))
+
+
+@pytest.mark.filterwarnings("error:.*privacy violation")
+@pytest.mark.parametrize("peer, epsilon", [("LightGBM", None), ("DP-EBM", 4)])
+def test_each_peer_learns_and_warns_of_no_leak(data, peer, epsilon):
+    from benchmarks.log_peers import PACKAGES
+    from benchmarks.real_logs import Log
+
+    pytest.importorskip(PACKAGES[peer])
+    assert Log(data, "adkdd").run(peer, epsilon)["auc"] > GOOD_AUC
+
+
+def test_weekly_scores_each_week_with_earlier_rows_only(data):
+    from benchmarks.weekly import Replay
+
+    replay = Replay.of(data, "ebnerd", 3, 1.0)
+    assert [len(replay.during(week)) for week in range(3)] == [200] * 3
+    assert [len(replay.before(week)) for week in range(3)] == [3400, 3600, 3800]
+    assert replay.before(1).time.max() < replay.during(1).time.min()
+
+
+@pytest.mark.slow
+def test_weekly_charges_a_row_once_for_each_run_that_reads_it(run, data):
+    from benchmarks.weekly import STRATEGIES
+    from dpads.privacy.accounting.loss import gaussian_epsilon, gaussian_mu
+
+    printed = run("weekly", data, "--log=ebnerd", "--weeks=3", "--epsilon=4")
+    thrice = gaussian_epsilon(np.sqrt(3) * gaussian_mu(4, 1e-6), 1e-6)
+    losses, _, _, totals = zip(*(row(printed, name) for name in STRATEGIES), strict=True)
+    assert list(map(number, totals)) == pytest.approx([4, thrice, 4, thrice, 4], rel=0.03)
+    assert number(losses[-1]) < number(losses[0])  # The rate has risen since the first model.
 
 
 def test_real_logs_reports_each_label(run, data, tmp_path):
@@ -186,7 +284,7 @@ def test_tuning_comes_near_the_best_of_its_grid(run, data):
 
 
 def test_private_evaluation_finds_that_intervals_cover(run, data):
-    printed = run("private_evaluation", data, "--repeats=40", "--epsilon=4", FOUR_LOGS=("adkdd",))
+    printed = run("private_evaluation", data, "--repeats=40", "--epsilon=4", RANDOM_LOGS=("adkdd",))
     exact, covered = re.search(r"adkdd auc: exact (\S+),.* cover (\S+)%\n", printed).groups()
     assert float(exact) > GOOD_AUC
     assert float(covered) >= 85
