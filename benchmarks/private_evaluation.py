@@ -12,6 +12,7 @@ import numpy as np
 
 import dpads
 from benchmarks.logs import RANDOM_LOGS, open_log
+from dpads.evaluation.breakdowns import KnownIds
 from dpads.evaluation.noisy import private_figures
 from dpads.evaluation.scored import score
 from dpads.metrics import metrics_of
@@ -31,7 +32,7 @@ def main(data: Path, epsilon: float, repeats: int) -> None:
     for log in (*RANDOM_LOGS, "sale"):
         train, test, schema = open_log(data, log)
         run = dpads.HybridPlus(dpads.LinearModel(schema), 4).fit(train, verbose=False)
-        rows = score(test, schema, run._scorer(public_only=False))
+        rows = score(test, schema, run._scorer(public_only=False), KnownIds.of_training(run).parts)
         rows = rows.take(np.random.default_rng(0).permutation(len(rows))[:ROWS])
         exact = metrics_of(schema, rows.blocks())
         found = [private_figures(schema, rows, mu, Key.new(), 1) for _ in range(repeats)]
