@@ -19,11 +19,15 @@ _LEAST_GROUPED = 30  # A rarer feature's weight would tell a cross the row's own
 
 
 def grouped(
-    columns: Sequence[Column], terms: Sequence[KeptTerm], weights: Sequence[np.ndarray], rows: float
+    columns: Sequence[Column],
+    terms: Sequence[KeptTerm],
+    weights: Sequence[np.ndarray],
+    rows: float,
+    usable: Sequence[int],
 ) -> list[ColumnTable]:
-    """The columns' tables, with groups for those of the largest effects under these weights."""
+    """The columns' tables, with groups for the `usable` ones of the largest effects."""
     effects = [_effects(kept, own, rows) for kept, own in zip(terms, weights, strict=True)]
-    strongest = sorted(range(len(terms)), key=lambda number: -effects[number][1])[:_MOST_COLUMNS]
+    strongest = sorted(usable, key=lambda number: -effects[number][1])[:_MOST_COLUMNS]
     tables = []
     for number, (column, kept) in enumerate(zip(columns, terms, strict=True)):
         (table,) = kept.term.tables
@@ -44,11 +48,19 @@ def grouped(
 
 def _effects(kept: KeptTerm, weights: np.ndarray, rows: float) -> tuple[np.ndarray, float]:
     """Each cell's effect on the logit, about the mean; and the effects' deviation over the rows."""
-    weights = weights * (kept.size >= _LEAST_GROUPED)
+    weights = (weights + _as_features(kept)) * (kept.size >= _LEAST_GROUPED)
     total, first, second = (np.bincount(kept.basis, kept.mass * weights**k) for k in range(3))
     mean = first / np.maximum(total, rows)
     variance = np.maximum(second / np.maximum(total, rows) - mean**2, 0)
     return kept.matrix @ weights - mean.sum(), np.sqrt(variance).sum() + 1e-9
+
+
+def _as_features(kept: KeptTerm) -> np.ndarray:
+    """About the weights that a warm start's table has already, in the finest well-filled basis."""
+    masses = np.bincount(kept.basis, kept.mass, minlength=1)
+    is_chosen = kept.basis == np.flatnonzero(masses >= 0.8 * masses.max())[-1]
+    totals = kept.matrix.T @ kept.term.tables[0].weights
+    return is_chosen * totals / np.maximum(kept.matrix.sum(0), 1e-9)
 
 
 def candidates(tables: Sequence[ColumnTable], taken: Sequence[Parts]) -> list[Parts]:
@@ -88,9 +100,12 @@ def _distinct_views(tables: Sequence[ColumnTable]) -> dict[Part, Part]:
 
 
 def best(tried: Sequence[Parts], scores: np.ndarray, most: int, least_score: float) -> list[Parts]:
-    """The best crosses above `least_score`, with at most one for any set of columns."""
+    """The best crosses, with at most one for any set of columns.
+
+    The first must pass `least_score`, and each next one a little more.
+    """
     chosen: dict[frozenset[int], Parts] = {}
     for number in np.argsort(-scores):
-        if len(chosen) < most and scores[number] > least_score:
+        if len(chosen) < most and scores[number] > least_score * (1 + len(chosen) / 8):
             chosen.setdefault(frozenset(column for column, _ in tried[number]), tried[number])
     return list(chosen.values())

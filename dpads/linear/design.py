@@ -147,7 +147,7 @@ class Patterns(NamedTuple):
         matrix = sparse.csr_array((values, places), (example.size, size))
         return cls(matrix, of_row.astype(np.min_scalar_type(example.size)))
 
-    def rows_by_pattern(self, counted: np.ndarray | None = None) -> np.ndarray:
+    def rows_by_pattern(self, counted: np.ndarray) -> np.ndarray:
         return np.bincount(self.of_row, counted, self.cells.shape[0]).astype(float)
 
 

@@ -101,12 +101,13 @@ def _edges_at(knots: np.ndarray, shares: np.ndarray) -> np.ndarray:
 
 
 def bases_of(
-    column: Column, table: ColumnTable, counts: np.ndarray | None
+    column: Column, table: ColumnTable, counts: np.ndarray | None, by_count: bool
 ) -> list[sparse.csr_array]:
     """A column's bases, each [cells, features]: curves from coarse to fine, and then each cell.
 
     Args:
         counts: of a public column, the values in each cell.
+        by_count: whether a public id gets a curve over how often it occurs.
     """
     cells = table.weights.size
     is_number = column.kind == "numeric"
@@ -121,7 +122,7 @@ def bases_of(
         ranks = (np.cumsum(counts) - counts / 2) / max(counts.sum(), 1)
         useful = [n for n in _PUBLIC_PIECES if n <= np.count_nonzero(counts)]
         return [*(_hats(ranks, is_missing, n) for n in useful), exact]
-    if column.kind != "tokens" and cells + counts[0] > _LEAST_POPULARITY_VALUES:
+    if by_count and column.kind != "tokens" and cells + counts[0] > _LEAST_POPULARITY_VALUES:
         # Rare values cannot be learned one by one, but share what their rarity tells.
         popularity = np.log(np.maximum(counts, 1)) / math.log(counts.sum() + 1)
         popularity[0] = 0
@@ -156,6 +157,11 @@ class Term:
     public: bool
     bases: Sequence[sparse.csr_array]
     priors: np.ndarray
+
+    @property
+    def key(self) -> int | Parts:
+        """What tells it from a head's other terms."""
+        return self.parts if self.column is None else self.column
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -217,6 +223,10 @@ class Features:
 
     def by_term(self, by_feature: np.ndarray) -> list[np.ndarray]:
         return np.split(by_feature, np.cumsum([kept.mass.size for kept in self.terms])[:-1])
+
+    def by_basis(self, by_term: Sequence[float] | np.ndarray) -> np.ndarray:
+        """Each term's value, for each of its bases."""
+        return np.repeat(by_term, [kept.term.priors.size for kept in self.terms])
 
     @cached_property
     def priors(self) -> np.ndarray:

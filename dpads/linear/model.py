@@ -1,10 +1,10 @@
 """The linear model: its tables, its predictions and its stored form."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from dpads.errors import InputError, require_between, require_count
 VIEWS = 3  # Ways in which a cross can group a column's cells.
 MOST_CROSSED = 3  # Columns in one cross.
 MOST_EDGES = 8191  # Between the cells of a number.
-USUAL_CROSSES = 8
+USUAL_CROSSES = 12
 MOST_CROSSES = 32
 LEAST_EXPOSURE = 1e-6
 LARGEST_EXPOSURE = 1e15
@@ -66,6 +66,22 @@ class ColumnTable:
         keys = np.union1d(self.keys, codes).astype(np.float32)
         before = np.append(0, self.cells(keys))
         return replace(self, keys=keys, weights=self.weights[before], groups=self.groups[:, before])
+
+    def with_edges(self, edges: np.ndarray) -> Self:
+        """Splits a number's cells at these edges too, which changes no logit."""
+        keys = np.union1d(self.keys, edges).astype(np.float32)
+        before = np.append([0, 1], 1 + np.searchsorted(self.keys, keys, "right"))
+        return replace(self, keys=keys, weights=self.weights[before], groups=self.groups[:, before])
+
+    def with_all_codes(self, modulus: int) -> Self:
+        """A cell for every code of this multiple of its modulus, which changes no logit."""
+        keys = np.arange(modulus, dtype=np.float32)
+        before = np.append(0, self.cells(keys))
+        return type(self)(modulus, keys, self.weights[before], self.groups[:, before])
+
+    def with_unknown(self, change: float) -> Self:
+        """Adds to the weight of the ids that it has no cell for."""
+        return replace(self, weights=self.weights + change * (np.arange(self.weights.size) == 0))
 
     def pruned(self) -> Self:
         """Without the ids that do just what an unknown one does. A number keeps all its cells."""
@@ -140,8 +156,14 @@ class Head:
 
     def logits(self, rows: Table, schema: Schema, sensitive: bool = True) -> np.ndarray:
         """Without `sensitive`, every term that reads a sensitive column is left out."""
-        known = schema.features if sensitive else schema.public
         total = np.full(len(rows), self.intercept)
+        for term in self.terms(rows, schema, sensitive):
+            total += term
+        return total
+
+    def terms(self, rows: Table, schema: Schema, sensitive: bool = True) -> Iterator[np.ndarray]:
+        """What each column adds to the rows' logits, and then each cross."""
+        known = schema.features if sensitive else schema.public
         first_cells = []
         for number, column in enumerate(known):
             table = self.columns[number]
@@ -150,14 +172,25 @@ class Head:
             first_cells.append(cells[:, 0])
             if column.kind == "tokens":
                 lengths = np.maximum(np.count_nonzero(slots, 1), 1)
-                total += table.weights.take(cells).sum(1, where=slots > 0) / np.sqrt(lengths)
+                yield table.weights.take(cells).sum(1, where=slots > 0) / np.sqrt(lengths)
             else:
-                total += table.weights.take(cells[:, 0])
+                yield table.weights.take(cells[:, 0])
         for cross in self.crosses:
             if all(number < len(known) for number, _ in cross.parts):
                 groups = (self.columns[n].groups[v].take(first_cells[n]) for n, v in cross.parts)
-                total += cross.weights[tuple(groups)]
-        return total
+                yield cross.weights[tuple(groups)]
+
+    def scaled(self, factors: np.ndarray | float, shift: float = 0.0) -> "Head":
+        """With each of `terms` times its factor, and `shift` added to the intercept."""
+        count = len(self.columns)
+        each = np.broadcast_to(factors, count + len(self.crosses))
+        columns = zip(self.columns, each[:count], strict=True)
+        crosses = zip(self.crosses, each[count:], strict=True)
+        return Head(
+            [replace(table, weights=factor * table.weights) for table, factor in columns],
+            [replace(cross, weights=factor * cross.weights) for cross, factor in crosses],
+            self.intercept + shift,
+        )
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The stored form: all columns' cells end to end, and likewise all crosses' weights.
@@ -211,6 +244,13 @@ class Head:
             crosses.append(Cross(parts, weights.astype(float).reshape(shape)))
             start += weights.size
         return cls(columns, crosses, float(arrays["intercept"]))
+
+
+class Fitted(NamedTuple):
+    """One label's model: logit = the head's + factor times that of any towers that were trained."""
+
+    head: Head
+    factor: float = 1.0
 
 
 class LinearModel:

@@ -10,9 +10,13 @@ For a row with the label y and the prediction p, both from 0 to 1, that counts f
     curvature h = c w(p) p (1 - p)    which lies in [0, a (1 - a)]
     w(p) = min((1 - a) / (1 - p), a / p)
 
+c is at most the row's public weight u, and so a row moves a sum by at most u times the stated
+sensitivity. `Sums.by_time` relies on that.
+
 Below, k is the largest number of rows in a unit. docs/privacy.md has the arguments in full.
 """
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,15 +30,19 @@ from dpads.data.shards import PublicShard, Shard, Shards
 from dpads.data.table import Table
 from dpads.linear.design import AnyShard, Design, public_part
 from dpads.linear.features import Features, KeptTerm, Tally, Term, cross_shape
-from dpads.linear.model import ColumnTable, Head, Parts, log_exposures
+from dpads.linear.model import ColumnTable, Fitted, Head, Parts, log_exposures
+from dpads.linear.timeline import PERIODS, Timeline
 from dpads.privacy.randomness import GaussianBudget
 
 T = TypeVar("T")
 Logits = Callable[[Table], np.ndarray]  # For each row, from that row alone.
 # Each row's logit less a constant, as the part that calibration scales and the part that it keeps.
 Split = Callable[[Shard], tuple[np.ndarray, np.ndarray]]
+# For each row, some signed numbers that a check fits factors to.
+Directions = Callable[[Table], np.ndarray]
 
 LARGEST_LOGIT = 15
+_DIRECTIONS_NORM = 2.0
 
 
 @dataclass(frozen=True)
@@ -69,13 +77,19 @@ class Residuals:
     def most_curvature(self) -> float:
         return self.a * (1 - self.a)
 
+    @property
+    def sensitive_room(self) -> float:
+        """The largest squared norm of a single row's sensitive features."""
+        return min(1 / (2 * self.largest**2), 1.0)
+
     def sensitive_cost(self, most_rows: int) -> float:
         """How far a unit can move the gradient of sensitive features of norm 1, squared.
 
         For public features it is 1, the interval's width, since neighbours share their direction.
+        A single row's cost no more, as long as they have no more than `sensitive_room` of its norm.
         """
         if most_rows == 1:
-            return max(1.0, 2 * self.largest**2)
+            return 1.0
         return 2 * (self.a**2 + (1 - self.a) ** 2)
 
 
@@ -85,7 +99,7 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Point:
-    """A model on the way: logit = constant + exposure + earlier logit + features · weights."""
+    """A model on the way: logit = constant + exposure + the start's logit + features · weights."""
 
     features: Features
     weights: np.ndarray
@@ -98,7 +112,7 @@ class Gains:
     """Each feature's gain, with the clip that bounds a unit's part of a sum under them.
 
     Attributes:
-        usual: what a unit with one row is expected to need of its norm for sensitive features.
+        usual: what a user with one row is expected to need of its norm for sensitive features.
     """
 
     features: Features
@@ -112,17 +126,26 @@ class Noisy(NamedTuple):
     stddev: float
 
 
+class ByTime(NamedTuple):
+    """A log's sums in three parts: see `Sums.by_time`."""
+
+    earlier: "Sums"
+    latest: "Sums"
+    recent: "Sums"
+
+
 class Sums:
     """The sums for one label. Each `share` is of `budget`.
 
     Args:
         head: the label's number.
-        earlier: the logits of the model that the fit starts from, if there is one.
+        towers: what trained towers add to that label's logit.
 
     Attributes:
         rows, units, most_rows: the number of rows, of units, and of rows in the largest unit.
         mean_square_size: of the units' numbers of rows.
-        is_warm: whether there is an earlier model.
+        weight, square_weight: the sum of the rows' public weights, and of their squares.
+        start: the model that the sums' logits are added to, if there is one.
     """
 
     def __init__(
@@ -131,20 +154,68 @@ class Sums:
         budget: GaussianBudget,
         schema: Schema,
         head: int,
-        earlier: Logits | None = None,
+        towers: Logits | None = None,
     ) -> None:
         self._shards = shards
         self.budget = budget
         self.schema = schema
         self.label = schema.labels[head]
         self._design = Design(schema)
-        self._earlier = earlier
-        self.is_warm = earlier is not None
+        self.towers = towers
+        self.start: Fitted | None = None
         sizes = self._exact(lambda shard: Tally.of(_unit_sizes(shard)))
         self.rows = int(sizes.values @ sizes.counts)
         self.units = int(sizes.counts.sum())
         self.most_rows = int(sizes.values.max())
         self.mean_square_size = float(sizes.values**2 @ sizes.counts) / self.units
+        self.weight = float(self._exact(lambda shard: shard.weights.sum()))
+        self.square_weight = float(self._exact(lambda shard: shard.weights @ shard.weights))
+
+    def after(self, start: Fitted | None) -> "Sums":
+        """The sums of what this model leaves unexplained, on the same budget."""
+        other = copy.copy(self)
+        other.start = start
+        return other
+
+    def take(self, share: float) -> "Sums":
+        """The same sums, with `share` as a budget of their own."""
+        other = copy.copy(self)
+        other.budget = self.budget.take(share)
+        return other
+
+    def by_time(self, timeline: Timeline, earlier: float, latest: float) -> ByTime:
+        """Spends the rest of the budget on the earlier rows, the latest, and then all by recency.
+
+        A row is among the earlier ones or the latest, by its public time. With the weight u in the
+        last part, it pays u² of that part's share. So each row pays
+
+            earlier + u² recent = 1    with u² ≤ (1 - earlier) / recent, or
+            latest + recent = 1.
+
+        That needs units of one row: a user may have rows of both kinds.
+
+        Args:
+            earlier, latest: the first two parts' shares of the rest.
+        """
+        if self.most_rows > 1:
+            raise RuntimeError("A user would pay for the earlier rows and for the latest.")
+        recent = 1 - latest
+        ceiling = math.sqrt(min((1 - earlier) / recent, 1))
+        budgets = self.budget.in_parallel(self.budget.remaining, [earlier, latest, recent])
+        head = self.schema.labels.index(self.label)
+
+        def part(number: int, weigh: Callable[[PublicShard], np.ndarray]) -> Sums:
+            shards = self._shards.weighted(weigh)
+            return Sums(shards, budgets[number], self.schema, head, self.towers)
+
+        def by_recency(shard: PublicShard) -> np.ndarray:
+            return timeline.weights(shard) * np.where(timeline.is_latest(shard), 1, ceiling)
+
+        return ByTime(
+            part(0, lambda shard: 1.0 * ~timeline.is_latest(shard)),
+            part(1, lambda shard: 1.0 * timeline.is_latest(shard)),
+            part(2, by_recency),
+        )
 
     def _exact(self, query: Callable[[PublicShard], T]) -> T:
         return self._shards.sum(lambda shard: query(shard.public))
@@ -157,6 +228,10 @@ class Sums:
 
     # Exact sums, of public columns
 
+    def timeline(self) -> Timeline | None:
+        """None unless a public time tells the latest rows from the others."""
+        return Timeline.of(self._exact(Timeline.tally))
+
     def public_values(self, column: int) -> Tally:
         return self._exact(lambda shard: Tally.of(self._design.slots(shard, column)))
 
@@ -168,11 +243,11 @@ class Sums:
         return self._exact(query)
 
     def public_feature_counts(self, term: Term) -> list[np.ndarray]:
-        """For each basis, the sum of the rows' features."""
+        """For each basis, the sum of the rows' features times their public weights."""
 
         def query(shard: PublicShard) -> np.ndarray:
             patterns = self._design.patterns(shard, term)
-            return patterns.cells.T @ patterns.rows_by_pattern()
+            return patterns.cells.T @ patterns.rows_by_pattern(shard.weights)
 
         by_cell = self._exact(query)
         return [basis.T @ by_cell for basis in term.bases]
@@ -187,9 +262,7 @@ class Sums:
         return self._exact(query) / self.units
 
     def mean_public_factor(self, gains: Gains) -> float:
-        """What the clip leaves of the rows' public features, on average."""
-        if not gains.residuals.bounded:
-            return 1.0
+        """What the clip of users leaves of the rows' public features, on average."""
 
         def query(shard: PublicShard) -> float:
             return _by_row(np.sqrt(self._public_clip(shard, gains)[0]), shard).sum()
@@ -207,6 +280,22 @@ class Sums:
 
         return self._noisy(query, self.most_rows, share)
 
+    def by_period(self, timeline: Timeline, residuals: Residuals, share: float) -> Noisy:
+        """For each period, the sums of r and of h at the start's logit.
+
+        Sensitivity: √(1 + a² (1 - a)²) k, since a row stays in its period.
+        """
+
+        def query(shard: Shard) -> np.ndarray:
+            logits = self._target(shard).fixed_logits
+            periods = timeline.periods(shard.public)
+            by_row = (
+                each(shard, residuals, logits) for each in (self._residuals, self._curvatures)
+            )
+            return np.stack([np.bincount(periods, each, PERIODS) for each in by_row])
+
+        return self._noisy(query, math.hypot(1, residuals.most_curvature) * self.most_rows, share)
+
     def squared_errors(self, rate: float, share: float) -> Noisy:
         """The sum of (c (y - rate))². Sensitivity: k max(rate, 1 - rate)²."""
 
@@ -217,10 +306,11 @@ class Sums:
         return self._noisy(query, self.most_rows * max(rate, 1 - rate) ** 2, share)
 
     def exposures(self, share: float) -> Noisy:
-        """The sum of the exposures' logarithms, each clipped to ±15. Sensitivity: 30 k."""
+        """The sum of u times the exposure's logarithm, clipped to ±15. Sensitivity: 30 k."""
 
         def query(shard: Shard) -> np.ndarray:
-            return np.clip(self._target(shard).exposures, -LARGEST_LOGIT, LARGEST_LOGIT).sum()
+            clipped = np.clip(self._target(shard).exposures, -LARGEST_LOGIT, LARGEST_LOGIT)
+            return shard.public.weights @ clipped
 
         return self._noisy(query, 2 * LARGEST_LOGIT * self.most_rows, share)
 
@@ -266,18 +356,28 @@ class Sums:
         return self._noisy(query, 1.0, share)
 
     def curvatures(self, point: Point, gains: Gains, share: float) -> Noisy:
-        """Like `gradient`, with h for r. Sensitivity: a (1 - a) √(2 / `sensitive_cost`)."""
+        """Like `gradient`, with h for r.
+
+        Sensitivity: a (1 - a) √(2 s), where s bounds the squared norm of the sensitive features.
+        """
 
         def query(shard: Shard) -> np.ndarray:
-            return self._clipped_sum(shard, gains, self._curvatures(shard, point))
+            curvatures = self._curvatures(shard, point.residuals, self._logits(shard, point))
+            return self._clipped_sum(shard, gains, curvatures)
 
-        cost = point.residuals.sensitive_cost(self.most_rows)
-        return self._noisy(query, point.residuals.most_curvature * math.sqrt(2 / cost), share)
+        residuals = point.residuals
+        room = 1 / residuals.sensitive_cost(self.most_rows)
+        if self.most_rows == 1:
+            room = residuals.sensitive_room
+        return self._noisy(query, residuals.most_curvature * math.sqrt(2 * room), share)
 
     def total_curvature(self, point: Point, share: float) -> Noisy:
         """The sum of h. Sensitivity: a (1 - a) k."""
-        sensitivity = point.residuals.most_curvature * self.most_rows
-        return self._noisy(lambda shard: self._curvatures(shard, point).sum(), sensitivity, share)
+
+        def query(shard: Shard) -> np.ndarray:
+            return self._curvatures(shard, point.residuals, self._logits(shard, point)).sum()
+
+        return self._noisy(query, point.residuals.most_curvature * self.most_rows, share)
 
     def cross_scores(
         self,
@@ -317,6 +417,37 @@ class Sums:
         sensitivity = each * math.sqrt(len(candidates))
         scores = self.budget.release(np.array(list(map(score, candidates))), sensitivity, share)
         return Noisy(scores, self.budget.stddev(sensitivity, share))
+
+    def along(
+        self, directions: Directions, change: np.ndarray, residuals: Residuals, share: float
+    ) -> tuple[Noisy, Noisy]:
+        """The sums of f r z and of f h z zᵀ, at the start's logit plus z · change.
+
+        z is a row's directions, and f = min(1, N² / |z|²) with N = 2. So |f z| ≤ N, and f z zᵀ has
+        a norm of at most N². Sensitivities: 2 max(a, 1 - a) N k, and √2 a (1 - a) N² k, since two
+        such matrices never point away from each other.
+        """
+        norm = _DIRECTIONS_NORM
+
+        def prepared(shard: Shard) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            z = shard.cached(directions, lambda: directions(shard.rows))
+            factors = norm**2 / np.maximum(np.einsum("ij,ij->i", z, z), norm**2)
+            return z, factors, self._target(shard).fixed_logits + z @ change
+
+        def gradient(shard: Shard) -> np.ndarray:
+            z, factors, logits = prepared(shard)
+            return (factors * self._residuals(shard, residuals, logits)) @ z
+
+        def hessian(shard: Shard) -> np.ndarray:
+            z, factors, logits = prepared(shard)
+            return (z.T * factors * self._curvatures(shard, residuals, logits)) @ z
+
+        of_gradient = 2 * residuals.largest * norm * self.most_rows
+        of_hessian = math.sqrt(2) * residuals.most_curvature * norm**2 * self.most_rows
+        return (
+            self._noisy(gradient, of_gradient, share * 0.6),
+            self._noisy(hessian, of_hessian, share * 0.4),
+        )
 
     def probed_residuals(
         self, split: Split, constant: float, residuals: Residuals, width: float, share: float
@@ -377,19 +508,29 @@ class Sums:
 
         return _once_a_shard(split)
 
+    def of_start(self, base_logit: float, usual_exposure: float) -> Split:
+        """The start's whole logit is scaled, and an exposure is kept."""
+
+        def split(shard: Shard) -> tuple[np.ndarray, np.ndarray]:
+            target = self._target(shard)
+            rest = target.exposures - usual_exposure
+            return target.fixed_logits - base_logit - rest, rest
+
+        return split
+
     def beside_towers(self, head: Head, towers: Logits) -> Split:
         """The towers' logit is scaled, and the head's, less its intercept, is kept."""
 
         def split(shard: Shard) -> tuple[np.ndarray, np.ndarray]:
             rest = head.logits(shard.rows, self.schema) - head.intercept
-            return np.nan_to_num(towers(shard.rows)), rest + self._target(shard).exposures
+            return bounded_logits(towers, shard.rows), rest + self._target(shard).exposures
 
         return _once_a_shard(split)
 
     # What the queries are made of
 
     def _target(self, shard: Shard) -> "_Target":
-        return shard.cached(self, lambda: _Target.of(shard.rows, self, self._earlier))
+        return shard.cached(self, lambda: _Target.of(shard, self))
 
     def _logits(self, shard: Shard, point: Point) -> np.ndarray:
         fitted = self._design.logits(shard, point.features, point.weights)
@@ -400,9 +541,9 @@ class Sums:
         p = probabilities(logits)
         return target.counted * residuals.weights(p) * (target.labels - p)
 
-    def _curvatures(self, shard: Shard, point: Point) -> np.ndarray:
-        p = probabilities(self._logits(shard, point))
-        return self._target(shard).counted * point.residuals.weights(p) * p * (1 - p)
+    def _curvatures(self, shard: Shard, residuals: Residuals, logits: np.ndarray) -> np.ndarray:
+        p = probabilities(logits)
+        return self._target(shard).counted * residuals.weights(p) * p * (1 - p)
 
     def _clipped_sum(self, shard: Shard, gains: Gains, by_row: np.ndarray) -> np.ndarray:
         public, sensitive = shard.cached(gains, lambda: self._clip_factors(shard, gains))
@@ -410,22 +551,41 @@ class Sums:
         return np.sqrt(gains.values) * total
 
     def _clip_factors(self, shard: Shard, gains: Gains) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's factors for its public features and for its sensitive ones.
+        """Each row's factors for its public features and for its sensitive ones."""
+        if not gains.residuals.bounded:
+            return np.ones(len(shard)), np.ones(len(shard))
+        clip = self._clip_rows if self.most_rows == 1 else self._clip_users
+        public, sensitive = clip(shard, gains)
+        return _by_row(np.sqrt(public), shard.public), _by_row(np.sqrt(sensitive), shard.public)
 
-        With P and S the norms of a unit's summed public and sensitive features, it leaves
+    def _clip_rows(self, shard: Shard, gains: Gains) -> tuple[np.ndarray, np.ndarray]:
+        """Squared factors. With P and S the norms of a row's public and sensitive features,
+
+            P² + S² ≤ 1 and S² ≤ s, the `sensitive_room`.
+
+        The sensitive features are first cut to their part, and then all are scaled together.
+        """
+        room = gains.residuals.sensitive_room
+        public = self._squared_norms(shard.public, gains, public=True)
+        sensitive = np.maximum(self._squared_norms(shard, gains, public=False), 1e-300)
+        cut = sensitive
+        if room < 1:
+            cut = np.minimum(sensitive, room * np.maximum(public / (1 - room), 1))
+        common = 1 / np.maximum(public + cut, 1)
+        return common, common * cut / sensitive
+
+    def _clip_users(self, shard: Shard, gains: Gains) -> tuple[np.ndarray, np.ndarray]:
+        """Squared factors. With P and S the norms of a user's summed features of the two kinds,
 
             P² + sensitive_cost S² ≤ 1.
 
         The public factor does not depend on sensitive values, so neighbours share it.
         """
-        if not gains.residuals.bounded:
-            return np.ones(len(shard)), np.ones(len(shard))
         public, public_squares = self._public_clip(shard.public, gains)
         room = np.maximum(1 - public * public_squares, 0)
         squares = self._squared_norms(shard, gains, public=False)
         cost = gains.residuals.sensitive_cost(self.most_rows)
-        sensitive = np.minimum(public, room / np.maximum(cost * squares, 1e-300))
-        return _by_row(np.sqrt(public), shard.public), _by_row(np.sqrt(sensitive), shard.public)
+        return public, np.minimum(public, room / np.maximum(cost * squares, 1e-300))
 
     def _public_clip(self, shard: PublicShard, gains: Gains) -> tuple[np.ndarray, np.ndarray]:
         """Each unit's squared public factor, which leaves the usual room; and its P² before."""
@@ -441,6 +601,11 @@ class Sums:
                 squares = self._design.squares(shard, kept)
                 total += (squares.matrix @ own)[squares.row_of_unit]
         return total
+
+
+def bounded_logits(towers: Logits, rows: Table) -> np.ndarray:
+    """Towers may answer with any number, or with none."""
+    return np.clip(np.nan_to_num(towers(rows)), -1e6, 1e6).astype(float)
 
 
 def probes(part: np.ndarray, width: float) -> np.ndarray:
@@ -461,7 +626,7 @@ def _by_row(by_unit: np.ndarray, shard: PublicShard) -> np.ndarray:
 
 
 class _Target(NamedTuple):
-    """For each row: y, c, its exposure's logarithm, and that plus the earlier model's logit."""
+    """For each row: y, c, its exposure's logarithm, and that plus the start's logit."""
 
     labels: np.ndarray
     counted: np.ndarray
@@ -469,8 +634,9 @@ class _Target(NamedTuple):
     fixed_logits: np.ndarray
 
     @classmethod
-    def of(cls, rows: Table, sums: Sums, earlier: Logits | None) -> "_Target":
-        """A row counts by its weight, if it has the label and meets that label's condition."""
+    def of(cls, shard: Shard, sums: Sums) -> "_Target":
+        """A row counts by its weights, if it has the label and meets that label's condition."""
+        rows = shard.rows
         schema = sums.schema
         head = schema.labels.index(sums.label)
         labels = rows.require_labels().reshape(len(rows), -1).astype(float)
@@ -478,7 +644,11 @@ class _Target(NamedTuple):
         for given in schema.conditions(sums.label)[:1]:
             counts &= labels[:, schema.labels.index(given)] == 1
         shares = np.where(counts, np.minimum(labels[:, head] / sums.label.bound, 1), 0)
-        counted = counts * (1.0 if rows.weights is None else rows.weights.astype(float))
+        counted = counts * shard.public.weights * (1.0 if rows.weights is None else rows.weights)
         exposures = log_exposures(rows, schema)[:, head]
-        fixed = exposures + np.nan_to_num(earlier(rows)) if earlier else exposures
+        fixed = exposures
+        if sums.start:
+            fixed = fixed + sums.start.head.logits(rows, schema)
+        if sums.start and sums.towers:
+            fixed = fixed + sums.start.factor * bounded_logits(sums.towers, rows)
         return cls(shares, counted, exposures, fixed)

@@ -9,16 +9,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from dpads.data.schema import Schema
 from dpads.data.shards import LocalShards
-from dpads.data.table import Table
+from dpads.data.table import digest_of
 from dpads.errors import InputError
-from dpads.linear.fit import blend, fit_head
-from dpads.linear.model import Head, LinearModel
+from dpads.linear.calibration import blend
+from dpads.linear.fit import fit_head
+from dpads.linear.model import LinearModel
 from dpads.linear.refresh import refresh
-from dpads.linear.sums import Logits, Sums
+from dpads.linear.sums import Sums
 from dpads.methods.learner import Learner, Watching
 from dpads.methods.plan import (
     BlendStage,
@@ -52,7 +50,7 @@ log = logging.getLogger(__name__)
 
 # Part of a seeded key. Raise it when the linear fit's sums change, so that one seed never adds the
 # same noise to other sums.
-_LINEAR_ALGORITHM = 2
+_LINEAR_ALGORITHM = 3
 
 
 def central_job(
@@ -206,6 +204,9 @@ class _Progress:
         self._learner = learner
         self._workers = watching.workers
         self._looks_at_labels = watching.warns
+        times = rows.public_times
+        reads_times = times is not None and any(isinstance(s, SumsStage) for s in plan.stages)
+        self._times_digest = digest_of([times]) if times is not None and reads_times else ""
         self._identity = self._identify(bool(watching.callbacks))
         self._secret = start.key
         self._kept = dict(start.saved.progress) if start.saved else {}
@@ -238,21 +239,22 @@ class _Progress:
         learner = self._learner
         schema = rows.schema
         rate = linear_sample_rate(len(rows.train), schema)
-        shards = LocalShards(rows.train, rows.users, key.derive("units").subset(rows.units, rate))
+        key = key.derive(self._times_digest)  # Other times give other sums.
+        units = key.derive("units").subset(rows.units, rate)
+        shards = LocalShards(rows.train, rows.users, units, rows.public_times)
         fitted = []
         for label, head in enumerate(learner.heads or [None] * len(schema.labels)):
             budget = GaussianBudget(stage.mu / math.sqrt(len(schema.labels)), key.derive(label))
             towers = learner.tower_logits(label)
+            sums = Sums(shards, budget, schema, label, towers)
             if isinstance(stage, BlendStage) and head and towers:
-                sums = Sums(shards, budget, schema, label)
                 fitted.append(blend(sums, head, towers, learner.earlier_factor(label)))
             elif isinstance(stage, RefreshStage):
-                fitted.append(refresh(Sums(shards, budget, schema, label), head, towers))
+                fitted.append(refresh(sums, head))
             elif isinstance(stage, LinearStage):
-                sums = Sums(shards, budget, schema, label, _earlier_logits(head, towers, schema))
                 is_plain = schema.is_binary and rows.train.weights is None
-                count = sums.rows * (1 - rows.masked_rate) if is_plain else None
-                fitted.append(fit_head(sums, stage.settings, count, head))
+                labelled = 1 - rows.masked_rate if is_plain else None
+                fitted.append(fit_head(sums, stage.settings, labelled, head))
         learner.assign(*zip(*fitted, strict=True))
         if self._workers:  # Other processors may round differently, and so choose other crosses.
             learner.restore(self._workers.chiefs_checkpoint(learner.state()))
@@ -328,6 +330,7 @@ class _Progress:
             "callbacks": repr(is_watched),
             "holdout, users or downsampling": json.dumps(stored_dict(rows.options), sort_keys=True),
             "users": rows.users.digest() if rows.users else "",
+            "times": self._times_digest,
             "settings": json.dumps(self._plan.identity(), sort_keys=True),
             **self._learner.identity(),
         }
@@ -366,14 +369,3 @@ class _Progress:
             key = key.derive("inputs", table.digest(), own)
             keys[stage.name] = key.derive(stage.name)
         return keys
-
-
-def _earlier_logits(head: Head | None, towers: Logits | None, schema: Schema) -> Logits | None:
-    """Of the model that a linear fit starts from."""
-    if head is None:
-        return towers
-
-    def logits(rows: Table) -> np.ndarray:
-        return head.logits(rows, schema) + (towers(rows) if towers else 0)
-
-    return logits

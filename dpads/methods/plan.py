@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 from dpads.data.schema import Schema
-from dpads.linear.fit import LinearSettings
 from dpads.linear.model import USUAL_CROSSES
+from dpads.linear.settings import LinearSettings
 from dpads.neural.schedule import Schedule
 from dpads.privacy.accounting.calibration import Allowance
 from dpads.privacy.accounting.composition import Ledger

@@ -123,7 +123,7 @@ class DataOptions:
         also = holdout.columns(schema) if holdout and not (user and holdout.by == "user") else ()
         wanted = columns_for(schema, sensitive=sensitive, also=also)
         timed = timed and user is None
-        if timed and not (holdout and holdout.by == "time"):
+        if not (holdout and holdout.by == "time"):
             wanted = replace(wanted, optional=public_time(schema))
         table = read_table(data, schema, wanted, scratch, user)
         weight = schema.find("weight")
@@ -192,6 +192,11 @@ class TrainingData:
     def units(self) -> int:
         """The number of rows or, at user level, of users."""
         return len(self.users or self.train)
+
+    @property
+    def public_times(self) -> np.ndarray | None:
+        """The training rows' times. A store holds sensitive ones too, which no fit may read."""
+        return self.train.times if public_time(self.schema) else None
 
     @property
     def most_rows(self) -> int:

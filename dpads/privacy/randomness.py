@@ -162,16 +162,35 @@ class GaussianBudget:
         self._key = key
         self._count = 0
 
+    def take(self, share: float) -> "GaussianBudget":
+        """Spends `share` on a budget of its own."""
+        return self.in_parallel(share, [1.0])[0]
+
+    def in_parallel(self, share: float, parts: Sequence[float]) -> list["GaussianBudget"]:
+        """Spends `share` on several budgets, each with its part of it.
+
+        The parts may add up to more than 1. The caller must see to it that no unit pays for more.
+        """
+        key = self._spend(share)
+        return [
+            GaussianBudget(self.mu * math.sqrt(share * part), key.derive("part", number))
+            for number, part in enumerate(parts)
+        ]
+
     def stddev(self, sensitivity: float, share: float) -> float:
         """The deviation of the noise in each coordinate of a release."""
         return sensitivity / (self.mu * math.sqrt(share))
 
     def release(self, sums: np.ndarray, sensitivity: float, share: float) -> np.ndarray:
         """`sums` with noise. Neighbours must move them by at most `sensitivity` in the L2 norm."""
+        key = self._spend(share)
+        if self.mu == math.inf:
+            return np.asarray(sums, float)
+        return key.noisy(sums, self.stddev(sensitivity, share))
+
+    def _spend(self, share: float) -> Key:
         if not 0 < share <= self.remaining + 1e-12:
             raise RuntimeError(f"A share of {share} is past the {self.remaining} that is left.")
         self.remaining -= share
         self._count += 1
-        if self.mu == math.inf:
-            return np.asarray(sums, float)
-        return self._key.derive(self._count).noisy(sums, self.stddev(sensitivity, share))
+        return self._key.derive(self._count)

@@ -210,6 +210,7 @@ def upgrade_checkpoint(header: dict[str, Any], arrays: list[np.ndarray]) -> dict
         "settings": json.dumps({"version": 2, "stages": stages}, sort_keys=True),
         "holdout, users or downsampling": json.dumps(reading, sort_keys=True),
         "users": (users.pop() or "") if users else None,
+        "times": None,
         "trained weights": json.dumps(trained),
         "model": identity["model"] if len(weights) == len(arrays) else None,
     }

@@ -1,0 +1,110 @@
+"""A slope and a shift for a logit, from two noisy sums."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import optimize, special
+
+from dpads.linear.labels import Labels
+from dpads.linear.model import Fitted, Head
+from dpads.linear.sums import Logits, Residuals, Split, Sums, probabilities, probes
+
+_HISTOGRAM_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a calibration expects before any evidence.
+
+    Attributes:
+        shift: the deviation of the shift.
+        factor, spread: the mean and the deviation of the factor, which stays if that is 0.
+        width: of a bin of the logit that the factor multiplies.
+        doubt: the log odds against any change.
+    """
+
+    shift: float
+    factor: float
+    spread: float
+    width: float = 0.5
+    doubt: float = -math.inf
+
+
+_OF_TOWERS = Expected(shift=0.4, factor=0.5, spread=0.5, width=0.1)
+
+
+def calibration_share(sums: Sums, labels: Labels) -> float:
+    """Enough of the budget for the mean prediction to be within about 4%, within bounds."""
+    rarer_labels = min(labels.rate, 1 - labels.rate) * labels.count
+    wanted = sums.budget.stddev(sums.most_rows / (0.04 * rarer_labels), 1) ** 2
+    return float(np.clip(wanted, 0.015, 0.04))
+
+
+def calibrate(
+    sums: Sums, split: Split, labels: Labels, expected: Expected, has_rest: bool
+) -> tuple[float, float]:
+    """The shift and the factor that calibrate the logit base + shift + rest + factor part.
+
+    It spends what is left of the budget, on two releases. The first sums the residuals against two
+    probes, and would be zero for a calibrated model. The second is a histogram, which tells how
+    those sums would answer to a change. The result is the most likely change under normal priors,
+    times the chance that there is any.
+    """
+    share = sums.budget.remaining
+    base = labels.base_logit
+    residuals = Residuals.around(base, bounded=sums.budget.mu < math.inf)
+    width = expected.width
+    sides = (8 if has_rest else 0, 16)
+    probed = sums.probed_residuals(split, base, residuals, width, share * (1 - _HISTOGRAM_SHARE))
+    histogram = sums.logit_histogram(split, width, sides, share * _HISTOGRAM_SHARE)
+
+    rest, part = np.mgrid[-sides[0] : sides[0] + 1, -sides[1] : sides[1] + 1].reshape(2, -1)
+    # Noise alone seldom fills a bin this far. The other rows are taken to be near the centre.
+    least = histogram.stddev * np.sqrt(2 * np.log(10 * histogram.value.size))
+    counts = np.where(histogram.value > least, histogram.value, 0)
+    counts *= labels.count / max(counts.sum(), labels.count)
+    near = np.exp(-(rest**2 + (part / 2) ** 2) / 2)
+    counts += (labels.count - counts.sum()) * near / near.sum()
+
+    part = part * width
+    before = probabilities(base + rest + part)
+    weighted = probes(part, width) * residuals.weights(before)
+    chance = labels.dispersion * (weighted**2 * counts) @ (before * (1 - before))
+    stddevs = np.sqrt(probed.stddev**2 + chance + 1e-9)
+    used = 2 if expected.spread else 1
+
+    def shift_and_factor(change: np.ndarray) -> tuple[float, float]:
+        factor = np.clip(expected.factor + expected.spread * change[1], 0, 3)
+        return float(expected.shift * change[0]), float(factor)
+
+    def misfit(change: np.ndarray) -> np.ndarray:
+        shift, factor = shift_and_factor(change)
+        after = probabilities(base + shift + rest + factor * part)
+        unexplained = (probed.value - (weighted * counts) @ (after - before)) / stddevs
+        return np.append(unexplained[:used], change)
+
+    nothing = np.zeros(2)
+    best = optimize.least_squares(misfit, nothing, bounds=(-12, 12))
+    evidence = np.square(misfit(nothing)).sum() / 2 - best.cost
+    return shift_and_factor(best.x * special.expit(evidence - expected.doubt))
+
+
+def calibrated(model: Fitted, labels: Labels, shift: float, slope: float) -> Fitted:
+    """The model whose logit is centre + shift + slope (logit - centre), before any exposure."""
+    centre = labels.base_logit - labels.exposure
+    head = model.head.scaled(slope, shift + (1 - slope) * (centre - model.head.intercept))
+    return Fitted(head, slope * model.factor)
+
+
+def blend(sums: Sums, head: Head, towers: Logits, earlier_factor: float) -> Fitted:
+    """Corrects the head's mean beside the towers, and finds how much their logit should count.
+
+    Args:
+        earlier_factor: that of the run which this one started from, or 0.
+    """
+    labels = Labels(sums.weight, float(probabilities(np.array(head.intercept))))
+    expected = replace(_OF_TOWERS, factor=min(earlier_factor, 2) or _OF_TOWERS.factor)
+    split = sums.beside_towers(head, towers)
+    shift, factor = calibrate(sums, split, labels, expected, has_rest=True)
+    return Fitted(head.scaled(1, shift), factor)

@@ -1,0 +1,211 @@
+"""A round of the linear fit: noisy, preconditioned gradient descent, with learned ridges."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import optimize, special
+
+from dpads.interrupts import raise_if_interrupted
+from dpads.linear.features import Features
+from dpads.linear.labels import Labels
+from dpads.linear.settings import LinearSettings
+from dpads.linear.sums import Gains, Point, Residuals, Sums, probabilities
+
+CURVATURE_SHARE = 0.01  # Of the budget, in each round but the first.
+_MOMENTUM = 0.9
+_USERS_FILL = 0.46  # Of a row's. A user's public features cannot take the room that others leave.
+
+
+@dataclass(frozen=True)
+class State:
+    """The fit between two rounds.
+
+    Attributes:
+        estimate: each weight without shrinkage, from the rounds so far.
+        precision: one over the variance of the noise in those rounds' gradient.
+        influence: how far a unit of gradient moves each weight.
+        scales: for each basis, the size of its weights.
+        mean_curvature: of the rows' losses.
+    """
+
+    point: Point
+    estimate: np.ndarray
+    precision: np.ndarray
+    influence: np.ndarray
+    scales: np.ndarray
+    mean_curvature: float
+
+    @classmethod
+    def first(cls, sums: Sums, labels: Labels) -> "State":
+        """Without features. A new model predicts the labels' mean."""
+        residuals = Residuals.around(labels.base_logit, bounded=sums.budget.mu < math.inf)
+        constant = 0.0 if sums.start else labels.base_logit - labels.exposure
+        nothing = np.zeros(0)
+        point = Point(Features((), nothing), nothing, constant, residuals)
+        return cls(point, nothing, nothing, nothing, nothing, _base_curvature(labels, residuals))
+
+    def with_scales_up_to(self, ceilings: np.ndarray) -> "State":
+        return replace(self, scales=np.minimum(self.scales, ceilings))
+
+    def with_features(self, features: Features) -> "State":
+        """With more features after these, whose weights are zero."""
+
+        def padded(values: np.ndarray) -> np.ndarray:
+            return np.append(values, np.zeros(len(features) - values.size))
+
+        return replace(
+            self,
+            point=replace(self.point, features=features, weights=padded(self.point.weights)),
+            estimate=padded(self.estimate),
+            precision=padded(self.precision),
+            influence=padded(self.influence),
+            scales=np.append(self.scales, features.priors[self.scales.size :]),
+        )
+
+
+def descend(
+    state: State,
+    sums: Sums,
+    labels: Labels,
+    settings: LinearSettings,
+    steps: int,
+    share: float,
+    is_first: bool,
+) -> State:
+    """One round, which spends `share` on gradients. For each feature, with
+
+        g(w)       the noisy sum of its residuals at the weights w, with the variance v
+        curvature  the sum of its rows' curvatures
+        scale      the size of its basis's weights
+
+    it looks for the weights w at which the gradient equals the ridge's pull:
+
+        gradient = trust g(w) + (1 - trust) curvature (estimate - w)
+        ridge    = (dispersion + noise_ridge trust v / curvature) / scale²
+        step     = (gradient - ridge w) / ((curvature + ridge) (overlap + damping))
+
+    `estimate` stands for the earlier rounds' gradients, and `trust` weighs the two by their
+    precision. `overlap` is how many features a row has that are free to move. The steps have
+    Nesterov's momentum. The result is their mean, which averages their noise, and a last step
+    along their mean gradient.
+    """
+    point = state.point
+    features = point.features
+    stddev = sums.budget.stddev(1, share)
+    mean_curvature = state.mean_curvature
+    if not is_first:
+        mean_curvature = _mean_curvature(state, sums, labels)
+    curvature = features.size * mean_curvature
+    gains = _gains(state, sums, labels, settings, curvature, stddev)
+    unit = 1 / (np.sqrt(gains.values) * _clip_factors(gains, sums, labels))  # Undoes both.
+    if not is_first:
+        # Where positives are rare, some features' losses curve far more than the mean.
+        noisy = sums.curvatures(point, gains, CURVATURE_SHARE * 3 / 4)
+        error = noisy.stddev * unit / curvature
+        curvature = curvature + np.maximum(noisy.value * unit - curvature, 0) / (1 + 2 * error**2)
+
+    trust = 1 / (1 + settings.memory * state.precision * (stddev * unit) ** 2)
+    variance = trust * (stddev * unit) ** 2
+    scale = state.scales[features.basis]
+    ridge = (labels.dispersion + settings.noise_ridge * variance / curvature) / scale**2
+    influence = 1 / (curvature + ridge)
+    overlap = features.mass @ (curvature * influence) / labels.count
+    rate = influence / (overlap + settings.damping)
+
+    weights = point.weights
+    velocity = np.zeros(len(features))
+    mean_weights = np.zeros(len(features))
+    mean_gradient = np.zeros(len(features))
+    for _ in range(steps):
+        raise_if_interrupted()
+        measured = sums.gradient(replace(point, weights=weights), gains, share / steps).value * unit
+        gradient = trust * measured + (1 - trust) * curvature * (state.estimate - weights)
+        mean_weights += weights / steps
+        mean_gradient += gradient / steps
+        step = rate * (gradient - ridge * weights)
+        velocity = _MOMENTUM * velocity + step
+        weights = weights + _MOMENTUM * velocity + step
+
+    estimate = mean_weights + mean_gradient / curvature
+    errors = (labels.dispersion * curvature + variance) / curvature**2
+    return State(
+        replace(point, weights=mean_weights + 3 * rate * (mean_gradient - ridge * mean_weights)),
+        estimate,
+        1 / variance if stddev else np.zeros(len(features)),
+        influence,
+        _scales(features, estimate, errors),
+        mean_curvature,
+    )
+
+
+def _base_curvature(labels: Labels, residuals: Residuals) -> float:
+    p = probabilities(np.array(labels.base_logit))
+    return float(residuals.weights(p) * p * (1 - p))
+
+
+def _mean_curvature(state: State, sums: Sums, labels: Labels) -> float:
+    """Measured anew. Where the noise is as large as the last value, that is the better guess."""
+    residuals = state.point.residuals
+    noisy = sums.total_curvature(state.point, CURVATURE_SHARE / 4)
+    last = state.mean_curvature
+    error = noisy.stddev / (labels.count * last)
+    found = last + (float(noisy.value) / labels.count - last) / (1 + (2 * error) ** 2)
+    return min(max(found, _base_curvature(labels, residuals) / 20), residuals.most_curvature)
+
+
+def _gains(
+    state: State,
+    sums: Sums,
+    labels: Labels,
+    settings: LinearSettings,
+    curvature: np.ndarray,
+    stddev: float,
+) -> Gains:
+    """Gives all features that can be learned the same loss to noise, and the others little.
+
+        signal = curvature scale² / dispersion
+        gain   = stddev² height / curvature / (1 + (height signal) ** -gain_power)
+
+    The height is the one at which a unit's mean squared norm, sum(cost gain), is `fill`.
+    """
+    features = state.point.features
+    signal = curvature * state.scales[features.basis] ** 2 / labels.dispersion
+
+    def at(log_height: float) -> np.ndarray:
+        height = math.exp(log_height)
+        return stddev**2 * height / curvature / (1 + (height * signal) ** -settings.gain_power)
+
+    values = np.ones(len(features))
+    if stddev:
+        fill = settings.fill * (1 if sums.most_rows == 1 else _USERS_FILL)
+        values = at(optimize.brentq(lambda x: features.cost @ at(x) - fill, -60, 60, xtol=0.01))
+    usual = features.cost @ (values * ~features.public) / sums.mean_square_size
+    return Gains(features, values, usual, state.point.residuals)
+
+
+def _clip_factors(gains: Gains, sums: Sums, labels: Labels) -> np.ndarray | float:
+    """About what the clip leaves of each feature. A row that has it is usual in the other bases."""
+    if not gains.residuals.bounded:
+        return 1.0
+    if sums.most_rows > 1:
+        return sums.mean_public_factor(gains)
+    features = gains.features
+    squares = features.cost * gains.values
+    others = squares.sum() - np.bincount(features.basis, squares)[features.basis]
+    own = gains.values * np.minimum(features.cost * labels.count / features.mass, 1)
+    return 1 / np.sqrt(np.maximum(others + own, 1))
+
+
+def _scales(features: Features, estimate: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Empirical Bayes: the posterior mean of each basis's scale, under a log-normal prior.
+
+    Each estimate is taken to be normal, with the variance scale² + its error.
+    """
+    grid = np.geomspace(0.01, 3, 20)
+    log_odds = -(np.log(grid[:, None] / features.priors) ** 2) / 2
+    is_real = features.mass / features.size  # The chance that any row has the feature.
+    for row, scale in zip(log_odds, grid, strict=True):
+        misfit = np.log(errors + scale**2) + estimate**2 / (errors + scale**2)
+        row -= np.bincount(features.basis, misfit * is_real, row.size) / 2
+    return grid @ special.softmax(log_odds, axis=0)

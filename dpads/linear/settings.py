@@ -1,0 +1,43 @@
+"""The constants of the linear fit."""
+
+from dataclasses import dataclass
+
+from dpads.linear.model import USUAL_CROSSES
+
+
+@dataclass(frozen=True)
+class LinearSettings:
+    """The fit's constants. `python -m benchmarks.fit_linear` searches the first ten.
+
+    Attributes:
+        prior_scale: the expected size of a weight, before any evidence.
+        finer_scale: multiplies that at each finer resolution of a number.
+        cross_scale: the expected size of a cross's weight.
+        noise_ridge: the ridge that noise adds; 1 would be right if features did not overlap.
+        memory: discounts earlier rounds' gradients, which were measured at other weights.
+        fill: a row's mean squared norm before it is clipped to 1.
+        gain_power: how sharply the gains fall for features that the noise would drown.
+        count_share: of the budget, at most, for counting the sensitive columns' values.
+        choice_share: for each choice of crosses. Counting their cells takes half as much.
+        damping: added to the bound on the curvature, so that noisy steps stay short.
+        round_steps: the gradient steps of each round. Each step gets the same budget.
+        crosses: the most that are added, half before the second round and half before the third.
+        calibrates: whether a slope and a shift are fitted last.
+        is_timed: the rows have a public time, and the model is for later ones.
+    """
+
+    prior_scale: float = 0.2
+    finer_scale: float = 0.5
+    cross_scale: float = 0.08
+    noise_ridge: float = 0.8
+    memory: float = 0.9
+    fill: float = 2.5
+    gain_power: float = 3.0
+    count_share: float = 0.16
+    choice_share: float = 0.02
+    damping: float = 6.0
+
+    round_steps: tuple[int, ...] = (16, 16, 16, 32)
+    crosses: int = USUAL_CROSSES
+    calibrates: bool = True
+    is_timed: bool = False

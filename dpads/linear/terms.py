@@ -1,0 +1,236 @@
+"""The terms of a linear fit: their tables, their frequent features, and the head they make."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse, special
+
+from dpads.data.encoding import ID_COUNT
+from dpads.linear import crosses
+from dpads.linear.descent import State
+from dpads.linear.features import (
+    ZOOMS,
+    Features,
+    KeptTerm,
+    Tally,
+    Term,
+    bases_of,
+    cross_shape,
+    public_edges,
+    sensitive_edges,
+)
+from dpads.linear.labels import Labels
+from dpads.linear.model import MOST_EDGES, ColumnTable, Cross, Head, Parts
+from dpads.linear.settings import LinearSettings
+from dpads.linear.sums import Noisy, Point, Sums
+
+_NUMBER_SHARE = 0.01  # Of the budget, to find the ranges of all sensitive numbers.
+_MOST_BUCKETS = 2**18 - 1  # Of a sensitive id.
+_INTERCEPT_SCALE = 3.0
+_OUTER_EDGES = 64  # That a warm start may add beyond a public number's earlier range.
+_NEW_IDS = 0.05  # The share of served rows whose id is taken to be new, and not just rare.
+
+
+def column_tables(sums: Sums, labels: Labels) -> list[ColumnTable]:
+    """For each column, the earlier table or a new one, with a cell for all that can be learned."""
+    columns = sums.schema.features
+    start = sums.start.head if sums.start else None
+    sensitive_numbers = sum(column.kind == "numeric" for column in sums.schema.sensitive)
+
+    def edges(number: int) -> np.ndarray:
+        if columns[number].role == "public":
+            return public_edges(sums.public_values(number))
+        share = _NUMBER_SHARE / (ZOOMS * sensitive_numbers)
+        stddev = sums.budget.stddev(math.sqrt(2) * sums.most_rows, share)
+        return sensitive_edges(
+            lambda knots: sums.histogram(number, knots, share).value, stddev, labels.count
+        )
+
+    def table_of(number: int) -> ColumnTable:
+        earlier = start.columns[number] if start and not start.columns[number].is_blank else None
+        if columns[number].kind == "numeric":
+            if earlier and columns[number].role == "public":
+                return _widened(earlier, sums.public_values(number))
+            return earlier or ColumnTable.of(0, edges(number))
+        if columns[number].role == "public":
+            ids = sums.public_values(number)
+            table = earlier or ColumnTable.of(ID_COUNT + 1, np.zeros(0))
+            return table.with_codes(ids.values[ids.counts > 1])
+        modulus = min(sums.rows // 2 | 1, _MOST_BUCKETS) + 2
+        table = earlier or ColumnTable.of(modulus, np.zeros(0))
+        return table.with_all_codes(table.modulus * max(modulus // table.modulus, 1))
+
+    return list(map(table_of, range(len(columns))))
+
+
+def _widened(table: ColumnTable, values: Tally) -> ColumnTable:
+    """A public number's table, with cells for the values beyond its range too."""
+    if not table.keys.size or table.keys.size + _OUTER_EDGES > MOST_EDGES:
+        return table
+    is_outside = (values.values < table.keys[0]) | (values.values > table.keys[-1])
+    outside = values.values[is_outside & (values.values != 0)]
+    return table.with_edges(outside[:: outside.size // _OUTER_EDGES + 1])
+
+
+def column_term(sums: Sums, number: int, table: ColumnTable, settings: LinearSettings) -> Term:
+    column = sums.schema.features[number]
+    is_public = column.role == "public"
+    counts = sums.public_cell_counts(number, table) if is_public else None
+    # Over time, an id's count says when it came, and an unknown id is new, not rare.
+    bases = bases_of(column, table, counts, by_count=not settings.is_timed)
+    fall = settings.finer_scale if column.kind == "numeric" else 1.0
+    priors = settings.prior_scale * fall ** np.arange(len(bases))
+    return Term(number, (), [table], is_public, bases, priors)
+
+
+def cross_term(
+    sums: Sums, parts: Parts, tables: Sequence[ColumnTable], settings: LinearSettings
+) -> Term:
+    own = [tables[column] for column, _ in parts]
+    basis = sparse.csr_array(sparse.eye(math.prod(cross_shape(parts, own))))
+    is_public = all(sums.schema.features[column].role == "public" for column, _ in parts)
+    prior = settings.cross_scale if parts else _INTERCEPT_SCALE
+    return Term(None, parts, own, is_public, [basis], np.array([prior]))
+
+
+def with_terms(
+    state: State, terms: Sequence[Term], sums: Sums, labels: Labels, share: float
+) -> State:
+    """Adds the terms' frequent features. Only sensitive terms spend `share`, on their counts."""
+    noisy = iter(
+        _sensitive_counts([term for term in terms if not term.public], sums, labels, share)
+    )
+    kept_terms = list(state.point.features.terms)
+    costs = [state.point.features.cost]
+    for term in terms:
+        if term.public:
+            counted = labels.count / sums.weight
+            counts = [Noisy(each * counted, 0.0) for each in sums.public_feature_counts(term)]
+            kept = KeptTerm.of(term, counts, sums.budget.mu)
+            costs.append(sums.public_costs(kept))
+        else:
+            kept = KeptTerm.of(term, [next(noisy) for _ in term.bases], sums.budget.mu)
+            # An estimate, which takes a user's rows to be alike.
+            cost = state.point.residuals.sensitive_cost(sums.most_rows)
+            costs.append(kept.mass / labels.count * sums.mean_square_size * cost)
+        kept_terms.append(kept)
+    return state.with_features(Features(tuple(kept_terms), np.concatenate(costs)))
+
+
+def _sensitive_counts(
+    terms: Sequence[Term], sums: Sums, labels: Labels, share: float
+) -> list[Noisy]:
+    """For each basis. A second release goes where the first is unclear, and the two are pooled.
+
+    Where little is unclear, some of the share is left over.
+    """
+    bases = [(term, basis) for term in terms for basis in term.bases]
+    if not bases:
+        return []
+    first_share = 0.3 * share / len(bases)
+    firsts = [sums.feature_counts(term, basis, first_share) for term, basis in bases]
+    clear = np.array([each.value[each.value > 8 * each.stddev].sum() for each in firsts])
+    needs = np.clip(1 - clear / labels.count, 0.03, 1)
+    pooled = []
+    for (term, basis), first, need in zip(bases, firsts, needs, strict=True):
+        second_share = 0.7 * share * need / max(needs.sum(), 1.2)
+        second = sums.feature_counts(term, basis, second_share)
+        trust = first_share / (first_share + second_share)
+        value = trust * first.value + (1 - trust) * second.value
+        pooled.append(Noisy(value, first.stddev * math.sqrt(trust)))
+    return pooled
+
+
+def grouped(
+    state: State, sums: Sums, labels: Labels, settings: LinearSettings, taken: Sequence[Parts]
+) -> list[ColumnTable]:
+    """The columns' tables with groups to cross. A column in a cross keeps those that it has."""
+    columns = sums.schema.features
+    features = state.point.features
+    terms = features.terms[: len(columns)]
+    weights = features.by_term(state.point.weights)[: len(columns)]
+    # A user's group tells the labels of the user's past sessions, which later rows do not share.
+    usable = [n for n, c in enumerate(columns) if not (settings.is_timed and c.kind == "user")]
+    tables = crosses.grouped(columns, terms, weights, labels.count, usable)
+    for column in {column for parts in taken for column, _ in parts}:
+        tables[column] = terms[column].term.tables[0]
+    return tables
+
+
+def choose_crosses(
+    state: State,
+    sums: Sums,
+    labels: Labels,
+    settings: LinearSettings,
+    tables: Sequence[ColumnTable],
+    taken: Sequence[Parts],
+    most: int,
+) -> list[Parts]:
+    """Those whose cells' summed residuals most exceed chance, and the noise that they would get."""
+    tried = crosses.candidates(tables, taken)
+    if not tried:
+        return []
+    noise = sums.budget.stddev(math.sqrt(sums.most_rows), 1 / len(state.point.features.terms))
+
+    def chance(counts: np.ndarray) -> np.ndarray:
+        return np.sqrt(labels.dispersion * state.mean_curvature * counts + noise**2)
+
+    scores = sums.cross_scores(state.point, tables, tried, chance, settings.choice_share)
+    return crosses.best(tried, scores.value, most, least_score=2 * scores.stddev)
+
+
+def folded(point: Point, tables: Sequence[ColumnTable], start: Head | None) -> Head:
+    """The head whose logit is the start's plus the point's."""
+    terms = point.features.terms
+    changes = [
+        kept.matrix @ weights
+        for kept, weights in zip(terms, point.features.by_term(point.weights), strict=True)
+    ]
+    count = len(tables)  # The columns' terms come first, then the intercept, then the crosses.
+    earlier = {cross.parts: cross.weights for cross in start.crosses} if start else {}
+    crossed = []
+    for kept, change in zip(terms[count + 1 :], changes[count + 1 :], strict=True):
+        weights = earlier.get(kept.term.parts, 0) + change.reshape(kept.term.shape)
+        crossed.append(Cross(kept.term.parts, weights))
+    used = {column for cross in crossed for column, _ in cross.parts}
+    columns = []
+    for number, (table, change) in enumerate(zip(tables, changes, strict=False)):
+        groups = table.groups * (number in used)
+        columns.append(replace(table, weights=table.weights + change, groups=groups).pruned())
+    intercept = point.constant + (start.intercept if start else 0) + changes[count][0]
+    return Head(columns, crossed, float(intercept))
+
+
+def for_new_ids(head: Head, point: Point, sums: Sums, labels: Labels) -> Head:
+    """Moves the weight of an unknown id towards that of an average row's id.
+
+    An unknown id is a rare one, or one that did not exist yet. The fit has seen only rare ones, and
+    where those are few, most unknown ids will be new.
+    """
+    columns = list(head.columns)
+    weights = point.features.by_term(point.weights)
+    for number, column in enumerate(sums.schema.features):
+        kept = point.features.terms[number]
+        is_new = not kept.term.tables[0].weights.any()
+        is_value = kept.basis == len(kept.term.bases) - 1
+        if column.kind in ("categorical", "user") and is_value.any():
+            by_cell = kept.matrix @ weights[number]
+            effects = kept.matrix[:, is_value].T @ by_cell
+            shares = kept.mass[is_value] / max(kept.mass[is_value].sum(), labels.count)
+            rare = 1 - shares.sum()
+            mean = shares @ effects + rare * by_cell[0]
+            centre = labels.base_logit - mean
+            rate = shares @ special.expit(centre + effects) / shares.sum()
+            change = special.logit(rate) - centre - by_cell[0]
+            table = columns[number].with_unknown(change * _NEW_IDS / (_NEW_IDS + rare))
+            if is_new and rare < _NEW_IDS and table.keys.size:
+                nearest = 1 + np.abs(table.weights[1:] - table.weights[0]).argmin()
+                groups = table.groups.copy()
+                for view in (crosses.COARSE, crosses.FINE):
+                    if not np.array_equal(groups[view], groups[crosses.FULL]):
+                        groups[view, 0] = groups[view, nearest]
+                table = replace(table, groups=groups)
+            columns[number] = table
+    return replace(head, columns=columns)
