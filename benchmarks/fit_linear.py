@@ -23,7 +23,8 @@ from dpads import Schema
 from dpads.data.ads.reader import read_table
 from dpads.data.shards import LocalShards
 from dpads.data.table import Table
-from dpads.linear.fit import LinearSettings, fit_head
+from dpads.linear.fit import fit_head
+from dpads.linear.settings import LinearSettings
 from dpads.linear.sums import Sums
 from dpads.privacy.accounting.events import GaussianSums
 from dpads.privacy.randomness import GaussianBudget, Key
@@ -54,7 +55,7 @@ class Split:
         """In validation log loss, over a constant."""
         mu = GaussianSums.calibrated(epsilon, 1e-6).mu if epsilon < math.inf else math.inf
         sums = Sums(LocalShards(self.train), GaussianBudget(mu, Key.new(seed)), self.schema, 0)
-        head, _ = fit_head(sums, settings, count=len(self.train))
+        head, _ = fit_head(sums, settings, labelled=1.0)
         logits = head.logits(self.validation, self.schema)
         labels = self.validation.labels
         loss = np.mean(np.logaddexp(0, logits) - labels * logits, dtype=float)

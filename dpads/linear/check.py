@@ -26,7 +26,7 @@ _MOST_FACTOR = 1.5
 _MOST_DIRECTIONS = 64  # Of each kind. Beyond that, several terms share one.
 # The deviations that are expected before any evidence.
 _OF_A_FACTOR = 0.3
-_OF_UNKNOWN_IDS = 0.35
+_OF_UNKNOWN_IDS = 0.25
 _OF_THE_SHIFT = 0.5
 _ROWS_A_SESSION = 4  # Rows come in sessions, so this many are taken to be one piece of evidence.
 

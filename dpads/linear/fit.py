@@ -118,7 +118,7 @@ def _fit_forward(
     model = last.model()
     residuals = Residuals.around(last.labels.base_logit)
     noisy = by_period.after(model).by_period(timeline, residuals, 1.0)
-    shift = forecast_shift(*noisy.value, noisy.stddev)
+    shift = forecast_shift(noisy.value[0], noisy.value[1], noisy.stddev)
     return Fitted(model.head.scaled(1, shift), model.factor)
 
 
