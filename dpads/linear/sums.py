@@ -559,20 +559,9 @@ class Sums:
         return _by_row(np.sqrt(public), shard.public), _by_row(np.sqrt(sensitive), shard.public)
 
     def _clip_rows(self, shard: Shard, gains: Gains) -> tuple[np.ndarray, np.ndarray]:
-        """Squared factors. With P and S the norms of a row's public and sensitive features,
-
-            P² + S² ≤ 1 and S² ≤ s, the `sensitive_room`.
-
-        The sensitive features are first cut to their part, and then all are scaled together.
-        """
-        room = gains.residuals.sensitive_room
         public = self._squared_norms(shard.public, gains, public=True)
-        sensitive = np.maximum(self._squared_norms(shard, gains, public=False), 1e-300)
-        cut = sensitive
-        if room < 1:
-            cut = np.minimum(sensitive, room * np.maximum(public / (1 - room), 1))
-        common = 1 / np.maximum(public + cut, 1)
-        return common, common * cut / sensitive
+        sensitive = self._squared_norms(shard, gains, public=False)
+        return row_clip(public, sensitive, gains.residuals.sensitive_room)
 
     def _clip_users(self, shard: Shard, gains: Gains) -> tuple[np.ndarray, np.ndarray]:
         """Squared factors. With P and S the norms of a user's summed features of the two kinds,
@@ -601,6 +590,21 @@ class Sums:
                 squares = self._design.squares(shard, kept)
                 total += (squares.matrix @ own)[squares.row_of_unit]
         return total
+
+
+def row_clip(
+    public: np.ndarray, sensitive: np.ndarray, room: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """From the squared norms P² and S² of rows' two kinds of features to their squared factors.
+
+    They leave P² + S² ≤ 1 and S² ≤ room. The sensitive features are first cut to their part, and
+    then all are scaled together.
+    """
+    cut = sensitive
+    if room < 1:
+        cut = np.minimum(sensitive, room * np.maximum(public / (1 - room), 1))
+    common = 1 / np.maximum(public + cut, 1)
+    return common, common * cut / np.maximum(sensitive, 1e-300)
 
 
 def bounded_logits(towers: Logits, rows: Table) -> np.ndarray:

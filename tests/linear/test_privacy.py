@@ -1,6 +1,7 @@
 """The linear fit sees labels and sensitive columns only through sums of the stated sensitivity."""
 
 import math
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +10,17 @@ from dp_accounting.pld import privacy_loss_distribution as pld
 
 import dpads
 from dpads import Column
+from dpads.compat import replacing
 from dpads.data.ads.reader import read_table
 from dpads.data.shards import LocalShards
 from dpads.data.table import Table
 from dpads.data.users import UserRows
-from dpads.linear.fit import LinearSettings, blend, fit_head
-from dpads.linear.model import ColumnTable, Head
-from dpads.linear.sums import Sums
+from dpads.linear.calibration import blend
+from dpads.linear.fit import fit_head
+from dpads.linear.model import ColumnTable, Fitted, Head
+from dpads.linear.settings import LinearSettings
+from dpads.linear.sums import Residuals, Sums, row_clip
+from dpads.linear.timeline import Timeline
 from dpads.methods import plan
 from dpads.privacy.accounting.events import GaussianSums, GaussianSumsAndSgd, SampledGaussian
 from dpads.privacy.randomness import GaussianBudget, Key
@@ -31,23 +36,36 @@ FRAME = make_frame(3000)
 FRAME["click"] ^= ((FRAME.site < "s3") & (FRAME.age > 50)).astype(int)  # So that a cross is chosen.
 
 
-class Transcript(GaussianBudget):
+class Transcript:
     """Records each sum. Given another's, it answers as that one did, whatever the sum."""
 
-    def __init__(self, other=None):
-        super().__init__(4.0, Key.new(0))
-        self.other, self.calls = other, []
+    def __init__(self, other=None, mu=4.0):
+        self.other, self.calls, self.mu = other, [], mu
 
-    def release(self, sums, sensitivity, share):
-        answer = super().release(sums, sensitivity, share)
-        if self.other:
-            answer = self.other.calls[len(self.calls)][-1]
-            assert np.shape(answer) == np.shape(sums)
-        self.calls.append((np.array(sums), sensitivity, share, np.copy(answer)))
-        return np.copy(answer)
+    @contextmanager
+    def budget(self):
+        """It hears the budgets that are made of this one too."""
+        release = GaussianBudget.release
+
+        def recorded(budget, sums, sensitivity, share):
+            answer = release(budget, sums, sensitivity, share)
+            if self.other:
+                answer = self.other.calls[len(self.calls)][-1]
+                assert np.shape(answer) == np.shape(sums)
+            stddev = budget.stddev(sensitivity, share)
+            self.calls.append((np.array(sums), sensitivity, stddev, np.copy(answer)))
+            return np.copy(answer)
+
+        with replacing(GaussianBudget, "release", recorded):
+            yield GaussianBudget(self.mu, Key.new(0))
+
+    @property
+    def costs(self):
+        """Each release's share of mu squared, for a unit that moves it by its sensitivity."""
+        return np.array([(call[1] / call[2] / self.mu) ** 2 for call in self.calls])
 
 
-def fitted(frame, budget, by_user, start, general=False, shard_rows=1600):
+def fitted(frame, transcript, by_user, start, general=False, shard_rows=1600, timed=False):
     table = read_table(frame.assign(click=0), SCHEMA)
     table = replace(table, labels=frame.click.to_numpy(np.float32))
     if general:  # The value and the weight follow from the sensitive age too.
@@ -55,21 +73,25 @@ def fitted(frame, budget, by_user, start, general=False, shard_rows=1600):
         labels = table.labels * np.where(ages % 3, 1, 0.4)
         table = replace(table, labels=labels, weights=np.minimum(ages / 20, 1))
     users = UserRows(np.arange(len(frame)), np.arange(0, len(frame) + 1, 3), 3) if by_user else None
-    earlier = None if start is None else lambda rows: np.tanh(rows.sensitive[:, 0] - 4.0)
-    shards = LocalShards(table, users, shard_rows=shard_rows)
-    sums = Sums(shards, budget, VALUES if general else SCHEMA, 0, earlier)
-    return fit_head(sums, SHORT, None if general else len(frame), start)[0]
+    towers = None if start is None else lambda rows: np.tanh(rows.sensitive[:, 0] - 4.0)
+    times = frame.when.to_numpy(float) if timed else None
+    shards = LocalShards(table, users, times=times, shard_rows=shard_rows)
+    with transcript.budget() as budget:
+        sums = Sums(shards, budget, VALUES if general else SCHEMA, 0, towers)
+        head, _ = fit_head(sums, SHORT, None if general else 1.0, start)
+    assert budget.remaining == pytest.approx(0, abs=1e-9)
+    return head
 
 
-def neighbours(rows_a_unit):
+def neighbours(rows_a_unit, units=range(10)):
     """One unit's labels flipped or masked, with its sensitive values kept or replaced."""
-    for unit, change in enumerate([
+    for unit, change in zip(units, [
         {},
         {"age": 7, "user": "u1", "interests": "a a a"},
         {"age": 1e9, "user": "new", "interests": "x y z"},
         {"age": np.nan, "user": "", "interests": ""},
         {"click": np.nan},
-    ] * 2):  # fmt: skip
+    ] * 2, strict=False):  # fmt: skip
         frame, own = (
             FRAME.astype({"click": float, "age": float}),
             range(unit * rows_a_unit, (unit + 1) * rows_a_unit),
@@ -97,7 +119,7 @@ def test_a_neighbour_moves_no_sum_past_its_sensitivity_and_nothing_else(by_user,
     general = kind == "weighted values"
     tables, largest = fitted(FRAME, first := Transcript(), by_user, start, general), 0
     assert tables.crosses
-    assert first.remaining == pytest.approx(0, abs=1e-9)
+    assert 0.99 < first.costs.sum() <= 1 + 1e-9
     for frame in neighbours(3 if by_user else 1):
         replayed = fitted(frame, second := Transcript(first), by_user, start, general)
         np.testing.assert_array_equal(contents(replayed), contents(tables))
@@ -105,10 +127,123 @@ def test_a_neighbour_moves_no_sum_past_its_sensitivity_and_nothing_else(by_user,
     assert 0.6 < largest <= 1 + 1e-9
 
 
-@pytest.mark.parametrize("by_user", [False, True], ids=["rows", "users"])
-def test_several_shards_give_what_one_gives(by_user):
-    one = fitted(FRAME, whole := Transcript(), by_user, None, shard_rows=3000)
-    four = fitted(FRAME, parted := Transcript(whole), by_user, None, shard_rows=800)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "new",
+        pytest.param("retrained", marks=pytest.mark.slow),
+        pytest.param("weighted values", marks=pytest.mark.slow),
+    ],
+)
+def test_with_a_public_time_a_neighbour_of_any_age_pays_mu_and_no_more(kind):
+    """A row pays for a sum by the square of its weight there, which is 0 where it takes no part."""
+    start = fitted(FRAME[::-1], Transcript(), False, None) if kind == "retrained" else None
+    general = kind == "weighted values"
+    head = fitted(FRAME, first := Transcript(), False, start, general, timed=True)
+    assert first.costs.sum() > 1.5  # So the parts are composed in parallel.
+
+    moved = {True: [], False: []}
+    rows = [2999, 2698, 2997, 2697, 2701, 2696, 2998, 2699, 2996, 0]
+    for row, frame in zip(rows, neighbours(1, rows), strict=True):
+        replayed = fitted(frame, second := Transcript(first), False, start, general, timed=True)
+        np.testing.assert_array_equal(contents(replayed), contents(head))
+        moved[row >= 2700].append(distances(first, second))
+    latest, earlier = (np.max(moved[side], 0) for side in (True, False))
+
+    # The sums of all rows come first and last. Between them are the three parts of `by_time`.
+    is_of_earlier = (latest < 1e-9) & (earlier > 1e-9)
+    is_of_latest = (earlier < 1e-9) & (latest > 1e-9)
+    is_recent = np.arange(latest.size) > np.flatnonzero(is_of_latest).max()
+    is_recent[-1] = False
+    ceiling = math.sqrt(0.12 / 0.65)
+    for side, weights in (
+        (latest, 1.0 * ~is_of_earlier),
+        (earlier, np.where(is_recent, ceiling, 1) * ~is_of_latest),
+    ):
+        assert (side <= weights + 1e-9).all()
+        assert 0.99 < first.costs @ weights**2 <= 1 + 1e-9
+    assert latest[is_of_latest].max() > 0.4
+    assert earlier[is_recent].max() > 0.5 * ceiling
+
+
+def test_users_cannot_be_split_by_time():
+    table = read_table(FRAME[:30], SCHEMA)
+    users = UserRows(np.arange(30), np.arange(0, 31, 3), 3)
+    shards = LocalShards(table, users, times=np.arange(30.0))
+    sums = Sums(shards, GaussianBudget(1, Key.new(0)), SCHEMA, 0)
+    with pytest.raises(RuntimeError, match="would pay for"):
+        sums.by_time(sums.timeline(), 0.8, 0.3)
+
+
+def test_a_sensitive_time_changes_nothing_even_where_a_store_holds_it(tmp_path):
+    hidden = (replace(c, role="sensitive") if c.kind == "time" else c for c in SCHEMA.columns)
+    schema = replace(SCHEMA, columns=tuple(hidden))
+    heads = []
+    for name, times in (("rising", FRAME.when), ("falling", 3000 - FRAME.when)):
+        dpads.prepare(FRAME.assign(when=times)[:600], tmp_path / name, schema)
+        trainer = dpads.HybridPlus(dpads.LinearModel(schema), 8, seed=0)
+        heads += trainer.fit(tmp_path / name, verbose=False).model.heads
+    np.testing.assert_array_equal(*map(contents, heads))
+
+
+def test_under_one_seed_other_times_get_other_noise(monkeypatch):
+    """Privacy rule 8."""
+    keys, make = set(), Sums.__init__
+    monkeypatch.setattr(Sums, "__init__", lambda *a: keys.add(a[2]._key.secret) or make(*a))
+    for times in (FRAME.when, 3000 - FRAME.when):
+        trainer = dpads.HybridPlus(dpads.LinearModel(SCHEMA), 1, seed=0)
+        trainer.fit(FRAME.assign(when=times)[:100], verbose=False)
+    assert len(keys) == 2
+
+
+@pytest.mark.parametrize("base_logit", [-9.0, -3.0, 0.0, 2.5])
+def test_no_two_rows_with_the_same_public_features_differ_by_more_than_the_clip_allows(base_logit):
+    """By brute force, over the norms of both kinds, the sensitive directions and the residuals."""
+    residuals = Residuals.around(base_logit)
+    public, sensitive = np.meshgrid(np.geomspace(1e-3, 99, 21), [0, *np.geomspace(1e-3, 999, 30)])
+    factors = row_clip(public, sensitive, residuals.sensitive_room)
+    p, s = np.sqrt(factors[0] * public), np.sqrt(factors[1] * sensitive)
+
+    def farthest(values):
+        return max(
+            ((r * p[:, None] - t * p) ** 2 + apart).max()
+            for r in values
+            for t in values
+            for apart in ((r * s[:, None] - t * s) ** 2, (r * s[:, None]) ** 2 + (t * s) ** 2)
+        )
+
+    assert farthest(np.linspace(-residuals.a, 1 - residuals.a, 9)) == pytest.approx(1)
+    assert farthest(np.linspace(0, 1, 5)) == pytest.approx(2 * residuals.sensitive_room)
+
+
+@pytest.mark.parametrize("base_logit", [-6.0, 0.0, 2.0])
+def test_a_checks_sums_have_their_sensitivity_whatever_the_directions(base_logit):
+    schema = dpads.Schema((Column("y", "label"), Column("x", "numeric")))
+    residuals = Residuals.around(base_logit)
+
+    def transcript(label, logit, z):
+        table = Table(np.zeros((1, 0), "f"), np.ones((1, 1), "f"), np.array([label], "f"))
+        start = Fitted(Head([ColumnTable.of(0, np.zeros(0))], (), logit))
+        heard = Transcript()
+        with heard.budget() as budget:
+            sums = Sums(LocalShards(table), budget, schema, 0).after(start)
+            sums.along(lambda _: np.array([z]), np.zeros(2), residuals, 0.5)
+            sums.by_period(Timeline(np.zeros(0), 0), residuals, 0.5)
+        return heard
+
+    directions = ([2.0, 0.0], [-2.0, 0.0], [0.0, 2.0], [1e6, -1e6])
+    logits = (-9.0, base_logit / 2, 9.0)
+    every = [transcript(y, logit, z) for y in (0, 1) for logit in logits for z in directions]
+    farthest = np.max([distances(one, other) for one in every for other in every], 0)
+    assert (farthest <= 1 + 1e-9).all()
+    assert (farthest > 0.95).all()
+
+
+@pytest.mark.parametrize("kind", ["rows", "users", "timed rows"])
+def test_several_shards_give_what_one_gives(kind):
+    by_user, timed = kind == "users", kind == "timed rows"
+    one = fitted(FRAME, whole := Transcript(), by_user, None, shard_rows=3000, timed=timed)
+    four = fitted(FRAME, parted := Transcript(whole), by_user, None, shard_rows=800, timed=timed)
     assert max(distances_within_rounding(whole, parted)) < 1e-4
     np.testing.assert_allclose(contents(four), contents(one), atol=1e-5)
 
@@ -135,9 +270,11 @@ def test_the_blends_sums_have_their_sensitivity_whatever_the_logits(base_logit):
     def transcript(label, part, rest):
         table = Table(np.zeros((1, 0), "f"), np.ones((1, 1), "f"), np.array([label], "f"))
         column = replace(ColumnTable.of(0, np.zeros(0)), weights=np.full(2, rest))
-        sums = Sums(LocalShards(table), budget := Transcript(), schema, 0)
-        blend(sums, Head([column], (), base_logit), lambda _: np.array([part]), 0.0)
-        return budget
+        heard = Transcript()
+        with heard.budget() as budget:
+            sums = Sums(LocalShards(table), budget, schema, 0)
+            blend(sums, Head([column], (), base_logit), lambda _: np.array([part]), 0.0)
+        return heard
 
     values = (-40.0, -0.3, 3.0)
     every = [
@@ -153,6 +290,17 @@ def test_a_release_has_its_noise_and_the_budget_cannot_be_overspent():
     assert abs(np.corrcoef(one, other)[0, 1]) < 0.06
     with pytest.raises(RuntimeError, match="past the"):
         budget.release(np.zeros(1), 1.0, 0.29)
+
+
+def test_the_parts_of_a_budget_have_their_share_and_noise_of_their_own():
+    budget = GaussianBudget(2.0, Key.new(0))
+    parts = [budget.take(0.25), *budget.in_parallel(0.5, [0.5, 0.5])]
+    assert [part.mu for part in parts] == [1, 1, 1]
+    assert budget.remaining == 0.25
+    noises = [each.release(np.zeros(5000), 1.0, 0.25) for each in (budget, *parts)]
+    assert np.abs(np.corrcoef(noises) - np.eye(4)).max() < 0.06
+    with pytest.raises(RuntimeError, match="past the"):
+        budget.take(0.01)
 
 
 @pytest.mark.parametrize("epsilon", [0.01, 1.0, 30.0])

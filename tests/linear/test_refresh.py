@@ -37,9 +37,9 @@ def refreshed(true_logits, epsilon, seed=0, has_slope=True):
     labels = np.random.default_rng(seed).random(LOGITS.size) < special.expit(true_logits)
     table = Table(LOGITS[:, None], np.zeros((LOGITS.size, 0)), labels.astype("f"))
     budget = GaussianBudget(GaussianSums.calibrated(epsilon, 1e-6).mu, Key.new(seed))
-    sums = Sums(LocalShards(table), budget, ONE_NUMBER, 0)
+    sums = Sums(LocalShards(table), budget, ONE_NUMBER, 0, lambda rows: rows.public[:, 0])
     head = blank_head(ONE_NUMBER.features) if has_slope else None
-    head, factor = refresh(sums, head, lambda rows: rows.public[:, 0])
+    head, factor = refresh(sums, head)
     assert budget.remaining == pytest.approx(0, abs=1e-9)
     return head.intercept + factor * LOGITS
 
@@ -80,21 +80,24 @@ def test_a_neighbour_moves_no_sum_past_its_sensitivity_and_nothing_else(start, b
         ages = rows.sensitive[:, 0]
         return np.where(ages == 0, np.nan, (ages - 4.0) ** 3)
 
-    def result(frame, budget):
+    def result(frame, transcript):
         table = read_table(frame.assign(click=0), SCHEMA)
         table = replace(table, labels=frame.click.to_numpy(np.float32))
         if schema is VALUES:
             table = replace(table, weights=np.minimum(frame.age.fillna(0).to_numpy() / 20, 1))
-        users = UserRows(np.arange(300), np.arange(0, 301, 3), 3) if by_user else None
-        head, factor = refresh(Sums(LocalShards(table, users), budget, schema, 0), start, towers)
+        users = UserRows(np.arange(900), np.arange(0, 901, 3), 3) if by_user else None
+        with transcript.budget() as budget:
+            sums = Sums(LocalShards(table, users), budget, schema, 0, towers)
+            head, factor = refresh(sums, start)
         return np.append(contents(head), factor)
 
     first = Transcript()
-    expected = result(FRAME[:300], first)
+    expected = result(FRAME[:900], first)
+    assert any(call[0].ndim == 2 for call in first.calls)  # Every term was checked.
     largest = 0
     for frame in neighbours(3 if by_user else 1):
         second = Transcript(first)
-        np.testing.assert_array_equal(result(frame[:300], second), expected)
+        np.testing.assert_array_equal(result(frame[:900], second), expected)
         largest = max(largest, *distances(first, second))
     assert 0.6 < largest <= 1 + 1e-9
 
