@@ -14,6 +14,7 @@ from dpads.linear.sums import Gains, Point, Residuals, Sums, probabilities
 
 CURVATURE_SHARE = 0.01  # Of the budget, in each round but the first.
 _MOMENTUM = 0.9
+_SESSIONS = np.geomspace(1, 32, 6)
 _USERS_FILL = 0.46  # Of a row's. A user's public features cannot take the room that others leave.
 
 
@@ -26,6 +27,7 @@ class State:
         precision: one over the variance of the noise in those rounds' gradient.
         influence: how far a unit of gradient moves each weight.
         scales: for each basis, the size of its weights.
+        sessions: for each basis, how many rows are one piece of evidence.
         mean_curvature: of the rows' losses.
     """
 
@@ -34,6 +36,7 @@ class State:
     precision: np.ndarray
     influence: np.ndarray
     scales: np.ndarray
+    sessions: np.ndarray
     mean_curvature: float
 
     @classmethod
@@ -43,7 +46,8 @@ class State:
         constant = 0.0 if sums.start else labels.base_logit - labels.exposure
         nothing = np.zeros(0)
         point = Point(Features((), nothing), nothing, constant, residuals)
-        return cls(point, nothing, nothing, nothing, nothing, _base_curvature(labels, residuals))
+        curvature = _base_curvature(labels, residuals)
+        return cls(point, nothing, nothing, nothing, nothing, nothing, curvature)
 
     def with_scales_up_to(self, ceilings: np.ndarray) -> "State":
         return replace(self, scales=np.minimum(self.scales, ceilings))
@@ -61,6 +65,7 @@ class State:
             precision=padded(self.precision),
             influence=padded(self.influence),
             scales=np.append(self.scales, features.priors[self.scales.size :]),
+            sessions=np.append(self.sessions, np.ones(features.priors.size - self.scales.size)),
         )
 
 
@@ -78,6 +83,7 @@ def descend(
         g(w)       the noisy sum of its residuals at the weights w, with the variance v
         curvature  the sum of its rows' curvatures
         scale      the size of its basis's weights
+        dispersion that of the labels, times its basis's rows a session
 
     it looks for the weights w at which the gradient equals the ridge's pull:
 
@@ -108,7 +114,8 @@ def descend(
     trust = 1 / (1 + settings.memory * state.precision * (stddev * unit) ** 2)
     variance = trust * (stddev * unit) ** 2
     scale = state.scales[features.basis]
-    ridge = (labels.dispersion + settings.noise_ridge * variance / curvature) / scale**2
+    dispersion = labels.dispersion * state.sessions[features.basis]
+    ridge = (dispersion + settings.noise_ridge * variance / curvature) / scale**2
     influence = 1 / (curvature + ridge)
     overlap = features.mass @ (curvature * influence) / labels.count
     rate = influence / (overlap + settings.damping)
@@ -128,13 +135,17 @@ def descend(
         weights = weights + _MOMENTUM * velocity + step
 
     estimate = mean_weights + mean_gradient / curvature
-    errors = (labels.dispersion * curvature + variance) / curvature**2
+    chance = labels.dispersion / curvature
+    scales, sessions = _scales(
+        features, estimate, chance, variance / curvature**2, settings.is_timed
+    )
     return State(
         replace(point, weights=mean_weights + 3 * rate * (mean_gradient - ridge * mean_weights)),
         estimate,
         1 / variance if stddev else np.zeros(len(features)),
         influence,
-        _scales(features, estimate, errors),
+        scales,
+        sessions,
         mean_curvature,
     )
 
@@ -170,7 +181,7 @@ def _gains(
     The height is the one at which a unit's mean squared norm, sum(cost gain), is `fill`.
     """
     features = state.point.features
-    signal = curvature * state.scales[features.basis] ** 2 / labels.dispersion
+    signal = curvature * (state.scales**2 / state.sessions)[features.basis] / labels.dispersion
 
     def at(log_height: float) -> np.ndarray:
         height = math.exp(log_height)
@@ -197,15 +208,24 @@ def _clip_factors(gains: Gains, sums: Sums, labels: Labels) -> np.ndarray | floa
     return 1 / np.sqrt(np.maximum(others + own, 1))
 
 
-def _scales(features: Features, estimate: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """Empirical Bayes: the posterior mean of each basis's scale, under a log-normal prior.
+def _scales(
+    features: Features, estimate: np.ndarray, chance: np.ndarray, noise: np.ndarray, is_timed: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Empirical Bayes: each basis's scale and its rows a session, under log-normal priors.
 
-    Each estimate is taken to be normal, with the variance scale² + its error.
+    Each estimate is taken to be normal, with the variance scale² + session chance + noise. Chance
+    falls with a feature's rows and the scale does not, which tells the two apart. Without a time,
+    the rows to predict may be of the same sessions, so a session is 1.
     """
-    grid = np.geomspace(0.01, 3, 20)
-    log_odds = -(np.log(grid[:, None] / features.priors) ** 2) / 2
+    scales = np.geomspace(0.01, 3, 20)
+    sessions = _SESSIONS if is_timed else _SESSIONS[:1]
+    log_odds = -(np.log(scales[:, None] / features.priors) ** 2) / 2
+    log_odds = log_odds - np.log(sessions)[:, None, None] ** 2 / 2
     is_real = features.mass / features.size  # The chance that any row has the feature.
-    for row, scale in zip(log_odds, grid, strict=True):
-        misfit = np.log(errors + scale**2) + estimate**2 / (errors + scale**2)
-        row -= np.bincount(features.basis, misfit * is_real, row.size) / 2
-    return grid @ special.softmax(log_odds, axis=0)
+    for plane, session in zip(log_odds, sessions, strict=True):
+        errors = session * chance + noise
+        for row, scale in zip(plane, scales, strict=True):
+            misfit = np.log(errors + scale**2) + estimate**2 / (errors + scale**2)
+            row -= np.bincount(features.basis, misfit * is_real, row.size) / 2
+    posterior = special.softmax(log_odds, axis=(0, 1))
+    return scales @ posterior.sum(0), np.exp(np.log(sessions) @ posterior.sum(1))

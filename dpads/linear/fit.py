@@ -45,7 +45,7 @@ _WEAK_CROSS = 0.05  # The deviation of its weights.
 _OF_A_NEW_MODEL = Expected(shift=0.4, factor=1.0, spread=0.15)
 _OF_A_WARM_START = replace(_OF_A_NEW_MODEL, doubt=4.0)
 
-Ceilings = Mapping[int | Parts, float]  # By `Term.key`, the largest scale of its weights.
+Ceilings = Mapping[int | Parts, np.ndarray]  # By `Term.key`, the largest scale of each basis.
 
 
 def fit_head(
@@ -104,11 +104,11 @@ def _fit_forward(
     parts = sums.by_time(timeline, _EARLIER_SHARE, _LATEST_SHARE)
     fit = _Fit(parts.earlier.after(sums.start), settings, labelled)
     rounds = len(settings.round_steps)
-    for number, used in enumerate(fit.rounds()):
+    for number, before in enumerate(fit.rounds()):
         is_last = number == rounds - 1
         share = _LAST_CHECK_SHARE if is_last else (1 - _LAST_CHECK_SHARE) / (rounds - 1)
         found = fit.check(parts.latest.take(share))
-        ceilings = fit.trust(found.factors, used)
+        ceilings = fit.trust(found.factors, before)
 
     recent = parts.recent.after(fit.corrected(found))
     del fit, parts  # Their matrices are most of a run's memory.
@@ -144,8 +144,8 @@ class _Fit:
         first = State.first(sums, self.labels)
         self._state = terms.with_terms(first, own, sums, self.labels, settings.count_share)
 
-    def rounds(self, reserve: float = 0.0) -> Iterator[np.ndarray]:
-        """Spends the budget but for `reserve`. After each round, yields the scales that it used."""
+    def rounds(self, reserve: float = 0.0) -> Iterator[State]:
+        """Spends the budget but for `reserve`. Yields after each round, with its first state."""
         sums = self._sums
         settings = self._settings
         steps = settings.round_steps
@@ -157,13 +157,11 @@ class _Fit:
             later = reserve + CURVATURE_SHARE * (len(steps) - max(number, 1))
             later += 1.5 * settings.choice_share * np.count_nonzero(additions[number + 1 :])
             share = (sums.budget.remaining - later) * steps[number] / sum(steps[number:])
-            features = self._state.point.features
-            ceilings = [self._ceilings.get(kept.term.key, np.inf) for kept in features.terms]
-            state = self._state.with_scales_up_to(features.by_basis(ceilings))
+            state = self._state.with_scales_up_to(self._ceilings_by_basis())
             self._state = descend(
                 state, sums, self.labels, settings, steps[number], share, number == 0
             )
-            yield state.scales
+            yield state
 
     def check(self, later: Sums) -> Correction:
         """Only what this fit has added is doubted. The start may have seen the later rows."""
@@ -181,19 +179,30 @@ class _Fit:
         """From a check's factors, which leave out the intercept."""
         return self._state.point.features.by_basis(np.insert(factors, len(self._tables), 1))
 
-    def trust(self, factors: np.ndarray, used: np.ndarray) -> Ceilings:
+    def trust(self, factors: np.ndarray, before: State) -> Ceilings:
         """Limits the next round's scales by a check's factors. Returns those that it bore out.
 
         With a factor of 1 a scale may grow 2.5 times. With 0.8 it stays, and with less it falls.
         """
         features = self._state.point.features
-        most = used * np.maximum(2.5 * self._by_basis(factors) ** 4, 0.15)
+        most = before.scales * np.maximum(2.5 * self._by_basis(factors) ** 4, 0.15)
         self._state = self._state.with_scales_up_to(most)
-        borne_out = np.zeros(len(features.terms))
-        owners = features.by_basis(np.arange(borne_out.size))
-        np.maximum.at(borne_out, owners, np.minimum(used, most))
-        keys = [kept.term.key for kept in features.terms]
-        return {key: scale for key, scale in zip(keys, borne_out, strict=True) if key != ()}
+        borne_out = np.minimum(before.scales, most) / np.sqrt(before.sessions)
+        ends = np.cumsum([kept.term.priors.size for kept in features.terms])
+        by_term = zip(features.terms, np.split(borne_out, ends[:-1]), strict=True)
+        return {kept.term.key: own for kept, own in by_term if kept.term.key != ()}
+
+    def _ceilings_by_basis(self) -> np.ndarray:
+        """More rows can give a number more bases. Those are finer, and so held to the least."""
+        ceilings = []
+        for kept in self._state.point.features.terms:
+            own = self._ceilings.get(kept.term.key, np.array([np.inf]))
+            ceilings.append(
+                own
+                if own.size == kept.term.priors.size
+                else np.full(kept.term.priors.size, own.min())
+            )
+        return np.concatenate(ceilings)
 
     def model(self, factors: np.ndarray | float = 1.0) -> Fitted:
         """With each feature's weight times its factor."""

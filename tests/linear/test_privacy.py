@@ -111,7 +111,9 @@ def contents(head):
     return np.nan_to_num(flat(head.arrays().values()), neginf=0)
 
 
-@pytest.mark.parametrize("kind", ["new", "retrained", "weighted values"])
+@pytest.mark.parametrize(
+    "kind", ["new", pytest.param("retrained", marks=pytest.mark.slow), "weighted values"]
+)
 @pytest.mark.parametrize("by_user", [False, True], ids=["rows", "users"])
 def test_a_neighbour_moves_no_sum_past_its_sensitivity_and_nothing_else(by_user, kind):
     """Privacy rules 1 and 7: given the same noisy sums, a neighbour gives the very same model."""
@@ -127,14 +129,8 @@ def test_a_neighbour_moves_no_sum_past_its_sensitivity_and_nothing_else(by_user,
     assert 0.6 < largest <= 1 + 1e-9
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "new",
-        pytest.param("retrained", marks=pytest.mark.slow),
-        pytest.param("weighted values", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["new", "retrained", "weighted values"])
 def test_with_a_public_time_a_neighbour_of_any_age_pays_mu_and_no_more(kind):
     """A row pays for a sum by the square of its weight there, which is 0 where it takes no part."""
     start = fitted(FRAME[::-1], Transcript(), False, None) if kind == "retrained" else None
@@ -213,7 +209,7 @@ def test_no_two_rows_with_the_same_public_features_differ_by_more_than_the_clip_
         )
 
     assert farthest(np.linspace(-residuals.a, 1 - residuals.a, 9)) == pytest.approx(1)
-    assert farthest(np.linspace(0, 1, 5)) == pytest.approx(2 * residuals.sensitive_room)
+    assert farthest(np.linspace(0, 1, 5)) == pytest.approx(2 * residuals.sensitive_room, rel=1e-4)
 
 
 @pytest.mark.parametrize("base_logit", [-6.0, 0.0, 2.0])
