@@ -60,8 +60,8 @@ FAULTS = [
         "a refresh that reads the labels' mean without noise",
         "linear/refresh.py",
         {
-            "centre = labels.base_logit - labels.exposure": "centre = labels.base_logit + "
-            "sums._shards.sum(lambda shard: np.nanmean(shard.rows.labels))"
+            "labels, shift, min(": "labels, shift + "
+            "sums._shards.sum(lambda shard: np.nanmean(shard.rows.labels)), min("
         },
         "tests/linear/test_refresh.py -k neighbour",
     ),
@@ -248,13 +248,58 @@ FAULTS = [
         "tests/federated/test_rounds.py -k does_not_reach",
     ),
     Fault(
-        "the linear fit's gradients not clipped",
+        "a user's sensitive features not clipped in the linear fit",
         "linear/sums.py",
-        {
-            "return np.ones(len(shard)), np.ones(len(shard))": "pass",
-            "room / np.max": "1e9 / np.max",
-        },
+        {"room / np.max": "1e9 / np.max"},
         "tests/linear/test_privacy.py -k moves_no_sum",
+    ),
+    Fault(
+        "a row's gradient not clipped in the linear fit",
+        "linear/sums.py",
+        {"common = 1 / np.maximum(public + cut, 1)": "common = np.ones_like(cut)"},
+        "tests/linear/test_privacy.py -k moves_no_sum",
+    ),
+    Fault(
+        "a row's whole norm for its sensitive features",
+        "linear/sums.py",
+        {"if room < 1:": "if room < 0:"},
+        "tests/linear/test_privacy.py -k no_two_rows",
+    ),
+    Fault(
+        "earlier rows that pay for the last fit in full",
+        "linear/sums.py",
+        {"(shard), 1, ceiling)": "(shard), 1, 1)"},
+        "tests/linear/test_privacy.py -k any_age",
+    ),
+    Fault(
+        "the latest rows in the fit that they check",
+        "linear/sums.py",
+        {"1.0 * ~timeline.is_latest(shard)": "np.ones(len(shard))"},
+        "tests/linear/test_privacy.py -k any_age",
+    ),
+    Fault(
+        "exposures summed without the rows' weights",
+        "linear/sums.py",
+        {"shard.public.weights @ clipped": "clipped.sum()"},
+        "tests/linear/test_privacy.py -k by_its_weight",
+    ),
+    Fault(
+        "a check that does not bound a row's terms",
+        "linear/sums.py",
+        {"return z, factors,": "return z, factors**0,"},
+        "tests/linear/test_privacy.py -k a_checks_sums",
+    ),
+    Fault(
+        "a fit that reads a sensitive time",
+        "methods/rows.py",
+        {"self.train.times if public_time(self.schema) else None": "self.train.times"},
+        "tests/linear/test_privacy.py -k sensitive_time",
+    ),
+    Fault(
+        "one seed's noise on rows with other times",
+        "methods/job.py",
+        {"key.derive(self._times_digest)": "key"},
+        "tests/linear/test_privacy.py -k other_times",
     ),
     Fault(
         "sensitive values counted exactly",
@@ -318,7 +363,7 @@ FAULTS = [
     ),
     Fault(
         "the rows' weights summed exactly",
-        "linear/fit.py",
+        "linear/labels.py",
         {"max(float(noisy.value),": "max(sums._shards.sum(lambda s: s.rows.weights.sum()),"},
         "tests/linear/test_privacy.py -k weighted",
     ),

@@ -66,7 +66,7 @@ model = options.stack(
         type=click.Choice(list(MODELS)),
         help="[default: linear; mlp given an option of the towers, or a long log]",
     ),
-    click.option("--crosses", type=int, help="The linear model's, at most. [default: 8]"),
+    click.option("--crosses", type=int, help="The linear model's, at most. [default: 12]"),
     _sizes,
 )
 towers = options.stack(

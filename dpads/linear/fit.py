@@ -193,23 +193,19 @@ class _Fit:
         return {kept.term.key: own for kept, own in by_term if kept.term.key != ()}
 
     def _ceilings_by_basis(self) -> np.ndarray:
-        """More rows can give a number more bases. Those are finer, and so held to the least."""
+        """More rows can give a number more bases. All are then held to the least."""
         ceilings = []
         for kept in self._state.point.features.terms:
             own = self._ceilings.get(kept.term.key, np.array([np.inf]))
-            ceilings.append(
-                own
-                if own.size == kept.term.priors.size
-                else np.full(kept.term.priors.size, own.min())
-            )
+            bases = kept.term.priors.size
+            ceilings.append(own if own.size == bases else np.full(bases, own.min()))
         return np.concatenate(ceilings)
 
     def model(self, factors: np.ndarray | float = 1.0) -> Fitted:
         """With each feature's weight times its factor."""
         point = self._state.point
-        head = terms.folded(
-            replace(point, weights=factors * point.weights), self._tables, self._start
-        )
+        scaled = replace(point, weights=factors * point.weights)
+        head = terms.folded(scaled, self._tables, self._start)
         head = terms.for_new_ids(head, point, self._sums, self.labels)
         return Fitted(head, self._sums.start.factor if self._sums.start else 1.0)
 

@@ -162,6 +162,23 @@ def test_with_a_public_time_a_neighbour_of_any_age_pays_mu_and_no_more(kind):
     assert earlier[is_recent].max() > 0.5 * ceiling
 
 
+def test_a_row_moves_the_first_sums_by_its_weight_times_their_sensitivity():
+    def transcript(label, age):
+        table = read_table(FRAME[:1].assign(click=label, age=age), VALUES)
+        heard = Transcript()
+        with heard.budget() as budget:
+            shards = LocalShards(table).weighted(lambda _: np.array([0.25]))
+            sums = Sums(shards, budget, VALUES, 0)
+            sums.total(lambda labels: labels, 0.1)
+            sums.squared_errors(0.0, 0.1)
+            sums.exposures(0.1)
+            sums.histogram(3, np.array([0, 5, 90]), 0.1)
+        return heard
+
+    moved = distances(transcript(0, 1e-9), transcript(1, 1e9))
+    assert moved == pytest.approx([0.25, 0.25**2, 0.24, 0.25], abs=0.002)
+
+
 def test_users_cannot_be_split_by_time():
     table = read_table(FRAME[:30], SCHEMA)
     users = UserRows(np.arange(30), np.arange(0, 31, 3), 3)
