@@ -113,7 +113,7 @@ def default_phase(model: keras.Model, data: TrainingData) -> DpSgdPhase:
     watching = Watching(graphs=GraphCache(model, data.schema))
     stages = central_job(trainer, data, start, watching=watching).stages
     # A job hides its phases, so the same one is planned again, with the same compiled step.
-    towers = Towers(trainer, data, start, watching, may_be_linear=True)
+    towers = Towers(trainer, data, start, watching)
     facts = PublicFacts(data.schema, ROWS, data.units, data.most_rows, towers=towers.facts())
     towers.prepare(trainer.plan(facts))
     for stage in takewhile(lambda stage: stage.name != SgdStage.name, stages):

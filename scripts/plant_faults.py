@@ -350,6 +350,33 @@ FAULTS = [
         "tests/linear/test_privacy.py -k moves_no_sum",
     ),
     Fault(
+        "a forward blend whose rows are chosen by a sensitive time",
+        "methods/rows.py",
+        {"self.train.times if public_time(self.schema) else None": "self.train.times"},
+        "tests/linear/test_towers_in_time.py -k sensitive_time",
+    ),
+    Fault(
+        "a forward blend that centres the towers without noise",
+        "linear/forward_blend.py",
+        {
+            "    centre = 0.0\n": "    centre = sums._shards.sum("
+            "lambda shard: np.tanh(towers(shard.rows)).mean())\n"
+        },
+        "tests/linear/test_towers_in_time.py -k neighbour",
+    ),
+    Fault(
+        "predictions that are taken to move one way only",
+        "linear/sums.py",
+        {"math.sqrt(4 + 1 / 16)": "math.sqrt(1 + 1 / 16)"},
+        "tests/linear/test_towers_in_time.py -k predictions_sum",
+    ),
+    Fault(
+        "one seeded noise for towers beside the heads of other times",
+        "methods/job.py",
+        {"text + self._times_digest + ": "text + "},
+        "tests/linear/test_towers_in_time.py -k other_times",
+    ),
+    Fault(
         "a blend outside the budget",
         "methods/plan.py",
         {"if isinstance(s, SumsStage)": "if isinstance(s, LinearStage)"},

@@ -55,8 +55,12 @@ class Correction:
 
 
 def evidence(sums: Sums) -> float:
+    return evidence_of(sums.units, sums.budget.mu)
+
+
+def evidence_of(units: int, mu: float) -> float:
     """How far the rows can rise above the noise: the units times mu, up to where noise ends."""
-    return sums.units * min(sums.budget.mu, 4)
+    return units * min(mu, 4)
 
 
 def check(sums: Sums, model: Fitted, doubted: Fitted, labels: Labels) -> Correction:

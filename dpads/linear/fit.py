@@ -68,13 +68,18 @@ def fit_head(
         )
     timeline = sums.timeline()
     settings = replace(settings, is_timed=timeline is not None)
-    if timeline and sums.most_rows == 1 and evidence(sums) >= _AMPLE_EVIDENCE:
+    if timeline and can_check_itself(sums.most_rows, evidence(sums)):
         return _fit_forward(sums, settings, labelled, timeline)
     fit = _Fit(sums, settings, labelled)
     reserve = calibration_share(sums, fit.labels) if settings.calibrates else 0.0
     for _ in fit.rounds(reserve):
         pass
     return fit.calibrated() if settings.calibrates else fit.model()
+
+
+def can_check_itself(most_rows: int, amount: float) -> bool:
+    """Whether a check on the latest rows is worth its cost, with this amount of `evidence`."""
+    return most_rows == 1 and amount >= _AMPLE_EVIDENCE
 
 
 def _checked_start(sums: Sums, start: Head | None) -> Fitted:

@@ -463,6 +463,20 @@ class Sums:
 
         return self._noisy(query, self.most_rows * math.sqrt(1.25), share)
 
+    def moved_predictions(self, change: Logits, share: float) -> Noisy:
+        """The sums of c (q - p) and c q (1 - q), where `change` turns the start's p into q.
+
+        Sensitivity: √(4 + 1/16) k, since one lies within ±1 and the other from 0 to ¼.
+        """
+
+        def query(shard: Shard) -> np.ndarray:
+            target = self._target(shard)
+            p = probabilities(target.fixed_logits)
+            q = probabilities(target.fixed_logits + change(shard.rows))
+            return np.stack([q - p, q * (1 - q)]) @ target.counted
+
+        return self._noisy(query, self.most_rows * math.sqrt(4 + 1 / 16), share)
+
     def logit_histogram(
         self, split: Split, width: float, sides: tuple[int, int], share: float
     ) -> Noisy:

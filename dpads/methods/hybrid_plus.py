@@ -5,9 +5,12 @@ from typing import Any
 
 from dpads.data.schema import Schema
 from dpads.errors import InputError, require_between
+from dpads.linear.check import evidence_of
+from dpads.linear.fit import can_check_itself
 from dpads.methods.hybrid import TwoPhases, sgd_choices
 from dpads.methods.plan import (
     BlendStage,
+    ForwardBlendStage,
     LinearStage,
     PlainStage,
     Plan,
@@ -89,7 +92,8 @@ class HybridPlus(Trainer):
         if not calibrates:
             return Plan((LinearStage(mu, calibrates), sgd), delta, choices)
         linear = LinearStage(mu * math.sqrt(1 - _BLEND_SHARE))
-        return Plan((linear, sgd, BlendStage(mu * math.sqrt(_BLEND_SHARE))), delta, choices)
+        blend = ForwardBlendStage if _latest_share(facts, linear) else BlendStage
+        return Plan((linear, sgd, blend(mu * math.sqrt(_BLEND_SHARE))), delta, choices)
 
 
 class NonPrivate(Trainer):
@@ -124,10 +128,15 @@ class NonPrivate(Trainer):
         if facts.towers is None:
             return Plan((linear,))
         is_preconditioned = own.optimizer == "sgd" and own.learning_rate is None
-        schedule = own.plain_schedule(facts.rows, facts.towers.gradient_scale, is_preconditioned)
-        if (is_preconditioned or self.wide_share) and _linear_share(self.wide_share, facts):
-            return Plan((linear, PlainStage(schedule)))
-        return Plan((PlainStage(schedule),))
+        has_linear = (is_preconditioned or self.wide_share) and _linear_share(
+            self.wide_share, facts
+        )
+        left_out = _latest_share(facts, linear) if has_linear else 0.0
+        rows = math.ceil(facts.rows * (1 - left_out))
+        plain = PlainStage(own.plain_schedule(rows, facts.towers.gradient_scale, is_preconditioned))
+        if left_out:
+            return Plan((linear, plain, ForwardBlendStage(math.inf)))
+        return Plan((linear, plain) if has_linear else (plain,))
 
 
 def _wants_towers(wide_share: float | None, has_their_settings: bool) -> bool:
@@ -137,6 +146,13 @@ def _wants_towers(wide_share: float | None, has_their_settings: bool) -> bool:
     if wide_share == 1 and has_their_settings:
         raise InputError("With a wide share of 1 no towers are trained, so they take no settings.")
     return wide_share < 1
+
+
+def _latest_share(facts: PublicFacts, linear: LinearStage) -> float:
+    """Of the rows, those that the towers leave out. They do where the linear fit checks itself."""
+    if facts.towers and can_check_itself(facts.most_rows, evidence_of(facts.units, linear.mu)):
+        return facts.towers.latest_share
+    return 0.0
 
 
 def _linear_share(given: float | None, facts: PublicFacts) -> float:

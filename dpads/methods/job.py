@@ -14,12 +14,14 @@ from dpads.data.table import digest_of
 from dpads.errors import InputError
 from dpads.linear.calibration import blend
 from dpads.linear.fit import fit_head
-from dpads.linear.model import LinearModel
+from dpads.linear.forward_blend import forward_blend
+from dpads.linear.model import Fitted, LinearModel
 from dpads.linear.refresh import refresh
 from dpads.linear.sums import Sums
 from dpads.methods.learner import Learner, Watching
 from dpads.methods.plan import (
     BlendStage,
+    ForwardBlendStage,
     LinearStage,
     Method,
     Plan,
@@ -128,8 +130,7 @@ def _learner(trainer: Method, rows: TrainingData, start: Start, watching: Watchi
     if not is_linear:
         from dpads.methods.towers import Towers
 
-        may_be_linear = not began or LinearStage.name in began
-        return Towers(trainer, rows, start, watching, may_be_linear)
+        return Towers(trainer, rows, start, watching, began)
     if watching.callbacks:
         raise InputError("Keras callbacks watch the towers' epochs, and a linear model has none.")
     if not isinstance(model, LinearModel):
@@ -242,19 +243,27 @@ class _Progress:
         key = key.derive(self._times_digest)  # Other times give other sums.
         units = key.derive("units").subset(rows.units, rate)
         shards = LocalShards(rows.train, rows.users, units, rows.public_times)
+        if isinstance(stage, ForwardBlendStage):
+            timeline: Any = rows.timeline
+            shards = shards.weighted(lambda shard: 1.0 * timeline.is_latest(shard))
+        # A forward blend may drop the towers, so the head must not lean on an earlier run's.
+        is_alone = self._plan.blends_forward and isinstance(stage, LinearStage)
         fitted = []
         for label, head in enumerate(learner.heads or [None] * len(schema.labels)):
             budget = GaussianBudget(stage.mu / math.sqrt(len(schema.labels)), key.derive(label))
-            towers = learner.tower_logits(label)
+            towers = None if is_alone else learner.tower_logits(label)
             sums = Sums(shards, budget, schema, label, towers)
             if isinstance(stage, BlendStage) and head and towers:
                 fitted.append(blend(sums, head, towers, learner.earlier_factor(label)))
+            elif isinstance(stage, ForwardBlendStage) and head and towers:
+                fitted.append(forward_blend(sums, head, towers))
             elif isinstance(stage, RefreshStage):
                 fitted.append(refresh(sums, head))
             elif isinstance(stage, LinearStage):
                 is_plain = schema.is_binary and rows.train.weights is None
                 labelled = 1 - rows.masked_rate if is_plain else None
-                fitted.append(fit_head(sums, stage.settings, labelled, head))
+                model = fit_head(sums, stage.settings, labelled, head)
+                fitted.append(Fitted(model.head) if is_alone else model)
         learner.assign(*zip(*fitted, strict=True))
         if self._workers:  # Other processors may round differently, and so choose other crosses.
             learner.restore(self._workers.chiefs_checkpoint(learner.state()))
@@ -347,7 +356,9 @@ class _Progress:
         for stage in self._plan.stages:
             if isinstance(stage, SumsStage):
                 own = _LINEAR_ALGORITHM, stage, LinearStage(0).settings, self._rows.schema
-                inputs.append(identity_text((*own, self._rows.masked_rate, users)))
+                text = identity_text((*own, self._rows.masked_rate, users))
+                # The times decide the head, and so the towers' sums too.
+                inputs.append(text + self._times_digest + "forward" * self._plan.blends_forward)
             else:
                 inputs.append(self._learner.phase(stage.name).settings())
         return inputs

@@ -34,12 +34,14 @@ class TowerFacts:
         gradient_scale: the norm of a logit's gradient on made-up rows.
         takes_linear_part: it is a built-in model with dpads's own loss, and not in a resumed run
             that began without one.
+        latest_share: of the rows, those that the towers may leave out for a `ForwardBlendStage`.
     """
 
     gradient_scale: float
     takes_linear_part: bool = False
     has_bias: bool = True
     has_own_loss: bool = False
+    latest_share: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,14 @@ class BlendStage:
 
 
 @dataclass(frozen=True)
+class ForwardBlendStage:
+    """Scales the towers' logit by how much it adds on the latest rows, which they leave out."""
+
+    name: ClassVar[str] = "forward-blend"
+    mu: float
+
+
+@dataclass(frozen=True)
 class RefreshStage:
     """Corrects the slope and the shift of a model that is trained already."""
 
@@ -126,7 +136,7 @@ class PlainStage:
     schedule: Schedule
 
 
-SumsStage = LinearStage | BlendStage | RefreshStage
+SumsStage = LinearStage | BlendStage | ForwardBlendStage | RefreshStage
 TowerStage = LabelStage | SgdStage | PlainStage
 
 
@@ -146,6 +156,10 @@ class Plan:
     @property
     def sgd(self) -> SgdPlan | None:
         return next((stage.plan for stage in self.stages if isinstance(stage, SgdStage)), None)
+
+    @property
+    def blends_forward(self) -> bool:
+        return isinstance(self.stages[-1], ForwardBlendStage)
 
     @property
     def ledger(self) -> Ledger:
@@ -178,7 +192,8 @@ class Plan:
         phases = {}
         for stage in self.stages:
             own = stage.settings if isinstance(stage, LinearStage) else stage
-            phases[stage.name] = stored_dict(getattr(stage, "schedule", own))
+            stored = stored_dict(getattr(stage, "schedule", own))
+            phases[stage.name] = {k: v for k, v in stored.items() if v != math.inf}  # For JSON.
         return {**self.choices, "phases": phases}
 
 

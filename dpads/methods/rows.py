@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from dpads.data.storage.sources import Data
 from dpads.data.table import BLOCK_ROWS, Table, digest_of
 from dpads.data.users import MOST_ROWS_PER_USER, ROWS_PER_USER, UserRows
 from dpads.errors import InputError, require_between, require_count, require_positive
+from dpads.linear.features import Tally
+from dpads.linear.timeline import Timeline
 from dpads.privacy.accounting.composition import Period
 from dpads.privacy.randomness import Key
 from dpads.runs.charge import period_covered, public_time
@@ -197,6 +200,27 @@ class TrainingData:
     def public_times(self) -> np.ndarray | None:
         """The training rows' times. A store holds sensitive ones too, which no fit may read."""
         return self.train.times if public_time(self.schema) else None
+
+    @cached_property
+    def timeline(self) -> Timeline | None:
+        """None unless a public time tells the latest rows from the others."""
+        times = self.public_times
+        if times is None:
+            return None
+        return Timeline.of(Tally.of(np.where(np.isnan(times), -np.inf, times)))
+
+    def is_latest(self) -> np.ndarray:
+        """For each training row. Without a timeline, none is."""
+        times = self.public_times
+        if times is None or self.timeline is None:
+            return np.zeros(len(self.train), bool)
+        return times > self.timeline.cut
+
+    def without_latest(self) -> Table:
+        """The training rows, with the latest ones masked."""
+        labels = self.train.require_labels().copy()
+        labels[self.is_latest()] = np.nan
+        return replace(self.train, labels=labels)
 
     @property
     def most_rows(self) -> int:

@@ -19,6 +19,7 @@ from dpads.linear.model import Head
 from dpads.linear.sums import Logits
 from dpads.methods.learner import Learner, Watching
 from dpads.methods.plan import (
+    ForwardBlendStage,
     LabelStage,
     LinearStage,
     Method,
@@ -83,7 +84,7 @@ class Towers(Learner):
     """Builds the trainer's model, the earlier run's, or else the default MLP.
 
     Args:
-        may_be_linear: false for a resumed run that began without a linear stage.
+        began: the names of a resumed run's stages, which it keeps.
     """
 
     def __init__(
@@ -92,7 +93,7 @@ class Towers(Learner):
         rows: TrainingData,
         start: Start,
         watching: Watching,
-        may_be_linear: bool,
+        began: Sequence[str] | None = None,
     ) -> None:
         seed_keras(trainer.seed)
         stored = start.parent.release.model if start.parent else None
@@ -120,7 +121,7 @@ class Towers(Learner):
         self._rows = rows
         self._start = start
         self._is_seeded = trainer.seed is not None
-        self._may_be_linear = may_be_linear
+        self._began = began
         self._towers_are_trained = (
             _keeps_towers(start.parent.release, rows.schema) if start.parent else is_trained(model)
         )
@@ -182,11 +183,15 @@ class Towers(Learner):
             first = self._graphs.workers.chiefs_checkpoint(self.state())
             self.restore(first)
             self._scale = first.progress["scale"]
+        # Towers that were trained alone hold what a linear part would, so it must build on them.
+        can_stand_back = bool(self.heads) or not self._towers_are_trained
+        may_blend_forward = can_stand_back and self._may_have(ForwardBlendStage.name)
         return TowerFacts(
             self._scale,
-            takes_linear_part=self._may_be_linear and _takes_linear_part(self.model),
+            takes_linear_part=self._may_have(LinearStage.name) and _takes_linear_part(self.model),
             has_bias=is_built_in(self.model) or self._graphs.bias.exists,
             has_own_loss=self._graphs.compiled_loss is not None,
+            latest_share=float(self._rows.is_latest().mean()) if may_blend_forward else 0.0,
         )
 
     def prepare(self, plan: Plan) -> None:
@@ -195,9 +200,11 @@ class Towers(Learner):
         if (self._rows.options.negative_rate or 1) < 1:
             self._graphs.bias.require()
         is_new = not (self._start.parent or self.is_trained)
+        table = self._rows.without_latest() if plan.blends_forward else self._rows.train
         for stage in plan.stages:
             if isinstance(stage, TowerStage):
-                self._phases[stage.name] = self._phase(stage, is_new and stage is plan.stages[0])
+                starts_untrained = is_new and stage is plan.stages[0]
+                self._phases[stage.name] = self._phase(stage, table, starts_untrained)
 
     def phase(self, name: str) -> Phase:
         return self._phases[name]
@@ -267,6 +274,9 @@ class Towers(Learner):
         own = own_model.own_digest(self.model, self.schema, function)
         return digests.architecture_digest(self.model) + digests.ops_digest(function) + own
 
+    def _may_have(self, stage: str) -> bool:
+        return not self._began or stage in self._began
+
     def _take_linear_part(self, parent: Release) -> None:
         """The towers stay new, and count for nothing until they are trained."""
         require_new_towers(parent, self.model)
@@ -292,17 +302,17 @@ class Towers(Learner):
                 "a seed: its steps could be seen twice, with one noise on two gradients."
             )
 
-    def _phase(self, stage: TowerStage, starts_untrained: bool) -> Phase:
+    def _phase(self, stage: TowerStage, table: Table, starts_untrained: bool) -> Phase:
         rows = self._rows
         phase: Phase
         if isinstance(stage, LabelStage):
-            weights = rows.train.weights if rows.weights_are_public else None
-            phase = LabelDpPhase(self._graphs, rows.train, stage.plan, stage.schedule, weights)
+            weights = table.weights if rows.weights_are_public else None
+            phase = LabelDpPhase(self._graphs, table, stage.plan, stage.schedule, weights)
         elif isinstance(stage, SgdStage):
             phase = DpSgdPhase(
                 self._graphs,
                 self._clipped_weights(stage),
-                rows.train,
+                table,
                 stage.plan,
                 stage.schedule,
                 stage.engine,
@@ -310,7 +320,8 @@ class Towers(Learner):
                 rows.users,
             )
         else:
-            table = rows.train.select(rows.train.is_labelled()) if rows.masked_rate else rows.train
+            if rows.masked_rate or table is not rows.train:
+                table = table.select(table.is_labelled())
             phase = PlainPhase(self._graphs, table, stage.schedule)
         phase.starts_untrained = starts_untrained
         return phase
