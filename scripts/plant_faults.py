@@ -290,6 +290,30 @@ FAULTS = [
         "tests/linear/test_privacy.py -k a_checks_sums",
     ),
     Fault(
+        "one seed's noise on a tuning's scores at other times",
+        "sweeps/tuning.py",
+        {"rows.whole.times_digest": '""'},
+        "tests/linear/test_privacy.py -k tuning_of_other",
+    ),
+    Fault(
+        "a copy of a file that passes by its times",
+        "methods/rows.py",
+        {", uncompared=public_time(schema)": ""},
+        "tests/linear/test_privacy.py -k whatever_its_times",
+    ),
+    Fault(
+        "the same log as disjoint, under other columns",
+        "methods/rows.py",
+        {"if changes >= _TELLING_CHANGES": "if False"},
+        "tests/linear/test_changed_columns.py -k not_disjoint",
+    ),
+    Fault(
+        "a model that mixes rows only where it predicts",
+        "neural/clipping/checks.py",
+        {", (False, outputs(inputs, False)))": ",)"},
+        "tests/neural/test_refusals.py -k only_where_it_predicts",
+    ),
+    Fault(
         "a fit that reads a sensitive time",
         "methods/rows.py",
         {"self.train.times if public_time(self.schema) else None": "self.train.times"},

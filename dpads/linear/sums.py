@@ -11,7 +11,7 @@ For a row with the label y and the prediction p, both from 0 to 1, that counts f
     w(p) = min((1 - a) / (1 - p), a / p)
 
 c is at most the row's public weight u, and so a row moves a sum by at most u times the stated
-sensitivity. `Sums.by_time` relies on that.
+sensitivity. `Sums.by_time` relies on that. `cross_scores` is the exception, and takes no weights.
 
 Below, k is the largest number of rows in a unit. docs/privacy.md has the arguments in full.
 """
@@ -395,6 +395,8 @@ class Sums:
         Args:
             chance: must rise ever more slowly.
         """
+        if self.weight < self.rows:
+            raise RuntimeError("A score's sensitivity does not fall with a row's public weight.")
 
         def score(parts: Parts) -> float:
             own = [tables[column] for column, _ in parts]

@@ -15,7 +15,7 @@ from dpads.methods.learner import Learner
 from dpads.models import storage
 from dpads.models.ads import is_built_in
 from dpads.models.inputs import input_specs
-from dpads.models.logits import logits_of, public_logits_of, training_graph
+from dpads.models.logits import logits_of, public_logits_of
 from dpads.models.probe import OutputBias
 from dpads.neural.clipping.checks import require_separate_rows
 from dpads.runs import digests
@@ -77,7 +77,7 @@ class FixedTowers(Learner):
         self._bias.shift(offsets)
 
     def tower_logits(self, label: int) -> Logits:
-        function = tf.function(self._logits).get_concrete_function(*input_specs(self.schema.widths))
+        function = self._function()
 
         def logits(rows: Table) -> np.ndarray:
             inputs = ((b.public, b.sensitive) for b in rows.blocks(BATCH_ROWS))
@@ -91,7 +91,7 @@ class FixedTowers(Learner):
 
     def identity(self) -> dict[str, str]:
         """All that decides the logits, beside the weights."""
-        graph = digests.graph_digest(training_graph(self.model, self.schema))
+        graph = digests.graph_digest(self._function())
         return {"model": repr((graph, self._sensitive, self._by_range))}
 
     def first_state(self) -> list[str]:
@@ -106,6 +106,9 @@ class FixedTowers(Learner):
 
     def finish(self, sensitive: bool) -> Scorer:
         return Scorer(self.model, self.schema, self._sensitive, self._by_range)
+
+    def _function(self) -> Any:
+        return tf.function(self._logits).get_concrete_function(*input_specs(self.schema.widths))
 
     def _logits(self, public: tf.Tensor, sensitive: tf.Tensor) -> tf.Tensor:
         """Of a built-in model's towers, or of all of a user's model with the exposures."""

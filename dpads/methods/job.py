@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 from dpads.data.shards import LocalShards
-from dpads.data.table import digest_of
 from dpads.errors import InputError
 from dpads.linear.calibration import blend
 from dpads.linear.fit import fit_head
@@ -148,7 +147,7 @@ def _require_parent(start: Start, rows: TrainingData) -> None:
             f"The users of {parent.release.path} are by {users}, not {rows.user_column}."
         )
     if parent.relation == "disjoint":
-        parent.require_relation([rows.source_digest, rows.train.digest()])
+        parent.require_relation([*rows.source_digests, rows.train.digest()])
 
 
 def _public_facts(
@@ -205,9 +204,8 @@ class _Progress:
         self._learner = learner
         self._workers = watching.workers
         self._looks_at_labels = watching.warns
-        times = rows.public_times
-        reads_times = times is not None and any(isinstance(s, SumsStage) for s in plan.stages)
-        self._times_digest = digest_of([times]) if times is not None and reads_times else ""
+        reads_times = any(isinstance(stage, SumsStage) for stage in plan.stages)
+        self._times_digest = rows.times_digest if reads_times else ""
         self._identity = self._identify(bool(watching.callbacks))
         self._secret = start.key
         self._kept = dict(start.saved.progress) if start.saved else {}
@@ -307,7 +305,7 @@ class _Progress:
         if "label-dp" in self._keys:
             run.noisy_labels = learner.phase("label-dp").noisy_labels(self._keys["label-dp"])
         inherited = self._start.parent.inherited_digests() if self._start.parent else ()
-        run._data_digests = (rows.source_digest, *inherited)
+        run._data_digests = (*rows.source_digests, *inherited)
         seen = SeenIds.of(rows.train, rows.schema)
         run._seen_ids = seen.after(self._start.parent.seen_ids) if self._start.parent else seen
         return run

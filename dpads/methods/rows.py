@@ -25,6 +25,7 @@ from dpads.runs.charge import period_covered, public_time
 log = logging.getLogger(__name__)
 
 _MAX_WEIGHT = 10.0
+_TELLING_CHANGES = 20  # From one label to the next. No two logs share so many by chance.
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ class DataOptions:
         wanted = columns_for(schema, sensitive=sensitive, also=also)
         timed = timed and user is None
         if not (holdout and holdout.by == "time"):
-            wanted = replace(wanted, optional=public_time(schema))
+            wanted = replace(wanted, optional=public_time(schema), uncompared=public_time(schema))
         table = read_table(data, schema, wanted, scratch, user)
         weight = schema.find("weight")
         rows = TrainingData(
@@ -135,7 +136,7 @@ class DataOptions:
             self,
             weights.applied_to(table, schema) if weights else table,
             user_column=user,
-            source_digest=_source_digest(table),
+            source_digests=_source_digests(table),
             weights_are_public=not weights and weight is not None and weight.role == "public",
             lottery=lottery,
         )
@@ -175,7 +176,7 @@ class TrainingData:
     Attributes:
         masked_rate: the public share of training rows that were held out and have no label.
         users: at user level, which rows belong together.
-        source_digest: recognizes the log in a later run. It is never released.
+        source_digests: recognize the log in a later run. They are never released.
         lottery: that chose the rows.
     """
 
@@ -186,7 +187,7 @@ class TrainingData:
     masked_rate: float = 0.0
     users: UserRows | None = None
     user_column: str | None = None
-    source_digest: str = ""
+    source_digests: tuple[str, ...] = ()
     weights_are_public: bool = False
     period: Period | None = None
     lottery: Lottery = field(default_factory=lambda: Lottery(Key.new()))
@@ -200,6 +201,11 @@ class TrainingData:
     def public_times(self) -> np.ndarray | None:
         """The training rows' times. A store holds sensitive ones too, which no fit may read."""
         return self.train.times if public_time(self.schema) else None
+
+    @cached_property
+    def times_digest(self) -> str:
+        times = self.public_times
+        return "" if times is None else digest_of([times])
 
     @cached_property
     def timeline(self) -> Timeline | None:
@@ -235,6 +241,9 @@ def downsampled_head(schema: Schema) -> np.ndarray:
     return np.array([label in first for label in schema.labels], float)
 
 
-def _source_digest(table: Table) -> str:
-    """Recognizes a log, whatever is held out of it and whether its sensitive columns are read."""
-    return digest_of([table.require_labels(), table.public[:BLOCK_ROWS]])
+def _source_digests(table: Table) -> tuple[str, ...]:
+    """Recognize a log, whatever is held out of it. The labels alone do so under any columns."""
+    labels = table.require_labels()
+    with_public = digest_of([labels, table.public[:BLOCK_ROWS]])
+    changes = np.count_nonzero(np.diff(np.nan_to_num(labels), axis=0))
+    return (with_public, digest_of([labels])) if changes >= _TELLING_CHANGES else (with_public,)

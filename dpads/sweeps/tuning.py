@@ -119,6 +119,7 @@ def tune(
         identity = {
             "schema": identity_text(chosen),
             "data": rows.whole.train.digest(),
+            "times": rows.whole.times_digest,
             "evaluation data": rows.validation.digest(),
             "settings": repr((event, points, rows.trials.options, rows.users_digest)),
             "seed": seed_check(seed),

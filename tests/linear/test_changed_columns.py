@@ -78,6 +78,12 @@ def test_a_dropped_public_column_never_comes_back_protected(parent, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("schema", [without("site"), Schema(SCHEMA.columns[::-1])])
+def test_the_same_log_is_not_disjoint_under_other_columns(parent, schema):
+    with pytest.raises(InputError, match="this very data"):
+        fit(schema, CROSSED, init_from=parent, init_data="disjoint")
+
+
 def test_a_public_runs_columns_bind_no_later_run(parent):
     child = fit(without("site"), init_from=parent, init_data="public")
     assert (

@@ -24,6 +24,7 @@ from dpads.linear.timeline import Timeline
 from dpads.methods import plan
 from dpads.privacy.accounting.events import GaussianSums, GaussianSumsAndSgd, SampledGaussian
 from dpads.privacy.randomness import GaussianBudget, Key
+from dpads.sweeps import tuning
 from tests.helpers import EVERY_LABEL, SCHEMA, assert_noise, flat, make_frame, make_labelled_frame
 
 SHORT = LinearSettings(round_steps=(3, 3, 3), crosses=4)
@@ -207,6 +208,23 @@ def test_under_one_seed_other_times_get_other_noise(monkeypatch):
         trainer = dpads.HybridPlus(dpads.LinearModel(SCHEMA), 1, seed=0)
         trainer.fit(FRAME.assign(when=times)[:100], verbose=False)
     assert len(keys) == 2
+
+
+def test_under_one_seed_a_tuning_of_other_times_scores_with_other_noise(monkeypatch):
+    keys = set()
+    monkeypatch.setattr(tuning, "private_score", lambda *a: keys.add(a[3].secret) or 0.0)
+    frame = FRAME[:100]
+    for times in (frame.when, np.r_[79:-1:-1, 80:100]):  # The same rows are held out.
+        grid = {"model": ["linear"], "crosses": [0, 1]}
+        dpads.tune(frame.assign(when=times), 1, grid=grid, schema=SCHEMA, seed=0)
+    assert len(keys) == 4
+
+
+@pytest.mark.parametrize("copy", [FRAME.drop(columns="when"), FRAME.assign(when=FRAME.when // 60)])
+def test_a_copy_of_the_rows_is_refused_whatever_its_times(copy):
+    """Privacy rule 14."""
+    with pytest.raises(dpads.InputError, match="same rows"):
+        dpads.HybridPlus(dpads.LinearModel(SCHEMA), 1).fit([FRAME, copy], verbose=False)
 
 
 @pytest.mark.parametrize("base_logit", [-9.0, -3.0, 0.0, 2.5])

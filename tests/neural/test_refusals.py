@@ -78,6 +78,18 @@ def test_a_model_that_clipping_cannot_bound_is_refused(middle, message):
         dpads.DPSGD(model, 1.0, schema=SCHEMA).fit(FRAME)
 
 
+class CentredInService(layers.Layer):
+    def call(self, inputs, training=None):
+        return inputs if training else inputs - tf.reduce_max(inputs, 0)
+
+
+def test_a_model_that_mixes_rows_only_where_it_predicts_is_refused():
+    inputs = [layers.Input((width,)) for width in SCHEMA.widths]
+    model = keras.Model(inputs, layers.Dense(1)(CentredInService()(inputs[1])))
+    with pytest.raises(dpads.InputError, match="depends on the other rows"):
+        dpads.DPSGD(model, 1.0, schema=SCHEMA).fit(FRAME)
+
+
 class Stopper(callbacks.Callback):
     def on_epoch_end(self, epoch, logs):
         self.model.stop_training = True

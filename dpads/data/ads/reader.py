@@ -250,7 +250,7 @@ def _compared(table: Table, schema: Schema, wanted: header.Wanted) -> list[np.nd
     arrays = [table.public, table.labels, table.weights]
     if schema.sensitive and schema.sensitive[0].name in wanted.names:
         arrays.append(table.sensitive)
-    if time and time.name in wanted.names:
+    if time and time.name in wanted.names and time.name not in wanted.uncompared:
         arrays.append(table.times)
     return [array for array in arrays if array is not None]
 

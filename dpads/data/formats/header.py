@@ -19,12 +19,14 @@ class Wanted:
 
     Attributes:
         user: the one that groups rows by user, in which no user may have two ids.
+        uncompared: a copy of a file is a copy also where it differs in these, or lacks them.
     """
 
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
     other_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     user: str | None = None
+    uncompared: tuple[str, ...] = ()
 
     @property
     def spellings(self) -> tuple[str, ...]:

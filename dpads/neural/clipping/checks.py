@@ -99,9 +99,10 @@ def _without_randomness(model: keras.Model) -> Iterator[None]:
 
 
 def _require_separate_outputs(model: keras.Model, schema: Schema) -> None:
-    def outputs(inputs: list[np.ndarray]) -> np.ndarray:
+    def outputs(inputs: list[np.ndarray], training: bool = True) -> np.ndarray:
         given = model_inputs(model, schema, *map(tf.constant, inputs))
-        return np.concatenate([np.ravel(x) for x in tf.nest.flatten(model(given, training=True))])
+        found = tf.nest.flatten(model(given, training=training))
+        return np.concatenate([np.ravel(each) for each in found])
 
     def penalties() -> int:
         return sum(len(weight_penalties(layer)) for layer in (model, *model.submodules))
@@ -117,14 +118,17 @@ def _require_separate_outputs(model: keras.Model, schema: Schema) -> None:
         )
     if not all(map(np.array_equal, before, model.get_weights())) or _may_write(model, schema):
         raise InputError("The model updates weights when it is called, outside the clipping.")
-    alone = [outputs([slots[row : row + 1] for slots in inputs]) for row in range(_PROBE_ROWS)]
     parts = len(tf.nest.flatten(model(model_inputs(model, schema, *inputs))))
-    by_row = together.reshape(parts, _PROBE_ROWS, -1).swapaxes(0, 1).reshape(_PROBE_ROWS, -1)
-    if not np.allclose(alone, by_row, rtol=1e-4, atol=1e-5, equal_nan=True):
-        raise InputError(
-            "The model's output for one row depends on the other rows of its batch, or on "
-            "randomness other than Keras's dropout and noise layers."
-        )
+    singles = [[slots[row : row + 1] for slots in inputs] for row in range(_PROBE_ROWS)]
+    # A calibration and a private evaluation sum the predictions, which may be computed otherwise.
+    for training, whole in ((True, together), (False, outputs(inputs, False))):
+        alone = [outputs(single, training) for single in singles]
+        by_row = whole.reshape(parts, _PROBE_ROWS, -1).swapaxes(0, 1).reshape(_PROBE_ROWS, -1)
+        if not np.allclose(alone, by_row, rtol=1e-4, atol=1e-5, equal_nan=True):
+            raise InputError(
+                "The model's output for one row depends on the other rows of its batch, or on "
+                "randomness other than Keras's dropout and noise layers."
+            )
 
 
 def _may_write(model: keras.Model, schema: Schema) -> bool:
