@@ -364,8 +364,14 @@ FAULTS = [
     Fault(
         "crosses chosen with too little noise",
         "linear/sums.py",
-        {"each * math.sqrt(len(candidates))": "each / len(candidates)"},
+        {"most_rows * math.sqrt(len(candidates))": "most_rows / len(candidates)"},
         "tests/linear/test_privacy.py -k moves_no_sum",
+    ),
+    Fault(
+        "a sensitive cross scored as a public one",
+        "linear/sums.py",
+        {"np.where(is_public, 1, 2 * point.residuals.largest)": "np.ones(len(candidates))"},
+        "tests/linear/test_privacy.py -k score_of_a_cross",
     ),
     Fault(
         "calibration that takes a user for a row",

@@ -99,13 +99,10 @@ def _distinct_views(tables: Sequence[ColumnTable]) -> dict[Part, Part]:
     }
 
 
-def best(tried: Sequence[Parts], scores: np.ndarray, most: int, least_score: float) -> list[Parts]:
-    """The best crosses, with at most one for any set of columns.
-
-    The first must pass `least_score`, and each next one a little more.
-    """
+def best(tried: Sequence[Parts], scores: np.ndarray, least: np.ndarray, most: int) -> list[Parts]:
+    """The best crosses that pass their `least` score, with at most one for any set of columns."""
     chosen: dict[frozenset[int], Parts] = {}
     for number in np.argsort(-scores):
-        if len(chosen) < most and scores[number] > least_score * (1 + len(chosen) / 8):
+        if len(chosen) < most and scores[number] > least[number]:
             chosen.setdefault(frozenset(column for column, _ in tried[number]), tried[number])
     return list(chosen.values())

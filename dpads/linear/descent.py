@@ -15,7 +15,7 @@ from dpads.linear.sums import Gains, Point, Residuals, Sums, probabilities
 CURVATURE_SHARE = 0.01  # Of the budget, in each round but the first.
 _MOMENTUM = 0.9
 _SESSIONS = np.geomspace(1, 32, 6)
-_USERS_FILL = 0.46  # Of a row's. A user's public features cannot take the room that others leave.
+_USERS_FILL = 0.38  # Of a row's. A user's public features cannot take the room that others leave.
 
 
 @dataclass(frozen=True)

@@ -160,7 +160,7 @@ class _Fit:
             if most:
                 self._add_crosses(most, regroups=number == 1 or not self._crosses)
             later = reserve + CURVATURE_SHARE * (len(steps) - max(number, 1))
-            later += 1.5 * settings.choice_share * np.count_nonzero(additions[number + 1 :])
+            later += 4 / 3 * settings.choice_share * np.count_nonzero(additions[number + 1 :])
             share = (sums.budget.remaining - later) * steps[number] / sum(steps[number:])
             state = self._state.with_scales_up_to(self._ceilings_by_basis())
             self._state = descend(
@@ -236,5 +236,5 @@ class _Fit:
             state, sums, self.labels, settings, self._tables, self._crosses, most
         )
         own = [terms.cross_term(sums, parts, self._tables, settings) for parts in chosen]
-        self._state = terms.with_terms(state, own, sums, self.labels, settings.choice_share / 2)
+        self._state = terms.with_terms(state, own, sums, self.labels, settings.choice_share / 3)
         self._crosses += chosen

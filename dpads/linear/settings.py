@@ -18,7 +18,7 @@ class LinearSettings:
         fill: a row's mean squared norm before it is clipped to 1.
         gain_power: how sharply the gains fall for features that the noise would drown.
         count_share: of the budget, at most, for counting the sensitive columns' values.
-        choice_share: for each choice of crosses. Counting their cells takes half as much.
+        choice_share: for each choice of crosses. Counting their cells takes a third as much.
         damping: added to the bound on the curvature, so that noisy steps stay short.
         round_steps: the gradient steps of each round. Each step gets the same budget.
         crosses: the most that are added, half before the second round and half before the third.
@@ -30,11 +30,11 @@ class LinearSettings:
     finer_scale: float = 0.5
     cross_scale: float = 0.08
     noise_ridge: float = 0.8
-    memory: float = 0.9
-    fill: float = 2.5
+    memory: float = 0.95
+    fill: float = 3.0
     gain_power: float = 3.0
-    count_share: float = 0.16
-    choice_share: float = 0.02
+    count_share: float = 0.18
+    choice_share: float = 0.03
     damping: float = 6.0
 
     round_steps: tuple[int, ...] = (16, 16, 16, 32)

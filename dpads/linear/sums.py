@@ -386,14 +386,19 @@ class Sums:
         candidates: Sequence[Parts],
         chance: Callable[[np.ndarray], np.ndarray],
         share: float,
-    ) -> Noisy:
+    ) -> tuple[np.ndarray, np.ndarray]:
         """For each of m crosses, the sum over its cells of max(|sum of r| - chance(sum of c), 0).
 
-        Sensitivity: √m k (2 max(a, 1 - a) + chance(1) - chance(0)). A row changes the sums of two
-        cells, and moves their thresholds in opposite directions.
+        A row changes the sums of two cells, and moves their thresholds in opposite directions. So
+        it moves a score by at most 2 max(a, 1 - a) + chance(1) - chance(0). In a cross of public
+        columns it stays in its cell, and 1 takes the first term's place. Each score is divided by
+        its bound. Sensitivity: √m k.
 
         Args:
             chance: must rise ever more slowly.
+
+        Returns:
+            The noisy scores, and the deviation of each one's noise.
         """
         if self.weight < self.rows:
             raise RuntimeError("A score's sensitivity does not fall with a row's public weight.")
@@ -415,10 +420,13 @@ class Sums:
             return np.maximum(np.abs(residuals) - chance(counts), 0).sum()
 
         first, second = chance(np.array([0.0, 1.0]))
-        each = self.most_rows * (2 * point.residuals.largest + second - first)
-        sensitivity = each * math.sqrt(len(candidates))
-        scores = self.budget.release(np.array(list(map(score, candidates))), sensitivity, share)
-        return Noisy(scores, self.budget.stddev(sensitivity, share))
+        columns = self.schema.features
+        is_public = [all(columns[n].role == "public" for n, _ in parts) for parts in candidates]
+        bounds = np.where(is_public, 1, 2 * point.residuals.largest) + second - first
+        scaled = np.array(list(map(score, candidates))) / bounds
+        sensitivity = self.most_rows * math.sqrt(len(candidates))
+        scores = self.budget.release(scaled, sensitivity, share)
+        return bounds * scores, bounds * self.budget.stddev(sensitivity, share)
 
     def along(
         self, directions: Directions, change: np.ndarray, residuals: Residuals, share: float

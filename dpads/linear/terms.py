@@ -29,6 +29,7 @@ from dpads.linear.sums import Noisy, Point, Sums
 _NUMBER_SHARE = 0.01  # Of the budget, to find the ranges of all sensitive numbers.
 _MOST_BUCKETS = 2**18 - 1  # Of a sensitive id.
 _INTERCEPT_SCALE = 3.0
+_FINALISTS = 24  # Crosses that are scored twice.
 _OUTER_EDGES = 64  # That a warm start may add beyond a public number's earlier range.
 _NEW_IDS = 0.05  # The share of served rows whose id is taken to be new, and not just rare.
 
@@ -177,8 +178,12 @@ def choose_crosses(
     def chance(counts: np.ndarray) -> np.ndarray:
         return np.sqrt(labels.dispersion * state.mean_curvature * counts + noise**2)
 
-    scores = sums.cross_scores(state.point, tables, tried, chance, settings.choice_share)
-    return crosses.best(tried, scores.value, most, least_score=2 * scores.stddev)
+    # The noise grows with the number of scores, so the best few are scored again.
+    first, _ = sums.cross_scores(state.point, tables, tried, chance, 0.6 * settings.choice_share)
+    tried = [tried[number] for number in np.argsort(-first)[:_FINALISTS]]
+    share = 0.4 * settings.choice_share
+    scores, stddevs = sums.cross_scores(state.point, tables, tried, chance, share)
+    return crosses.best(tried, scores, 1.5 * stddevs, most)
 
 
 def folded(point: Point, tables: Sequence[ColumnTable], start: Head | None) -> Head:

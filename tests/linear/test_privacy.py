@@ -16,10 +16,11 @@ from dpads.data.shards import LocalShards
 from dpads.data.table import Table
 from dpads.data.users import UserRows
 from dpads.linear.calibration import blend
+from dpads.linear.features import Features
 from dpads.linear.fit import fit_head
 from dpads.linear.model import ColumnTable, Fitted, Head
 from dpads.linear.settings import LinearSettings
-from dpads.linear.sums import Residuals, Sums, row_clip
+from dpads.linear.sums import Point, Residuals, Sums, row_clip
 from dpads.linear.timeline import Timeline
 from dpads.methods import plan
 from dpads.privacy.accounting.events import GaussianSums, GaussianSumsAndSgd, SampledGaussian
@@ -268,6 +269,29 @@ def test_a_checks_sums_have_their_sensitivity_whatever_the_directions(base_logit
     farthest = np.max([distances(one, other) for one in every for other in every], 0)
     assert (farthest <= 1 + 1e-9).all()
     assert (farthest > 0.95).all()
+
+
+@pytest.mark.parametrize("role", ["public", "sensitive"])
+def test_a_row_moves_the_score_of_a_cross_by_its_bound_at_most(role):
+    """Other rows tilt their cells, so that what the first row changes there adds up."""
+    schema = dpads.Schema((Column("y", "label"), Column("x", "categorical", role)))
+    grouped = replace(ColumnTable.of(4, np.arange(4)), groups=np.tile(np.arange(5), (3, 1)))
+    point = Point(Features((), np.zeros(0)), np.zeros(0), 0.0, Residuals.around(-6.0))
+
+    def transcript(label, logit, cell):
+        ids = np.array([[cell], [1], *[[2]] * 30], "f")
+        inputs = (ids, ids[:, :0]) if role == "public" else (ids[:, :0], ids)
+        table = Table(*inputs, np.array([label, 1, *[0] * 30], "f"))
+        heard = Transcript()
+        with heard.budget() as budget:
+            sums = Sums(LocalShards(table), budget, schema, 0)
+            sums._logits = lambda *_: np.array([logit, -9.0, *[9.0] * 30])
+            sums.cross_scores(point, [grouped], [((0, 2),)], lambda n: 0.001 * n, 1.0)
+        return heard
+
+    cells = (1,) if role == "public" else (1, 2)
+    every = [transcript(y, logit, c) for y in (0, 1) for logit in (-9.0, 9.0) for c in cells]
+    assert 0.99 < max(max(distances(one, other)) for one in every for other in every) <= 1 + 1e-9
 
 
 @pytest.mark.parametrize("kind", ["rows", "users", "timed rows"])
