@@ -76,7 +76,7 @@ def candidates(tables: Sequence[ColumnTable], taken: Sequence[Parts]) -> list[Pa
     for parts in taken:
         if len(parts) < MOST_CROSSED and all(view != FULL for _, view in parts):
             others = set(columns) - {column for column, _ in parts}
-            found += [(*parts, (column, COARSE)) for column in sorted(others)]
+            found += [(*parts, (column, view)) for column in sorted(others) for view in _GROUPS]
     distinct = dict.fromkeys(
         tuple(sorted(usable[part] for part in parts))
         for parts in found

@@ -5,7 +5,7 @@ sums together is one Gaussian mechanism (Smith and Thakurta, 2022, "Fully adapti
 Gaussian differential privacy").
 
 A fit releases the labels' mean, and counts that decide which features get a weight. It then takes
-rounds of gradient steps (`descend`), and adds crosses before the second and the third.
+rounds of gradient steps (`descend`), and adds crosses before each but the first.
 
 - Without a public time, one such fit reads all rows, and a slope and a shift are fitted last.
 - With one, the fit reads the earlier rows, and each round is checked on the latest (`check`). A
@@ -41,6 +41,7 @@ _LATEST_SHARE = 0.35  # What the latest rows pay for its checks.
 _LAST_CHECK_SHARE = 0.7  # Of all checks'.
 
 _RECENT_STEPS = (8, 8, 16)
+_RECENT_SCALE = 0.4  # How large a recent change may be, beside the weights. No check follows it.
 _WEAK_CROSS = 0.05  # The deviation of its weights.
 _OF_A_NEW_MODEL = Expected(shift=0.4, factor=1.0, spread=0.15)
 _OF_A_WARM_START = replace(_OF_A_NEW_MODEL, doubt=4.0)
@@ -155,12 +156,12 @@ class _Fit:
         settings = self._settings
         steps = settings.round_steps
         room = max(settings.crosses - len(self._crosses), 0)
-        additions = [0, (room + 1) // 2, room // 2, *[0] * len(steps)][: len(steps)]
+        additions = [0, *map(len, np.array_split(np.arange(room), len(steps) - 1))]
         for number, most in enumerate(additions):
             if most:
                 self._add_crosses(most, regroups=number == 1 or not self._crosses)
             later = reserve + CURVATURE_SHARE * (len(steps) - max(number, 1))
-            later += 4 / 3 * settings.choice_share * np.count_nonzero(additions[number + 1 :])
+            later += 1.25 * settings.choice_share * np.count_nonzero(additions[number + 1 :])
             share = (sums.budget.remaining - later) * steps[number] / sum(steps[number:])
             state = self._state.with_scales_up_to(self._ceilings_by_basis())
             self._state = descend(
@@ -185,14 +186,14 @@ class _Fit:
         return self._state.point.features.by_basis(np.insert(factors, len(self._tables), 1))
 
     def trust(self, factors: np.ndarray, before: State) -> Ceilings:
-        """Limits the next round's scales by a check's factors. Returns those that it bore out.
+        """Limits the next round's scales by a check's factors. Returns the last fit's ceilings.
 
         With a factor of 1 a scale may grow 2.5 times. With 0.8 it stays, and with less it falls.
         """
         features = self._state.point.features
         most = before.scales * np.maximum(2.5 * self._by_basis(factors) ** 4, 0.15)
         self._state = self._state.with_scales_up_to(most)
-        borne_out = np.minimum(before.scales, most) / np.sqrt(before.sessions)
+        borne_out = _RECENT_SCALE * np.minimum(before.scales, most) / np.sqrt(before.sessions)
         ends = np.cumsum([kept.term.priors.size for kept in features.terms])
         by_term = zip(features.terms, np.split(borne_out, ends[:-1]), strict=True)
         return {kept.term.key: own for kept, own in by_term if kept.term.key != ()}
@@ -236,5 +237,5 @@ class _Fit:
             state, sums, self.labels, settings, self._tables, self._crosses, most
         )
         own = [terms.cross_term(sums, parts, self._tables, settings) for parts in chosen]
-        self._state = terms.with_terms(state, own, sums, self.labels, settings.choice_share / 3)
+        self._state = terms.with_terms(state, own, sums, self.labels, settings.choice_share / 4)
         self._crosses += chosen

@@ -18,10 +18,10 @@ class LinearSettings:
         fill: a row's mean squared norm before it is clipped to 1.
         gain_power: how sharply the gains fall for features that the noise would drown.
         count_share: of the budget, at most, for counting the sensitive columns' values.
-        choice_share: for each choice of crosses. Counting their cells takes a third as much.
+        choice_share: for each choice of crosses. Counting their cells takes a quarter as much.
         damping: added to the bound on the curvature, so that noisy steps stay short.
         round_steps: the gradient steps of each round. Each step gets the same budget.
-        crosses: the most that are added, half before the second round and half before the third.
+        crosses: the most that are added, in equal parts before each round but the first.
         calibrates: whether a slope and a shift are fitted last.
         is_timed: the rows have a public time, and the model is for later ones.
     """
@@ -34,7 +34,7 @@ class LinearSettings:
     fill: float = 3.0
     gain_power: float = 3.0
     count_share: float = 0.18
-    choice_share: float = 0.03
+    choice_share: float = 0.02
     damping: float = 6.0
 
     round_steps: tuple[int, ...] = (16, 16, 16, 32)
