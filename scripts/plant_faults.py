@@ -292,8 +292,20 @@ FAULTS = [
     Fault(
         "one seed's noise on a tuning's scores at other times",
         "sweeps/tuning.py",
-        {"rows.whole.times_digest": '""'},
+        {"rows.whole.times_digest + rows.trials.times_digest": '""'},
         "tests/linear/test_privacy.py -k tuning_of_other",
+    ),
+    Fault(
+        "one seed's noise on a tuning's trials of other rows",
+        "sweeps/tuning.py",
+        {"rows.trials.train.digest()": '""'},
+        "tests/linear/test_privacy.py -k only_the_trials",
+    ),
+    Fault(
+        "a private evaluation of a model that mixes rows",
+        "evaluation/evaluate.py",
+        {"run._scorer(public_only).require_separate_rows()": "pass"},
+        "tests/neural/test_refusals.py -k only_where_it_predicts",
     ),
     Fault(
         "a copy of a file that passes by its times",
@@ -304,7 +316,7 @@ FAULTS = [
     Fault(
         "the same log as disjoint, under other columns",
         "methods/rows.py",
-        {"if changes >= _TELLING_CHANGES": "if False"},
+        {"> _TELLING_BYTES": "< 0"},
         "tests/linear/test_changed_columns.py -k not_disjoint",
     ),
     Fault(

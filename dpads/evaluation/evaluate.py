@@ -164,6 +164,7 @@ def _private(
     user = run.settings.get("user_column")
     key = Key.new(seed)
     _require_protectable(run, by)
+    run._scorer(public_only).require_separate_rows()
     allowance = budget.share() if budget and epsilon is None else None
     if epsilon is not None:
         require_positive("epsilon", epsilon)

@@ -56,7 +56,8 @@ def calibrate(
     residuals = Residuals.around(base, bounded=sums.budget.mu < math.inf)
     width = expected.width
     sides = (8 if has_rest else 0, 16)
-    probed = sums.probed_residuals(split, base, residuals, width, share * (1 - _HISTOGRAM_SHARE))
+    own_share = share * (1 - _HISTOGRAM_SHARE)
+    probed = sums.probed_residuals(split, base, expected.factor, residuals, width, own_share)
     histogram = sums.logit_histogram(split, width, sides, share * _HISTOGRAM_SHARE)
 
     rest, part = np.mgrid[-sides[0] : sides[0] + 1, -sides[1] : sides[1] + 1].reshape(2, -1)
@@ -68,7 +69,7 @@ def calibrate(
     counts += (labels.count - counts.sum()) * near / near.sum()
 
     part = part * width
-    before = probabilities(base + rest + part)
+    before = probabilities(base + rest + expected.factor * part)
     weighted = probes(part, width) * residuals.weights(before)
     chance = labels.dispersion * (weighted**2 * counts) @ (before * (1 - before))
     stddevs = np.sqrt(probed.stddev**2 + chance + 1e-9)
@@ -97,14 +98,16 @@ def calibrated(model: Fitted, labels: Labels, shift: float, slope: float) -> Fit
     return Fitted(head, slope * model.factor)
 
 
-def blend(sums: Sums, head: Head, towers: Logits, earlier_factor: float) -> Fitted:
+def blend(sums: Sums, head: Head, towers: Logits, earlier_factor: float | None) -> Fitted:
     """Corrects the head's mean beside the towers, and finds how much their logit should count.
 
     Args:
-        earlier_factor: that of the run which this one started from, or 0.
+        earlier_factor: that of the run which this one started from, if any.
     """
     labels = Labels(sums.weight, float(probabilities(np.array(head.intercept))))
-    expected = replace(_OF_TOWERS, factor=min(earlier_factor, 2) or _OF_TOWERS.factor)
+    expected = _OF_TOWERS
+    if earlier_factor is not None:
+        expected = replace(expected, factor=min(earlier_factor, 2))
     split = sums.beside_towers(head, towers)
     shift, factor = calibrate(sums, split, labels, expected, has_rest=True)
     return Fitted(head.scaled(1, shift), factor)

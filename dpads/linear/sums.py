@@ -460,16 +460,23 @@ class Sums:
         )
 
     def probed_residuals(
-        self, split: Split, constant: float, residuals: Residuals, width: float, share: float
+        self,
+        split: Split,
+        constant: float,
+        factor: float,
+        residuals: Residuals,
+        width: float,
+        share: float,
     ) -> Noisy:
-        """The sums of r times each of `probes(part, width)`.
+        """The sums of r times each of `probes(part, width)`, with the part times `factor`.
 
         Sensitivity: √1.25 k, since one probe is 1 and the other lies within ±½.
         """
 
         def query(shard: Shard) -> np.ndarray:
             part, rest = split(shard)
-            return probes(part, width) @ self._residuals(shard, residuals, constant + part + rest)
+            logits = constant + factor * part + rest
+            return probes(part, width) @ self._residuals(shard, residuals, logits)
 
         return self._noisy(query, self.most_rows * math.sqrt(1.25), share)
 

@@ -14,9 +14,9 @@ from dpads.errors import InputError
 from dpads.linear.calibration import blend
 from dpads.linear.fit import fit_head
 from dpads.linear.forward_blend import forward_blend
-from dpads.linear.model import Fitted, LinearModel
+from dpads.linear.model import Fitted, Head, LinearModel
 from dpads.linear.refresh import refresh
-from dpads.linear.sums import Sums
+from dpads.linear.sums import Logits, Sums
 from dpads.methods.learner import Learner, Watching
 from dpads.methods.plan import (
     BlendStage,
@@ -51,7 +51,7 @@ log = logging.getLogger(__name__)
 
 # Part of a seeded key. Raise it when the linear fit's sums change, so that one seed never adds the
 # same noise to other sums.
-_LINEAR_ALGORITHM = 3
+LINEAR_ALGORITHM = 3
 
 
 def central_job(
@@ -244,27 +244,48 @@ class _Progress:
         if isinstance(stage, ForwardBlendStage):
             timeline: Any = rows.timeline
             shards = shards.weighted(lambda shard: 1.0 * timeline.is_latest(shard))
-        # A forward blend may drop the towers, so the head must not lean on an earlier run's.
-        is_alone = self._plan.blends_forward and isinstance(stage, LinearStage)
         fitted = []
         for label, head in enumerate(learner.heads or [None] * len(schema.labels)):
             budget = GaussianBudget(stage.mu / math.sqrt(len(schema.labels)), key.derive(label))
-            towers = None if is_alone else learner.tower_logits(label)
-            sums = Sums(shards, budget, schema, label, towers)
+            towers = learner.tower_logits(label)
+            sums_beside = partial(Sums, shards, budget, schema, label)
             if isinstance(stage, BlendStage) and head and towers:
-                fitted.append(blend(sums, head, towers, learner.earlier_factor(label)))
+                fitted.append(
+                    blend(sums_beside(towers), head, towers, learner.earlier_factor(label))
+                )
             elif isinstance(stage, ForwardBlendStage) and head and towers:
-                fitted.append(forward_blend(sums, head, towers))
+                fitted.append(forward_blend(sums_beside(towers), head, towers))
             elif isinstance(stage, RefreshStage):
-                fitted.append(refresh(sums, head))
+                fitted.append(refresh(sums_beside(towers), head))
             elif isinstance(stage, LinearStage):
-                is_plain = schema.is_binary and rows.train.weights is None
-                labelled = 1 - rows.masked_rate if is_plain else None
-                model = fit_head(sums, stage.settings, labelled, head)
-                fitted.append(Fitted(model.head) if is_alone else model)
+                fitted.append(self._fit_linear(stage, sums_beside, label, head))
         learner.assign(*zip(*fitted, strict=True))
         if self._workers:  # Other processors may round differently, and so choose other crosses.
             learner.restore(self._workers.chiefs_checkpoint(learner.state()))
+
+    def _fit_linear(
+        self,
+        stage: LinearStage,
+        sums_beside: Callable[[Logits | None], Sums],
+        label: int,
+        head: Head | None,
+    ) -> Fitted:
+        """Beside an earlier run's towers, which count as much as they did there."""
+        rows = self._rows
+        is_plain = rows.schema.is_binary and rows.train.weights is None
+        labelled = 1 - rows.masked_rate if is_plain else None
+        towers = self._learner.tower_logits(label)
+        # A forward blend may drop the towers, so the head must not lean on them.
+        if towers is None or self._plan.blends_forward:
+            return Fitted(fit_head(sums_beside(None), stage.settings, labelled, head).head)
+        factor = self._learner.earlier_factor(label)
+        if factor is None or self._plan.sgd is None:  # Plain training makes up for any factor.
+            factor = 1.0
+        sums = sums_beside(lambda table: factor * towers(table))
+        model = fit_head(sums, stage.settings, labelled, head)
+        # Before a blend, the towers train at their full weight.
+        has_blend = isinstance(self._plan.stages[-1], BlendStage)
+        return model if has_blend else Fitted(model.head, factor * model.factor)
 
     @contextmanager
     def paying(self) -> Iterator[None]:
@@ -353,7 +374,7 @@ class _Progress:
         inputs = [self._learner.identity()["model"]]
         for stage in self._plan.stages:
             if isinstance(stage, SumsStage):
-                own = _LINEAR_ALGORITHM, stage, LinearStage(0).settings, self._rows.schema
+                own = LINEAR_ALGORITHM, stage, LinearStage(0).settings, self._rows.schema
                 text = identity_text((*own, self._rows.masked_rate, users))
                 # The times decide the head, and so the towers' sums too.
                 inputs.append(text + self._times_digest + "forward" * self._plan.blends_forward)

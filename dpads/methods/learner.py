@@ -78,9 +78,9 @@ class Learner:
         """What trained towers add to one label's logit."""
         return None
 
-    def earlier_factor(self, label: int) -> float:
-        """How much the towers counted in the run that this one starts from."""
-        return 0.0
+    def earlier_factor(self, label: int) -> float | None:
+        """How much the towers counted in the run that this one starts from, if they are kept."""
+        return None
 
     def facts(self) -> TowerFacts | None:
         return None

@@ -1,6 +1,7 @@
 """A log as a trainer takes it: weighted, split for evaluation, and bounded by user."""
 
 import logging
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -25,7 +26,8 @@ from dpads.runs.charge import period_covered, public_time
 log = logging.getLogger(__name__)
 
 _MAX_WEIGHT = 10.0
-_TELLING_CHANGES = 20  # From one label to the next. No two logs share so many by chance.
+_TELLING_ROWS = 2048
+_TELLING_BYTES = 256  # That so many values of a column must take when they are compressed.
 
 
 @dataclass(frozen=True)
@@ -242,8 +244,15 @@ def downsampled_head(schema: Schema) -> np.ndarray:
 
 
 def _source_digests(table: Table) -> tuple[str, ...]:
-    """Recognize a log, whatever is held out of it. The labels alone do so under any columns."""
+    """Recognize a log, whatever is held out of it, and whichever of its columns are read.
+
+    One is of the labels with the public columns. The others are of the labels with one column that
+    follows no pattern, so that no other log has it by chance.
+    """
     labels = table.require_labels()
+    of_labels = digest_of([labels])
+    first = table.take(slice(_TELLING_ROWS))
+    slots = (np.ascontiguousarray(slot) for slot in (*first.public.T, *first.sensitive.T))
+    telling = [slot for slot in slots if len(zlib.compress(slot.data)) > _TELLING_BYTES]
     with_public = digest_of([labels, table.public[:BLOCK_ROWS]])
-    changes = np.count_nonzero(np.diff(np.nan_to_num(labels), axis=0))
-    return (with_public, digest_of([labels])) if changes >= _TELLING_CHANGES else (with_public,)
+    return with_public, *(of_labels[:16] + digest_of([slot])[:16] for slot in telling)

@@ -150,9 +150,9 @@ class Towers(Learner):
         if _keeps_towers(parent, self.schema):
             mark_trained(self.model)  # First, so that no failure leaves these weights as new.
             storage.load_weights(self.model, parent.model)
+            self._earlier_factors = [float(part.tower_factor) for part in linear_parts(self.model)]
         else:
             self._take_linear_part(parent)
-        self._earlier_factors = [float(part.tower_factor) for part in linear_parts(self.model)]
 
     def shift(self, offsets: np.ndarray) -> None:
         self._graphs.bias.shift(offsets)
@@ -170,8 +170,8 @@ class Towers(Learner):
 
         return logits
 
-    def earlier_factor(self, label: int) -> float:
-        return self._earlier_factors[label] if self._earlier_factors else 0.0
+    def earlier_factor(self, label: int) -> float | None:
+        return self._earlier_factors[label] if self._earlier_factors else None
 
     def facts(self) -> TowerFacts:
         """Defaults follow from the first weights' gradient scale, so a resume keeps that."""

@@ -63,7 +63,7 @@ def upgrade_sweep(stored: dict[str, Any]) -> dict[str, Any]:
         result.setdefault("id", hashlib.sha256(known_by.encode()).hexdigest()[:16])
         if mechanisms == ["gaussian-sums"] or (is_usual_reference and has_id):
             result["settings"]["model"] = "linear"
-    return {**stored, "is_upgraded": True}
+    return {**stored, "identity": {**stored["identity"], "times": None}, "is_upgraded": True}
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,16 @@ class Scorer:
             own[0] = 0  # A row in which every value is missing.
         self(Table(*inputs))
 
+    def require_separate_rows(self) -> None:
+        """Refuses a model whose prediction for one made-up row depends on the others."""
+        rows = Table(*made_up_rows(self.schema, 8))
+        alone = np.concatenate([self.unchecked(row) for row in rows.blocks(1)])
+        if not np.allclose(alone, self.unchecked(rows), rtol=1e-4, atol=1e-5, equal_nan=True):
+            raise InputError(
+                "The model's prediction for one row depends on the other rows of its batch, or on "
+                "chance, so no noise would hide a row."
+            )
+
     def _cause_of_nan(self) -> InputError:
         full = made_up_rows(self.schema, 1)
         with_values = self.unchecked(Table(*full))

@@ -84,6 +84,7 @@ def identity_of(rows: TrainingData, budget: Budget | None) -> dict[str, str]:
     return {
         "schema": identity_text(rows.schema),
         "data": rows.train.digest(),
+        "times": rows.times_digest,
         "evaluation data": rows.held_out.digest() if rows.held_out else "",
         "users or downsampling": identity_text((rows.options, rows.users and rows.users.digest())),
         "budget": budget.id if budget else "",

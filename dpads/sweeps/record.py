@@ -204,7 +204,7 @@ def open_sweep(
         if (path / _FILE).exists():
             earlier = Sweep.read(path)
             for name, value in {"task": task, **identity}.items():
-                if {"task": earlier.task, **earlier.identity}.get(name, "") != value:
+                if {"task": earlier.task, **earlier.identity}.get(name, "") not in (value, None):
                     raise InputError(f"{path} is a sweep with other {name}. Choose another --out.")
             sweep = replace(earlier, command=command, identity=identity)
         try:

@@ -24,6 +24,7 @@ from dpads.evaluation.noisy import private_score
 from dpads.evaluation.scored import ScoredRows
 from dpads.methods.catalog import LABEL_SETTINGS, TUNABLE
 from dpads.methods.hybrid import LABEL_SHARE, TwoPhases
+from dpads.methods.job import LINEAR_ALGORITHM
 from dpads.methods.plan import PublicFacts
 from dpads.methods.rows import DataOptions, TrainingData
 from dpads.methods.statement import semi_sensitive_statement
@@ -119,7 +120,8 @@ def tune(
         identity = {
             "schema": identity_text(chosen),
             "data": rows.whole.train.digest(),
-            "times": rows.whole.times_digest,
+            "times": rows.whole.times_digest + rows.trials.times_digest,
+            "rows for the trials": rows.trials.train.digest(),
             "evaluation data": rows.validation.digest(),
             "settings": repr((event, points, rows.trials.options, rows.users_digest)),
             "seed": seed_check(seed),
@@ -127,7 +129,7 @@ def tune(
         if start.saved:
             start.saved.require_same(identity, out)
         elif seed is not None:  # Other inputs must get other noise, or it cancels.
-            key = root.derive("tune", *identity.values())
+            key = root.derive("tune", LINEAR_ALGORITHM, *identity.values())
         first = start.saved or Checkpoint(identity, key.secret, [], [])
         trials = _Trials(rows, points, event, first)
         return Job(

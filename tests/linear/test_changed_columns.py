@@ -84,6 +84,15 @@ def test_the_same_log_is_not_disjoint_under_other_columns(parent, schema):
         fit(schema, CROSSED, init_from=parent, init_data="disjoint")
 
 
+def test_a_log_is_known_by_more_than_the_pattern_of_its_labels():
+    one, other = (FRAME[start : start + 500].assign(click=[1, 0] * 250) for start in (0, 500))
+    first = fit(SCHEMA, one)
+    assert fit(SCHEMA, other, init_from=first, init_data="disjoint").privacy.epsilon <= 1
+    by_label = one.sort_values("click")
+    with pytest.raises(InputError, match="this very data"):
+        fit(without("site"), by_label, init_from=fit(SCHEMA, by_label), init_data="disjoint")
+
+
 def test_a_public_runs_columns_bind_no_later_run(parent):
     child = fit(without("site"), init_from=parent, init_data="public")
     assert (

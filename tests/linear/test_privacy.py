@@ -23,10 +23,19 @@ from dpads.linear.settings import LinearSettings
 from dpads.linear.sums import Point, Residuals, Sums, row_clip
 from dpads.linear.timeline import Timeline
 from dpads.methods import plan
+from dpads.methods.rows import DataOptions
 from dpads.privacy.accounting.events import GaussianSums, GaussianSumsAndSgd, SampledGaussian
 from dpads.privacy.randomness import GaussianBudget, Key
 from dpads.sweeps import tuning
-from tests.helpers import EVERY_LABEL, SCHEMA, assert_noise, flat, make_frame, make_labelled_frame
+from tests.helpers import (
+    EVERY_LABEL,
+    LOTTERY,
+    SCHEMA,
+    assert_noise,
+    flat,
+    make_frame,
+    make_labelled_frame,
+)
 
 SHORT = LinearSettings(round_steps=(3, 3, 3), crosses=4)
 # A value whose exposure is sensitive.
@@ -219,6 +228,28 @@ def test_under_one_seed_a_tuning_of_other_times_scores_with_other_noise(monkeypa
         grid = {"model": ["linear"], "crosses": [0, 1]}
         dpads.tune(frame.assign(when=times), 1, grid=grid, schema=SCHEMA, seed=0)
     assert len(keys) == 4
+
+
+@pytest.mark.slow
+def test_under_one_seed_a_row_that_only_the_trials_keep_changes_the_noise(monkeypatch):
+    keys = set()
+    monkeypatch.setattr(tuning, "private_score", lambda *a: keys.add(a[3].secret) or 0.0)
+    frame = FRAME[:40].assign(user=np.arange(40) % 4)
+    options = {"grid": {"model": ["linear"], "crosses": [0, 1]}, "max_rows_per_user": 2, "seed": 0}
+    for row in (None, *range(32)):  # Of the 32 earlier rows, the trials keep 8.
+        flipped = frame.assign(click=frame.click ^ (frame.index == row))
+        dpads.tune(flipped, 1, schema=SCHEMA, **options)
+    whole = DataOptions(max_rows_per_user=2).read(frame, None, SCHEMA, LOTTERY)
+    trials = DataOptions("time:0.2", max_rows_per_user=2).read(frame, None, SCHEMA, LOTTERY)
+    used = {time for time in (*whole.train.times, *trials.train.times) if time < 32}
+    assert len(used) > (whole.train.times < 32).sum()
+    assert len(keys) == 2 * (1 + len(used))
+
+
+def test_a_copy_with_rounded_times_is_refused_where_times_are_compared(tmp_path):
+    exact = FRAME.assign(when=1.7e9 + 100.37 * FRAME.when)
+    with pytest.raises(dpads.InputError, match="same rows"):
+        dpads.prepare([exact, exact.assign(when=exact.when // 1)], tmp_path / "store", SCHEMA)
 
 
 @pytest.mark.parametrize("copy", [FRAME.drop(columns="when"), FRAME.assign(when=FRAME.when // 60)])

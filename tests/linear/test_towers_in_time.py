@@ -212,3 +212,16 @@ def test_towers_count_as_far_as_what_they_learn_lasts(lasts):
     options = {"epochs": 10, "optimizer": "adam", "learning_rate": 0.02, "wide_share": 0.5}
     gain = loss(dpads.LinearModel(schema)) - loss(dpads.FactorizationMachine(schema), **options)
     assert gain > (0.08 if lasts else -0.002)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("calibrate", [None, False])
+def test_towers_that_a_parent_rejected_do_not_come_back_in_a_small_warm_start(calibrate):
+    parent = train()
+    parent.model.linear_parts[0].tower_factor.assign(0.0)
+    for weight in parent.model.trainable_weights:  # So that they would do harm.
+        weight.assign_add(np.random.default_rng(0).normal(0, 0.3, weight.shape))
+    parent = dpads.Run(parent.model, SCHEMA, parent.privacy, parent.settings)
+    trainer = dpads.HybridPlus(None, 1.0, schema=SCHEMA, calibrate=calibrate, seed=0)
+    child = trainer.fit(make_frame(2500, 2), init_from=parent, init_data="public", verbose=False)
+    assert np.abs(child.predict(FRAME) - parent.predict(FRAME)).mean() < 0.05

@@ -88,6 +88,9 @@ def test_a_model_that_mixes_rows_only_where_it_predicts_is_refused():
     model = keras.Model(inputs, layers.Dense(1)(CentredInService()(inputs[1])))
     with pytest.raises(dpads.InputError, match="depends on the other rows"):
         dpads.DPSGD(model, 1.0, schema=SCHEMA).fit(FRAME)
+    run = dpads.NonPrivate(model, schema=SCHEMA, epochs=1).fit(FRAME)
+    with pytest.raises(dpads.InputError, match="depends on the other rows"):
+        dpads.evaluate(run, FRAME, epsilon=1)
 
 
 class Stopper(callbacks.Callback):

@@ -38,6 +38,8 @@ from dpads.prefetch import prefetched
 
 log = logging.getLogger(__name__)
 
+_SECONDS_A_DAY = 86_400
+
 
 def read_table(
     data: Data,
@@ -251,7 +253,8 @@ def _compared(table: Table, schema: Schema, wanted: header.Wanted) -> list[np.nd
     if schema.sensitive and schema.sensitive[0].name in wanted.names:
         arrays.append(table.sensitive)
     if time and time.name in wanted.names and time.name not in wanted.uncompared:
-        arrays.append(table.times)
+        # By the day, so that a copy whose times were rounded is still one.
+        arrays.append(None if table.times is None else table.times // _SECONDS_A_DAY)
     return [array for array in arrays if array is not None]
 
 
