@@ -426,6 +426,7 @@ def test_vocabulary_finds_the_one_unknown_word(run, data):
     assert re.search("epsilon 4: 1 real and 0 false.* cover 100.0%", printed)
 
 
+@pytest.mark.slow
 def test_vocabulary_spends_one_total_on_ids(run, data, few_rounds):
     printed = run("vocabulary", "ids", data, "--repeats=1")
     totals = list(map(float, re.findall(r"total epsilon (\S+),", printed)))
@@ -442,6 +443,7 @@ def test_gboard_recipe_stays_within_each_epsilon(run, data, few_rounds):
     assert printed.count("(the default)") == 1
 
 
+@pytest.mark.slow
 def test_gboard_study_states_both_epsilons(run, data, tmp_path):
     text = data / "text"
     options = ["--rounds=5", "--clients-per-round=6", "--plot", tmp_path / "plot.png"]
@@ -466,6 +468,7 @@ def test_gboard_round_runs_three_contenders(run, monkeypatch):
     assert number(row(printed, "3", "2")[0]) > 100
 
 
+@pytest.mark.slow
 def test_checkins_finds_each_users_habit(run, tmp_path, few_rounds):
     visits = [
         {"user": user, "place": f"{user} {day % 4 == 3}", "time": 1_600_000_000 + day * 864_000}

@@ -116,6 +116,7 @@ def test_the_saved_model_encodes_raw_columns_without_dpads(saved, tmp_path):
         np.testing.assert_allclose(scores, run.predict(frame), atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
 def test_any_column_name_can_be_exported(tmp_path):
     names = {"site": "Ad Size", "user": "città"}
     schema = dpads.Schema(tuple(replace(c, name=names.get(c.name, c.name)) for c in SCHEMA.columns))
