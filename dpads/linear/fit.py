@@ -42,6 +42,7 @@ _LAST_CHECK_SHARE = 0.7  # Of all checks'.
 
 _RECENT_STEPS = (8, 8, 16)
 _RECENT_SCALE = 0.4  # How large a recent change may be, beside the weights. No check follows it.
+_LEAST_CHANGE = 0.6  # See `LinearSettings.least_change`.
 _WEAK_CROSS = 0.05  # The deviation of its weights.
 _OF_A_NEW_MODEL = Expected(shift=0.4, factor=1.0, spread=0.15)
 _OF_A_WARM_START = replace(_OF_A_NEW_MODEL, doubt=4.0)
@@ -66,6 +67,7 @@ def fit_head(
             settings,
             prior_scale=part * settings.prior_scale,
             cross_scale=part * settings.cross_scale,
+            least_change=part**2 * _LEAST_CHANGE,
         )
     timeline = sums.timeline()
     settings = replace(settings, is_timed=timeline is not None)
@@ -118,7 +120,8 @@ def _fit_forward(
 
     recent = parts.recent.after(fit.corrected(found))
     del fit, parts  # Their matrices are most of a run's memory.
-    last = _Fit(recent, replace(settings, crosses=0, round_steps=_RECENT_STEPS), labelled, ceilings)
+    short = replace(settings, crosses=0, round_steps=_RECENT_STEPS, least_change=0.0)
+    last = _Fit(recent, short, labelled, ceilings)
     for _ in last.rounds():
         pass
     model = last.model()
@@ -164,6 +167,7 @@ class _Fit:
             later += 1.25 * settings.choice_share * np.count_nonzero(additions[number + 1 :])
             share = (sums.budget.remaining - later) * steps[number] / sum(steps[number:])
             state = self._state.with_scales_up_to(self._ceilings_by_basis())
+            state = replace(state, scales=np.maximum(state.scales, self._floors_by_basis()))
             self._state = descend(
                 state, sums, self.labels, settings, steps[number], share, number == 0
             )
@@ -197,6 +201,25 @@ class _Fit:
         ends = np.cumsum([kept.term.priors.size for kept in features.terms])
         by_term = zip(features.terms, np.split(borne_out, ends[:-1]), strict=True)
         return {kept.term.key: own for kept, own in by_term if kept.term.key != ()}
+
+    def _floors_by_basis(self) -> np.ndarray:
+        """An earlier run's ids may change by a part of their weights' size.
+
+        Their residuals would call for far less where that run has seen these rows, and its noise
+        would then stay for good.
+        """
+        floors = []
+        for kept in self._state.point.features.terms:
+            own = np.zeros(kept.term.priors.size)
+            if kept.term.column is not None and kept.term.tables[0].modulus:
+                is_value = kept.basis == own.size - 1
+                weights = kept.term.tables[0].weights
+                effects = (kept.matrix.T @ (weights - weights[0]))[is_value]
+                mass = kept.mass[is_value]
+                spread = math.sqrt(mass @ effects**2 / max(mass.sum(), 1))
+                own[-1] = self._settings.least_change * spread
+            floors.append(own)
+        return np.concatenate(floors)
 
     def _ceilings_by_basis(self) -> np.ndarray:
         """More rows can give a number more bases. All are then held to the least."""

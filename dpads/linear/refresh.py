@@ -32,6 +32,8 @@ def refresh(sums: Sums, head: Head | None, is_warm: bool = False) -> Fitted:
     model = Fitted(head or blank_head(sums.schema.features))
     if head and evidence(sums) >= _LEAST_EVIDENCE:
         found = check(sums.take(_CHECK_SHARE), model, model, labels)
+        if is_warm:  # Their unknown ids are then rare ones, and not new ones.
+            found = replace(found, unknown={})
         scaled = head.scaled(np.minimum(found.factors, most))
         model = Fitted(found.shifted(scaled), min(found.towers, most))
     sums = sums.after(model)

@@ -24,6 +24,7 @@ class LinearSettings:
         crosses: the most that are added, in equal parts before each round but the first.
         calibrates: whether a slope and a shift are fitted last.
         is_timed: the rows have a public time, and the model is for later ones.
+        least_change: in a warm start, the least scale of an id's change, over that of its weight.
     """
 
     prior_scale: float = 0.2
@@ -41,3 +42,4 @@ class LinearSettings:
     crosses: int = USUAL_CROSSES
     calibrates: bool = True
     is_timed: bool = False
+    least_change: float = 0.0

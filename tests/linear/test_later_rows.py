@@ -130,6 +130,20 @@ def test_a_warm_start_on_a_few_rows_keeps_what_its_parent_knew():
     assert gain(warm, later) > 0.95 * gain(first, later)
 
 
+@pytest.mark.slow
+def test_warm_starts_on_a_growing_log_do_not_fall_behind_a_new_model():
+    rng = np.random.default_rng(0)
+    rows = 70_000
+    user = rng.integers(0, 300, rows)
+    chance = special.expit(rng.normal(0, 1.5, 300)[user] - 1)
+    columns = {"time": np.arange(rows), "ad": 0, "site": 0, "x": 0, "user": user, "chance": chance}
+    frame = pd.DataFrame({"y": 1 * (rng.random(rows) < chance), **columns})
+    run = train(frame[:52_000], epsilon=1)
+    for week in range(1, 5):
+        run = train(frame[: 52_000 + 2000 * week], epsilon=1, seed=week, init_from=run)
+    assert gain(run, frame[60_000:]) > gain(train(frame[:60_000], epsilon=1), frame[60_000:])
+
+
 def test_the_forecast_follows_a_trend_and_not_a_swing_or_noise():
     t = np.linspace(0, 1, PERIODS)
     curvatures = np.full(PERIODS, 1000.0)
