@@ -71,7 +71,7 @@ def check(sums: Sums, model: Fitted, doubted: Fitted, labels: Labels) -> Correct
     """
     sums = sums.after(model)
     head = doubted.head
-    layout = _Layout.of(head)
+    layout = _Layout.of(model.head)
     residuals = Residuals.around(labels.base_logit, bounded=sums.budget.mu < math.inf)
     unknown = Head([table.with_unknown(1) for table in model.head.scaled(0).columns])
 
@@ -124,7 +124,8 @@ class _Layout:
     def of(cls, head: Head) -> "_Layout":
         terms = np.arange(len(head.columns) + len(head.crosses)) % _MOST_DIRECTIONS
         towers = int(terms.max()) + 1
-        ids = [number for number, table in enumerate(head.columns) if table.modulus]
+        # Where a table knows no id, all are unknown, and the shift covers that.
+        ids = [n for n, table in enumerate(head.columns) if table.modulus and table.keys.size]
         unknown = {column: towers + 1 + n % _MOST_DIRECTIONS for n, column in enumerate(ids)}
         return cls(terms, towers, unknown, max(unknown.values(), default=towers) + 1)
 

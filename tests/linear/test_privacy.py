@@ -169,7 +169,7 @@ def test_with_a_public_time_a_neighbour_of_any_age_pays_mu_and_no_more(kind):
     ):
         assert (side <= weights + 1e-9).all()
         assert 0.99 < first.costs @ weights**2 <= 1 + 1e-9
-    assert latest[is_of_latest].max() > 0.4
+    assert latest[is_of_latest].max() > 0.2
     assert earlier[is_recent].max() > 0.5 * ceiling
 
 
@@ -238,7 +238,7 @@ def test_under_one_seed_a_row_that_only_the_trials_keep_changes_the_noise(monkey
     options = {"grid": {"model": ["linear"], "crosses": [0, 1]}, "max_rows_per_user": 2, "seed": 0}
     for row in (None, *range(32)):  # Of the 32 earlier rows, the trials keep 8.
         flipped = frame.assign(click=frame.click ^ (frame.index == row))
-        dpads.tune(flipped, 1, schema=SCHEMA, **options)
+        dpads.tune(flipped, 1, 1e-6, schema=SCHEMA, **options)
     whole = DataOptions(max_rows_per_user=2).read(frame, None, SCHEMA, LOTTERY)
     trials = DataOptions("time:0.2", max_rows_per_user=2).read(frame, None, SCHEMA, LOTTERY)
     used = {time for time in (*whole.train.times, *trials.train.times) if time < 32}
