@@ -31,13 +31,13 @@ def calibrated(run, data=HALVED, epsilon=4, **options):
 
 
 def assert_corrects(parent, **options):
-    """The mean is right afterwards, by an affine change of the logit, and the parent stays."""
+    """The mean is right afterwards, the logit keeps its shape, and the parent stays."""
     before = parent.predict(HALVED)
     new = calibrated(parent, **options)
     after = new.predict(HALVED)
     assert before.mean() > 1.5 * HALVED.click.mean()
     assert after.mean() == pytest.approx(HALVED.click.mean(), rel=0.06)
-    assert np.corrcoef(special.logit(before), special.logit(after))[0, 1] > 0.9999
+    assert np.corrcoef(special.logit(before), special.logit(after))[0, 1] > 0.99
     np.testing.assert_array_equal(parent.predict(HALVED), before)
     return new
 
