@@ -334,7 +334,7 @@ FAULTS = [
     Fault(
         "one seed's noise on rows with other times",
         "methods/job.py",
-        {"key.derive(self._times_digest)": "key"},
+        {"rows.times_digest if reads_times": '"" if reads_times'},
         "tests/linear/test_privacy.py -k other_times",
     ),
     Fault(
