@@ -28,7 +28,7 @@ _MOST_DIRECTIONS = 64  # Of each kind. Beyond that, several terms share one.
 _OF_A_FACTOR = 0.3
 _OF_UNKNOWN_IDS = 0.25
 _OF_THE_SHIFT = 0.5
-_ROWS_A_SESSION = 4  # Rows come in sessions, so this many are taken to be one piece of evidence.
+ROWS_A_SESSION = 4  # Rows come in sessions, so this many are taken to be one piece of evidence.
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def check(sums: Sums, model: Fitted, doubted: Fitted, labels: Labels) -> Correct
         gradient, hessian = sums.along(directions, change, residuals, share * whole)
         low = np.where(is_factor, -1, change - _LONGEST_STEP)
         high = np.where(is_factor, _MOST_FACTOR - 1, change + _LONGEST_STEP)
-        dispersion = _ROWS_A_SESSION * labels.dispersion
+        dispersion = ROWS_A_SESSION * labels.dispersion
         change = _step(change, gradient, hessian, dispersion, spreads, (low, high))
 
     return Correction(

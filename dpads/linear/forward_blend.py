@@ -15,6 +15,7 @@ from functools import partial
 import numpy as np
 
 from dpads.data.table import Table
+from dpads.linear.check import ROWS_A_SESSION
 from dpads.linear.model import Fitted, Head
 from dpads.linear.sums import Logits, Residuals, Sums, bounded_logits
 
@@ -22,7 +23,6 @@ _STEP_SHARES = (0.15, 0.15, 0.5)  # The first step only finds the centre.
 _OF_THE_FACTOR = 0.4  # The deviation around 0 that is expected before any evidence.
 _MOST_FACTOR = 1.5
 _LEAST_VARIANCE = 0.1  # Of the towers' logit, when that is scaled to fill a sum's bound.
-_ROWS_A_SESSION = 4  # So many rows are taken to be one piece of evidence.
 
 
 def forward_blend(latest: Sums, head: Head, towers: Logits) -> Fitted:
@@ -61,7 +61,7 @@ def _regress(sums: Sums, towers: Logits, base_logit: float) -> tuple[float, floa
         centre += unit * mean
         if number:
             slope = gradient.value @ [1, -mean]
-            error = _ROWS_A_SESSION * spread + gradient.stddev**2 * (1 + mean**2)
+            error = ROWS_A_SESSION * spread + gradient.stddev**2 * (1 + mean**2)
             precision = (unit * spread) ** 2 / error
             measured = factor + slope / (unit * spread)
             factor = measured * precision / (precision + _OF_THE_FACTOR**-2)

@@ -95,4 +95,8 @@ def forecast_shift(residuals: np.ndarray, curvatures: np.ndarray, stddev: float)
 def _times(shard: PublicShard) -> np.ndarray:
     if shard.times is None:
         return np.full(len(shard), -np.inf)
-    return np.where(np.isnan(shard.times), -np.inf, shard.times)
+    return oldest_if_missing(shard.times)
+
+
+def oldest_if_missing(times: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(times), -np.inf, times)

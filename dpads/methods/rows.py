@@ -18,7 +18,7 @@ from dpads.data.table import BLOCK_ROWS, Table, digest_of
 from dpads.data.users import MOST_ROWS_PER_USER, ROWS_PER_USER, UserRows
 from dpads.errors import InputError, require_between, require_count, require_positive
 from dpads.linear.features import Tally
-from dpads.linear.timeline import Timeline
+from dpads.linear.timeline import Timeline, oldest_if_missing
 from dpads.privacy.accounting.composition import Period
 from dpads.privacy.randomness import Key
 from dpads.runs.charge import period_covered, public_time
@@ -215,7 +215,7 @@ class TrainingData:
         times = self.public_times
         if times is None:
             return None
-        return Timeline.of(Tally.of(np.where(np.isnan(times), -np.inf, times)))
+        return Timeline.of(Tally.of(oldest_if_missing(times)))
 
     def is_latest(self) -> np.ndarray:
         """For each training row. Without a timeline, none is."""
