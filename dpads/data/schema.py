@@ -40,6 +40,7 @@ _UNLESS_STORED = {
     "null_words": False,
     "totals": None,
     "strict": False,
+    "unread": (),
 }
 QUOTINGS = ("double", "backslash", "escaped", "none")
 UNITS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -182,6 +183,8 @@ class Schema:
         null_words: `NULL_WORDS` mean "no value" too, because no id of this log is such a word.
         totals: whether lines that start with "Total" are a report's sums, and so are left out.
         strict: refuse what may be misread. Otherwise it is read as written, with a warning.
+        unread: features that the model takes as missing in every row, as a model that protects
+            users does their ids. A run sets it, so it does not tell schemas apart.
     """
 
     columns: tuple[Column, ...]
@@ -196,12 +199,14 @@ class Schema:
     null_words: bool = _of_files(False)
     totals: bool | None = _of_files(None)
     strict: bool = _of_files(True)
+    unread: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.missing, list | tuple):
             raise InputError('missing must be a list, such as ["-1"].')
         object.__setattr__(self, "columns", tuple(self.columns))
         object.__setattr__(self, "missing", tuple(map(str, self.missing)))
+        object.__setattr__(self, "unread", tuple(self.unread))
         texts = [*self.missing, *(c.name + (c.separator or "") for c in self.columns)]
         if re.search("[\ud800-\udfff]", "".join(texts)):
             raise InputError("A name or a missing value of the schema is not valid Unicode.")
@@ -229,6 +234,8 @@ class Schema:
                 raise InputError(f"A schema has at most one {kind} column.")
         if not self.public and not self.sensitive:
             raise InputError("A schema needs at least one feature column.")
+        for name in self.unread:
+            require_choice("An unread column", name, [column.name for column in self.features])
         _require_flags(self, "")
         if self.decimal not in (None, ".", ","):
             raise InputError(f'decimal must be "." or ",", not {self.decimal!r}.')
@@ -386,6 +393,15 @@ class Schema:
     def widths(self) -> tuple[int, int]:
         """The number of slots in a model's public input and in its sensitive input."""
         return sum(c.width for c in self.public), sum(c.width for c in self.sensitive)
+
+    @cached_property
+    def unread_slots(self) -> tuple[list[int], list[int]]:
+        """Those of the `unread` features, in the public input and in the sensitive one."""
+        slots: dict[str, list[int]] = {role: [] for role in ROLES}
+        for column, span in zip(self.features, self.spans, strict=True):
+            if column.name in self.unread:
+                slots[column.role] += range(span.start, span.stop)
+        return slots["public"], slots["sensitive"]
 
     def find(self, kind: str) -> Column | None:
         return next((column for column in self.columns if column.kind == kind), None)

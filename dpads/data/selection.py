@@ -60,10 +60,13 @@ def _hashes(inputs: np.ndarray) -> np.ndarray:
     return pd.util.hash_pandas_object(pd.DataFrame(inputs), index=False).to_numpy()
 
 
-def bound_users(table: Table, most_rows: int, lottery: Lottery) -> tuple[np.ndarray, UserRows]:
-    """Contribution bounding: a mask of up to `most_rows` of each user, and their users."""
+def bound_users(
+    table: Table, most_rows: int | None, lottery: Lottery
+) -> tuple[np.ndarray, UserRows]:
+    """A mask of up to `most_rows` of each user, or of all rows; and their users."""
     owners = pd.factorize(table.users)[0]
     sizes = np.bincount(owners)
+    most_rows = most_rows or int(sizes.max())
     kept = np.ones(len(table), bool)
     if sizes.max() > most_rows:
         order = np.lexsort([lottery.tickets(table, owners), owners])

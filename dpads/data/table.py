@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,29 @@ class Joined:
         return taken
 
 
+class Blanked:
+    """An array with zeros in some slots, whose rows are read only when they are asked for."""
+
+    def __init__(self, array: np.ndarray, slots: Sequence[int]) -> None:
+        self._array = array
+        self._slots = slots
+        self.shape = array.shape
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        taken = np.array(self._array[rows])
+        taken[:, self._slots] = 0
+        return taken
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self[:]
+
+    def take(self, rows: np.ndarray, axis: int) -> np.ndarray:
+        return self[rows]
+
+
 @dataclass(frozen=True)
 class Table:
     """A model's two inputs, with whatever else the log has.
@@ -73,7 +96,8 @@ class Table:
     `labels` are as in `dpads.data.labels`. A row with NaN for all is masked: it stays in the table
     but must not be learned from (see `dpads.data.selection`). `users` holds fingerprints, 0 where
     there is no id. `weights` are from 0 to 1. The inputs may be larger than memory, as mapped
-    arrays, `Joined` ones or `Selection`s, so read them by `blocks` or `take`.
+    arrays, `Joined` or `Blanked` ones or `Selection`s, so
+    read them by `blocks` or `take`.
     """
 
     public: Any
@@ -126,6 +150,12 @@ class Table:
             k: Selection(a, rows) if k in inputs else a[rows] for k, a in self.fields.items()
         }
         return Table(**fields)
+
+    def as_read(self, schema: Schema) -> "Table":
+        """The rows as a model of this schema takes them: its `unread` features are missing."""
+        inputs = zip((self.public, self.sensitive), schema.unread_slots, strict=True)
+        public, sensitive = (Blanked(array, slots) if slots else array for array, slots in inputs)
+        return replace(self, public=public, sensitive=sensitive)
 
     def blocks(self, size: int = BLOCK_ROWS) -> Iterator["Table"]:
         return (self.take(slice(start, start + size)) for start in range(0, len(self), size))

@@ -15,7 +15,7 @@ from dpads.data.schema import TRAINING_KINDS, Schema, name_key
 from dpads.data.selection import Holdout, Lottery, bound_users
 from dpads.data.storage.sources import Data
 from dpads.data.table import BLOCK_ROWS, Table, digest_of
-from dpads.data.users import MOST_ROWS_PER_USER, ROWS_PER_USER, UserRows
+from dpads.data.users import MOST_ROWS_PER_USER, UserRows
 from dpads.errors import InputError, require_between, require_count, require_positive
 from dpads.linear.features import Tally
 from dpads.linear.timeline import Timeline, oldest_if_missing
@@ -133,8 +133,9 @@ class DataOptions:
             wanted = replace(wanted, optional=public_time(schema), uncompared=public_time(schema))
         table = read_table(data, schema, wanted, scratch, user)
         weight = schema.find("weight")
+        ids = (c.name for c in schema.features if user and (c.kind == "user" or c.name == user))
         rows = TrainingData(
-            schema,
+            replace(schema, unread=tuple(ids)),
             self,
             weights.applied_to(table, schema) if weights else table,
             user_column=user,
@@ -149,12 +150,11 @@ class DataOptions:
             rows = replace(rows, held_out=held_out)
         if user is None:
             return replace(rows, period=period_covered(schema, rows.train.times) if timed else None)
-        kept, users = bound_users(rows.train, self.max_rows_per_user or ROWS_PER_USER, lottery)
-        log.info(
-            f"{len(users):,} users; {kept.sum():,} of {kept.size:,} rows are kept, at most "
-            f"{users.most_rows} of each."
-        )
-        return replace(rows, train=rows.train.select(kept), users=users)
+        kept, users = bound_users(rows.train, self.max_rows_per_user, lottery)
+        log.info(f"{len(users):,} users; {kept.sum():,} of {kept.size:,} rows are kept.")
+        train = rows.train if kept.all() else rows.train.select(kept)
+        test = rows.held_out and rows.held_out.as_read(rows.schema)
+        return replace(rows, train=train.as_read(rows.schema), held_out=test, users=users)
 
     def _user_column(self, schema: Schema) -> str | None:
         if self.user_column is None:

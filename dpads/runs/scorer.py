@@ -50,7 +50,7 @@ class Scorer:
 
     def unchecked(self, table: Table) -> np.ndarray:
         """Predictions that may be NaN."""
-        blocks = table.blocks(BATCH_ROWS)
+        blocks = table.as_read(self.schema).blocks(BATCH_ROWS)
         if isinstance(self.model, LinearModel):
             return np.concatenate([self.model.predict(block, self.sensitive) for block in blocks])
         return np.concatenate([self.function(b.public, b.sensitive).numpy() for b in blocks])

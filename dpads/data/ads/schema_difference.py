@@ -10,7 +10,7 @@ from dpads.data.schema import Column, Schema, name_key
 _OF_RAW_TEXT = {"encoding", "decimal", "needs_header", "stripped_tabs", "quoting"}
 _OF_RAW_TEXT |= {"whole", "separator", "dayfirst", "array", "format", "unit", "literal"}
 _OF_RAW_TEXT |= {"null_words", "totals", "strict"}
-_CHECKED_APART = {"name", "columns", "token_rules"}
+_CHECKED_APART = {"name", "columns", "token_rules", "unread"}
 
 
 def schema_difference(one: Schema, other: Schema) -> str | None:
