@@ -28,7 +28,7 @@ class PublicShard:
 
     Attributes:
         inputs: the public features, encoded.
-        units: at user level, each row's user, numbered from 0 within the shard.
+        units: at user level, each row's user. They are in order, from 0 within the shard.
         times: only if the time column is public.
         weights: from 0 to 1, by which a fit counts each row for its time.
     """
@@ -41,6 +41,15 @@ class PublicShard:
 
     def __len__(self) -> int:
         return len(self.inputs)
+
+    @property
+    def owners(self) -> np.ndarray:
+        """Each row's unit."""
+        return np.arange(len(self)) if self.units is None else self.units
+
+    def by_unit(self, by_row: np.ndarray) -> np.ndarray:
+        """Each unit's sum."""
+        return np.bincount(self.owners, by_row)
 
     def cached(self, key: object, make: Callable[[], T]) -> T:
         """What `make` returned the first time, for as long as `key` lives."""

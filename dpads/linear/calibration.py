@@ -37,8 +37,9 @@ _OF_TOWERS = Expected(shift=0.4, factor=0.5, spread=0.5, width=0.1)
 def calibration_share(sums: Sums, labels: Labels) -> float:
     """Enough of the budget for the mean prediction to be within about 4%, within bounds."""
     rarer_labels = min(labels.rate, 1 - labels.rate) * labels.count
-    wanted = sums.budget.stddev(sums.most_rows / (0.04 * rarer_labels), 1) ** 2
-    return float(np.clip(wanted, 0.015, 0.04))
+    wanted = sums.balanced().stddev(1 / (0.04 * rarer_labels), 1) ** 2
+    most = 0.04 if sums.units == sums.rows else 0.08  # This alone undoes the weights of users.
+    return float(np.clip(wanted, 0.015, most))
 
 
 def calibrate(
@@ -51,6 +52,7 @@ def calibrate(
     those sums would answer to a change. The result is the most likely change under normal priors,
     times the chance that there is any.
     """
+    sums = sums.balanced()
     share = sums.budget.remaining
     base = labels.base_logit
     residuals = Residuals.around(base, bounded=sums.budget.mu < math.inf)

@@ -11,11 +11,13 @@ from dpads.linear.features import Features
 from dpads.linear.labels import Labels
 from dpads.linear.settings import LinearSettings
 from dpads.linear.sums import Gains, Point, Residuals, Sums, probabilities
+from dpads.linear.user_sums import UserSums, radii
 
 CURVATURE_SHARE = 0.01  # Of the budget, in each round but the first.
 _MOMENTUM = 0.9
 _SESSIONS = np.geomspace(1, 32, 6)
-_USERS_FILL = 0.38  # Of a row's. A user's public features cannot take the room that others leave.
+_USERS_CLIP_SHARE = 0.025  # Of a round's, to fit users' gradients to their clip.
+_USUALLY_LEFT = (0.8, 0.15)  # By that clip: the mean and the deviation that are expected.
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class State:
         residuals = Residuals.around(labels.base_logit, bounded=sums.budget.mu < math.inf)
         constant = 0.0 if sums.start else labels.base_logit - labels.exposure
         nothing = np.zeros(0)
-        point = Point(Features((), nothing), nothing, constant, residuals)
+        point = Point(Features((), nothing, nothing), nothing, constant, residuals)
         curvature = _base_curvature(labels, residuals)
         return cls(point, nothing, nothing, nothing, nothing, nothing, curvature)
 
@@ -98,13 +100,19 @@ def descend(
     """
     point = state.point
     features = point.features
+    clips_users = isinstance(sums, UserSums) and point.residuals.bounded
+    clip_share = clips_users * _USERS_CLIP_SHARE * share
+    share -= clip_share
     stddev = sums.budget.stddev(1, share)
     mean_curvature = state.mean_curvature
     if not is_first:
         mean_curvature = _mean_curvature(state, sums, labels)
     curvature = features.size * mean_curvature
     gains = _gains(state, sums, labels, settings, curvature, stddev)
-    unit = 1 / (np.sqrt(gains.values) * _clip_factors(gains, sums, labels))  # Undoes both.
+    left = _clip_factors(gains, labels)
+    if isinstance(sums, UserSums) and clip_share:
+        gains, left = _fitted_to_users(gains, point, sums, mean_curvature, clip_share)
+    unit = 1 / (np.sqrt(gains.values) * left)  # Undoes both.
     if not is_first:
         # Where positives are rare, some features' losses curve far more than the mean.
         noisy = sums.curvatures(point, gains, CURVATURE_SHARE * 3 / 4)
@@ -176,31 +184,51 @@ def _gains(
     """Gives all features that can be learned the same loss to noise, and the others little.
 
         signal = curvature scale² / dispersion
-        gain   = stddev² height / curvature / (1 + (height signal) ** -gain_power)
+        own    = height / √repeats
+        gain   = stddev² k own / curvature / (1 + (own signal) ** -gain_power)
 
-    The height is the one at which a unit's mean squared norm, sum(cost gain), is `fill`.
+    The height is the one at which a unit's mean squared norm, sum(cost repeats gain), is `fill`.
     """
     features = state.point.features
+    if not stddev:
+        return Gains(features, np.ones(len(features)), state.point.residuals)
     signal = curvature * (state.scales**2 / state.sessions)[features.basis] / labels.dispersion
+    variance = stddev**2 * sums.most_weight
 
     def at(log_height: float) -> np.ndarray:
-        height = math.exp(log_height)
-        return stddev**2 * height / curvature / (1 + (height * signal) ** -settings.gain_power)
+        own = math.exp(log_height) / np.sqrt(features.repeats)
+        return variance * own / curvature / (1 + (own * signal) ** -settings.gain_power)
 
-    values = np.ones(len(features))
-    if stddev:
-        fill = settings.fill * (1 if sums.most_rows == 1 else _USERS_FILL)
-        values = at(optimize.brentq(lambda x: features.cost @ at(x) - fill, -60, 60, xtol=0.01))
-    usual = features.cost @ (values * ~features.public) / sums.mean_square_size
-    return Gains(features, values, usual, state.point.residuals)
+    cost = features.cost * features.repeats
+    values = at(optimize.brentq(lambda x: cost @ at(x) - settings.fill, -60, 60, xtol=0.01))
+    return Gains(features, values, state.point.residuals)
 
 
-def _clip_factors(gains: Gains, sums: Sums, labels: Labels) -> np.ndarray | float:
+def _fitted_to_users(
+    gains: Gains, point: Point, sums: UserSums, mean_curvature: float, share: float
+) -> tuple[Gains, float]:
+    """Scales the gains so that a usual user's gradient just fits the clip.
+
+    Returns:
+        Those gains, and about what their scale and the clip make of a gradient.
+    """
+    values = gains.values / (gains.features.cost @ gains.values)
+    most = radii(point.residuals)[0] / (1 - point.residuals.a)  # No single row is ever clipped.
+    guess = min(0.5 / math.sqrt(sums.most_weight * mean_curvature), most)
+    gains = replace(gains, values=values, scale=guess)
+    size = sums.mean_log_size(point, gains, share / 2)
+    excess = float(size.value) / (1 + size.stddev**2)
+    gains = replace(gains, scale=min(guess / math.exp(excess), most))
+    left = sums.mean_clip_factor(point, gains, share / 2)
+    usual, spread = _USUALLY_LEFT
+    found = usual + (float(left.value) - usual) / (1 + (left.stddev / spread) ** 2)
+    return gains, gains.scale * min(max(found, 0.1), 1)
+
+
+def _clip_factors(gains: Gains, labels: Labels) -> np.ndarray | float:
     """About what the clip leaves of each feature. A row that has it is usual in the other bases."""
     if not gains.residuals.bounded:
         return 1.0
-    if sums.most_rows > 1:
-        return sums.mean_public_factor(gains)
     features = gains.features
     squares = features.cost * gains.values
     others = squares.sum() - np.bincount(features.basis, squares)[features.basis]

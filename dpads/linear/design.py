@@ -41,19 +41,6 @@ class Design:
         by_pattern = stacked.public.by_pattern(public) + stacked.sensitive.by_pattern(sensitive)
         return stacked.design.T @ by_pattern
 
-    def squares(self, shard: AnyShard, kept: KeptTerm) -> "Squares":
-        """Of each unit's summed features."""
-        shared = public_part(shard)
-        design = self.matrix(shard, kept)
-        of_row = self.patterns(shard, kept.term).of_row
-        if shared.units is None:
-            return Squares(design.power(2), of_row)
-        units = shared.units.max() + 1
-        visits = sparse.csr_array(
-            (np.ones(len(shard)), (shared.units, of_row)), (units, design.shape[0])
-        )
-        return Squares((visits @ design).power(2), np.arange(units))
-
     def stacked(self, shard: Shard, features: Features) -> "Stacked":
         def make() -> Stacked:
             designs = [self.matrix(shard, kept) for kept in features.terms]
@@ -151,22 +138,12 @@ class Patterns(NamedTuple):
         return np.bincount(self.of_row, counted, self.cells.shape[0]).astype(float)
 
 
-class Squares(NamedTuple):
-    """The squares of each unit's summed features are `matrix[row_of_unit]`."""
-
-    matrix: sparse.csr_array
-    row_of_unit: np.ndarray
-
-    @property
-    def size(self) -> int:
-        return self.matrix.shape[0]
-
-
 class Incidence:
     """[rows, the patterns of all terms], with a one for each row's pattern in some of the terms."""
 
     def __init__(self, patterns: Sequence[np.ndarray], rows: int, size: int) -> None:
         places = np.stack(patterns, 1).ravel() if patterns else np.zeros(0, np.int32)
+        self.patterns = places.reshape(rows, len(patterns))
         firsts = np.arange(rows + 1, dtype=np.int32) * np.int32(len(patterns))
         # SciPy converts a matrix to its vector's type in every product, so there is one of each.
         self._single = sparse.csr_array((_ones(places.size, "f4"), places, firsts), (rows, size))

@@ -212,14 +212,21 @@ class Features:
     """The kept features of all terms, end to end.
 
     Attributes:
-        cost: for each feature, what a gain of 1 adds to a unit's mean squared norm.
+        cost: for each feature, what a gain of 1 adds to a row's mean squared norm.
+        repeats: see `Sums.repeats`.
     """
 
     terms: tuple[KeptTerm, ...]
     cost: np.ndarray
+    repeats: np.ndarray
 
     def __len__(self) -> int:
         return self.cost.size
+
+    def with_term(self, kept: KeptTerm, cost: np.ndarray, repeats: np.ndarray) -> "Features":
+        return Features(
+            (*self.terms, kept), np.append(self.cost, cost), np.append(self.repeats, repeats)
+        )
 
     def by_term(self, by_feature: np.ndarray) -> list[np.ndarray]:
         return np.split(by_feature, np.cumsum([kept.mass.size for kept in self.terms])[:-1])

@@ -32,6 +32,7 @@ from dpads.linear.sums import Residuals, Sums
 from dpads.linear.timeline import Timeline, forecast_shift
 
 _AMPLE_EVIDENCE = 12_000  # With less, a check on a tenth of the rows tells less than it costs.
+_EVIDENCE_FOR_USERS_CROSSES = 3000  # With less, noise would choose them.
 
 # Shares of the budget.
 _START_SHARE = 0.08  # To check the model of a warm start.
@@ -69,9 +70,12 @@ def fit_head(
             cross_scale=part * settings.cross_scale,
             least_change=part**2 * _LEAST_CHANGE,
         )
+    if sums.units < sums.rows:
+        crosses = settings.crosses * (evidence(sums) >= _EVIDENCE_FOR_USERS_CROSSES)
+        settings = replace(settings, crosses=crosses, count_share=settings.count_share / 2)
     timeline = sums.timeline()
     settings = replace(settings, is_timed=timeline is not None)
-    if timeline and can_check_itself(sums.most_rows, evidence(sums)):
+    if timeline and can_check_itself(evidence(sums)):
         return _fit_forward(sums, settings, labelled, timeline)
     fit = _Fit(sums, settings, labelled)
     reserve = calibration_share(sums, fit.labels) if settings.calibrates else 0.0
@@ -80,9 +84,9 @@ def fit_head(
     return fit.calibrated() if settings.calibrates else fit.model()
 
 
-def can_check_itself(most_rows: int, amount: float) -> bool:
+def can_check_itself(amount: float) -> bool:
     """Whether a check on the latest rows is worth its cost, with this amount of `evidence`."""
-    return most_rows == 1 and amount >= _AMPLE_EVIDENCE
+    return amount >= _AMPLE_EVIDENCE
 
 
 def _checked_start(sums: Sums, start: Head | None) -> Fitted:
@@ -108,7 +112,7 @@ def _fit_forward(
     alone would make some weights far too large. Only later rows can tell, and a term that they do
     not bear out gets a stronger ridge in the next round.
     """
-    by_period = sums.take(_PERIODS_SHARE)
+    by_period = sums.take(_PERIODS_SHARE).balanced()
     parts = sums.by_time(timeline, _EARLIER_SHARE, _LATEST_SHARE)
     fit = _Fit(parts.earlier.after(sums.start), settings, labelled)
     rounds = len(settings.round_steps)

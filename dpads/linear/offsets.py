@@ -1,13 +1,32 @@
 """Personal offsets: one number for each user, added to a released model's logit.
 
 An offset follows from its user's own rows and from the release, and from nothing else. It has no
-noise, so it serves that user alone and never enters a release.
+noise, so it serves that user alone and never enters a release. That is joint differential privacy
+(Kearns et al., 2014), as in private ALS (Chien et al., 2021).
+
+    offset = trust · argmax over b of (log likelihood(user's rows | logit + b) - ridge b² / 2)
+
+How far a user's past tells their future differs from log to log. Where the columns hold the history
+already it tells nothing, and an offset would do harm. So a private fit learns the ridge and the
+trust, from each user's `foresight`.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 from scipy import special
+
+from dpads.errors import require_between
+
+USUAL_RIDGE = 2.0
+_NEWTON_STEPS = 7
+_CUT_SPACING = 4  # In periods. With more cuts, more would fall within a session.
+_CUT_PLACE = 0.65  # The share of a user's rows that is wanted before the cut.
+# Where the release has no rule.
+_DOUBT = 4.0
+_LEAST_SPAN = 86_400  # Seconds.
 
 
 @dataclass(frozen=True)
@@ -36,14 +55,81 @@ class OffsetRule:
     ridge: float
     trust: float
 
+    def __post_init__(self) -> None:
+        require_between("The offsets' ridge", self.ridge, 1e-3, 1e6)
+        require_between("The offsets' trust", self.trust, 0, 1)
+
 
 def personal_offsets(history: History, rule: OffsetRule | None) -> np.ndarray:
-    """Each user's offset. `rule` is None for a release that has learned none."""
-    rule = rule or OffsetRule(16.0, 0.5)
+    """Each user's offset. Without a rule, it is trusted as far as their own rows bear it out."""
+    if rule:
+        return rule.trust * _fitted(history, rule.ridge)
+    is_held = _by_features(history) if history.times is None else _own_later_half(history)
+    found, expected = _checked(history, USUAL_RIDGE, is_held).T
+    return np.clip(found / (expected + _DOUBT), 0, 1) * _fitted(history, USUAL_RIDGE)
+
+
+def foresight(history: History, ridges: Sequence[float], periods: np.ndarray | None) -> np.ndarray:
+    """[users, ridges, 2]: how well each user's offset does on rows that it was not fitted on.
+
+    Those are the user's later rows if there are `periods`, and else a third of them. The first
+    number is the slope of their log likelihood in the trust, at 0. The second is how far that slope
+    falls by a trust of 1. So the ratio of their sums is about the best trust. Each user's numbers
+    are scaled to about 1, by a factor that none of those rows' labels enters.
+    """
+    is_held = _by_features(history) if periods is None else _after_a_cut(history.owners, periods)
+    checked = np.stack([_checked(history, ridge, is_held) for ridge in ridges], 1)
+    size = np.maximum(checked[:, :, 1].max(1), 0.01)
+    return checked / np.sqrt(size * (1 + size))[:, None, None]
+
+
+def _fitted(history: History, ridge: float) -> np.ndarray:
     offsets = np.zeros(history.owners.max() + 1)
-    for _ in range(8):
-        p = special.expit(history.logits + offsets[history.owners])
-        pull = np.bincount(history.owners, history.counted * (history.labels - p))
-        curvature = np.bincount(history.owners, history.counted * p * (1 - p))
-        offsets += np.clip((pull - rule.ridge * offsets) / (curvature + rule.ridge), -1, 1)
-    return rule.trust * offsets
+    for _ in range(_NEWTON_STEPS):
+        residuals, curvatures = _derivatives(history, offsets[history.owners])
+        pull = np.bincount(history.owners, residuals) - ridge * offsets
+        offsets += np.clip(pull / (np.bincount(history.owners, curvatures) + ridge), -1, 1)
+    return offsets
+
+
+def _checked(history: History, ridge: float, is_held: np.ndarray) -> np.ndarray:
+    """[users, 2], as in `foresight`."""
+    owners = history.owners
+    others = replace(history, counted=history.counted * ~is_held)
+    offsets = _fitted(others, ridge)[owners] * is_held
+    without, with_offsets = (_derivatives(history, each)[0] for each in (0 * offsets, offsets))
+    slopes = (without, without - with_offsets)
+    return np.stack([np.bincount(owners, offsets * each) for each in slopes], 1)
+
+
+def _derivatives(history: History, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's residual and curvature."""
+    p = special.expit(history.logits + offsets)
+    return history.counted * (history.labels - p), history.counted * p * (1 - p)
+
+
+def _by_features(history: History) -> np.ndarray:
+    """A third of the rows, whatever their order. Rows that look alike stay together."""
+    return pd.util.hash_array(history.logits) % 3 == 0
+
+
+def _after_a_cut(owners: np.ndarray, periods: np.ndarray) -> np.ndarray:
+    """Cuts each user's rows at one of a few times that all users share.
+
+    A user's own middle would often fall within a session, whose rows share their labels.
+    """
+    stretches = periods // _CUT_SPACING
+    count = stretches.max() + 1
+    rows = np.bincount(owners * count + stretches, minlength=(owners.max() + 1) * count)
+    before = rows.reshape(-1, count).cumsum(1)
+    shares = before / before[:, -1:]
+    misses = np.where((shares > 0) & (shares < 1), np.abs(shares - _CUT_PLACE), np.inf)
+    return (stretches > misses.argmin(1)[owners]) & np.isfinite(misses.min(1))[owners]
+
+
+def _own_later_half(history: History) -> np.ndarray:
+    """The rows after the middle of their user's span of time, if that is more than a session."""
+    times = pd.Series(history.times).groupby(history.owners)
+    first = times.transform("min").to_numpy()
+    last = times.transform("max").to_numpy()
+    return (history.times > (first + last) / 2) & (last - first > _LEAST_SPAN)

@@ -11,16 +11,17 @@ For a row with the label y and the prediction p, both from 0 to 1, that counts f
     w(p) = min((1 - a) / (1 - p), a / p)
 
 c is at most the row's public weight u, and so a row moves a sum by at most u times the stated
-sensitivity. `Sums.by_time` relies on that. `cross_scores` is the exception, and takes no weights.
+sensitivity. `Sums.by_time` relies on that.
 
-Below, k is the largest number of rows in a unit. docs/privacy.md has the arguments in full.
+Below, k is the most that a unit's rows weigh together. It is 1 here, where a unit is a row.
+`user_sums` has what differs for users. docs/privacy.md has the arguments in full.
 """
 
 import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -28,7 +29,7 @@ from scipy import sparse
 from dpads.data.schema import Schema
 from dpads.data.shards import PublicShard, Shard, Shards
 from dpads.data.table import Table
-from dpads.linear.design import AnyShard, Design, public_part
+from dpads.linear.design import AnyShard, Design
 from dpads.linear.features import Features, KeptTerm, Tally, Term, cross_shape
 from dpads.linear.model import ColumnTable, Fitted, Head, Parts, log_exposures
 from dpads.linear.timeline import PERIODS, Timeline
@@ -82,16 +83,6 @@ class Residuals:
         """The largest squared norm of a single row's sensitive features."""
         return min(1 / (2 * self.largest**2), 1.0)
 
-    def sensitive_cost(self, most_rows: int) -> float:
-        """How far a unit can move the gradient of sensitive features of norm 1, squared.
-
-        For public features it is 1, the interval's width, since neighbours share their direction.
-        A single row's cost no more, as long as they have no more than `sensitive_room` of its norm.
-        """
-        if most_rows == 1:
-            return 1.0
-        return 2 * (self.a**2 + (1 - self.a) ** 2)
-
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-np.clip(logits, -LARGEST_LOGIT, LARGEST_LOGIT)))
@@ -112,13 +103,29 @@ class Gains:
     """Each feature's gain, with the clip that bounds a unit's part of a sum under them.
 
     Attributes:
-        usual: what a user with one row is expected to need of its norm for sensitive features.
+        scale: multiplies a user's gradient before its clip.
     """
 
     features: Features
     values: np.ndarray
-    usual: float
     residuals: Residuals
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Chance:
+    """The deviation of a cell's summed residuals, by how much its rows count."""
+
+    variance: float
+    noise: float
+
+    def __call__(self, counts: np.ndarray) -> np.ndarray:
+        return np.sqrt(self.variance * counts + self.noise**2)
+
+    @property
+    def steepest(self) -> float:
+        """Its slope in an empty cell. Without noise nothing needs that bound."""
+        return self.variance / (2 * self.noise) if self.noise else 0.0
 
 
 class Noisy(NamedTuple):
@@ -142,9 +149,9 @@ class Sums:
         towers: what trained towers add to that label's logit.
 
     Attributes:
-        rows, units, most_rows: the number of rows, of units, and of rows in the largest unit.
-        mean_square_size: of the units' numbers of rows.
-        weight, square_weight: the sum of the rows' public weights, and of their squares.
+        rows, units: their numbers.
+        weight, square_weight: the sum of the rows' public weights in a gradient, and of their
+            squares. Any other sum is scaled to that weight once it has its noise.
         start: the model that the sums' logits are added to, if there is one.
     """
 
@@ -163,21 +170,36 @@ class Sums:
         self._design = Design(schema)
         self.towers = towers
         self.start: Fitted | None = None
-        sizes = self._exact(lambda shard: Tally.of(_unit_sizes(shard)))
-        self.rows = int(sizes.values @ sizes.counts)
-        self.units = int(sizes.counts.sum())
-        self.most_rows = int(sizes.values.max())
-        self.mean_square_size = float(sizes.values**2 @ sizes.counts) / self.units
-        self.weight = float(self._exact(lambda shard: shard.weights.sum()))
-        self.square_weight = float(self._exact(lambda shard: shard.weights @ shard.weights))
+        self.rows = self._exact(len)
+        self.units = self._exact(lambda shard: int(shard.owners[-1]) + 1)
+        self.weight = float(self._exact(lambda shard: self._gradient_weights(shard).sum()))
+        self.square_weight = float(
+            self._exact(lambda s: np.square(self._gradient_weights(s)).sum())
+        )
+        self._growth = self._growth_needed()
 
-    def after(self, start: Fitted | None) -> "Sums":
+    @property
+    def most_weight(self) -> float:
+        """k."""
+        if self.units < self.rows:
+            raise RuntimeError("These sums bound a row, and a unit has several.")
+        return 1.0
+
+    def stddev(self, of_a_row: float, share: float) -> float:
+        """Of the noise in a sum that one row can move by so much."""
+        return self._growth * self.budget.stddev(of_a_row * self.most_weight, share)
+
+    def balanced(self) -> Self:
+        """The same sums, with weights under which a mean is that of the rows."""
+        return self
+
+    def after(self, start: Fitted | None) -> Self:
         """The sums of what this model leaves unexplained, on the same budget."""
         other = copy.copy(self)
         other.start = start
         return other
 
-    def take(self, share: float) -> "Sums":
+    def take(self, share: float) -> Self:
         """The same sums, with `share` as a budget of their own."""
         other = copy.copy(self)
         other.budget = self.budget.take(share)
@@ -192,21 +214,17 @@ class Sums:
             earlier + u² recent = 1    with u² ≤ (1 - earlier) / recent, or
             latest + recent = 1.
 
-        That needs units of one row: a user may have rows of both kinds.
-
         Args:
             earlier, latest: the first two parts' shares of the rest.
         """
-        if self.most_rows > 1:
-            raise RuntimeError("A user would pay for the earlier rows and for the latest.")
         recent = 1 - latest
         ceiling = math.sqrt(min((1 - earlier) / recent, 1))
-        budgets = self.budget.in_parallel(self.budget.remaining, [earlier, latest, recent])
+        budgets = self._parts([earlier, latest, recent])
         head = self.schema.labels.index(self.label)
 
         def part(number: int, weigh: Callable[[PublicShard], np.ndarray]) -> Sums:
             shards = self._shards.weighted(weigh)
-            return Sums(shards, budgets[number], self.schema, head, self.towers)
+            return type(self)(shards, budgets[number], self.schema, head, self.towers)
 
         def by_recency(shard: PublicShard) -> np.ndarray:
             return timeline.weights(shard) * np.where(timeline.is_latest(shard), 1, ceiling)
@@ -217,14 +235,33 @@ class Sums:
             part(2, by_recency),
         )
 
+    def _parts(self, shares: Sequence[float]) -> list[GaussianBudget]:
+        return self.budget.in_parallel(self.budget.remaining, shares)
+
+    def _weights(self, shard: PublicShard) -> np.ndarray:
+        """Each row's u."""
+        return shard.weights
+
+    def _gradient_weights(self, shard: PublicShard) -> np.ndarray:
+        return shard.weights
+
+    def _growth_needed(self) -> float:
+        return self.weight / self._exact(lambda shard: self._weights(shard).sum())
+
     def _exact(self, query: Callable[[PublicShard], T]) -> T:
         return self._shards.sum(lambda shard: query(shard.public))
 
-    def _noisy(
+    def _released(
         self, query: Callable[[Shard], np.ndarray], sensitivity: float, share: float
     ) -> Noisy:
         noisy = self.budget.release(self._shards.sum(query), sensitivity, share)
         return Noisy(noisy, self.budget.stddev(sensitivity, share))
+
+    def _noisy(
+        self, query: Callable[[Shard], np.ndarray], sensitivity: float, share: float
+    ) -> Noisy:
+        value, stddev = self._released(query, sensitivity, share)
+        return Noisy(self._growth * value, self._growth * stddev)
 
     # Exact sums, of public columns
 
@@ -247,27 +284,23 @@ class Sums:
 
         def query(shard: PublicShard) -> np.ndarray:
             patterns = self._design.patterns(shard, term)
-            return patterns.cells.T @ patterns.rows_by_pattern(shard.weights)
+            return patterns.cells.T @ patterns.rows_by_pattern(self._gradient_weights(shard))
 
         by_cell = self._exact(query)
         return [basis.T @ by_cell for basis in term.bases]
 
     def public_costs(self, kept: KeptTerm) -> np.ndarray:
-        """For each feature, the mean square of a unit's sum."""
+        """For each feature, its mean square in a row."""
 
         def query(shard: PublicShard) -> np.ndarray:
-            squares = self._design.squares(shard, kept)
-            return squares.matrix.T @ np.bincount(squares.row_of_unit, minlength=squares.size)
-
-        return self._exact(query) / self.units
-
-    def mean_public_factor(self, gains: Gains) -> float:
-        """What the clip of users leaves of the rows' public features, on average."""
-
-        def query(shard: PublicShard) -> float:
-            return _by_row(np.sqrt(self._public_clip(shard, gains)[0]), shard).sum()
+            counts = self._design.patterns(shard, kept.term).rows_by_pattern(np.ones(len(shard)))
+            return self._design.matrix(shard, kept).power(2).T @ counts
 
         return self._exact(query) / self.rows
+
+    def repeats(self, kept: KeptTerm) -> np.ndarray:
+        """For each feature, how much larger its gradient's square is for being summed by unit."""
+        return np.ones(kept.mass.size)
 
     # Noisy sums, of labels and sensitive columns
 
@@ -278,7 +311,7 @@ class Sums:
             target = self._target(shard)
             return target.counted @ np.clip(of_label(target.labels), 0, 1)
 
-        return self._noisy(query, self.most_rows, share)
+        return self._noisy(query, self.most_weight, share)
 
     def by_period(self, timeline: Timeline, residuals: Residuals, share: float) -> Noisy:
         """For each period, the sums of r and of h at the start's logit.
@@ -294,7 +327,7 @@ class Sums:
             )
             return np.stack([np.bincount(periods, each, PERIODS) for each in by_row])
 
-        return self._noisy(query, math.hypot(1, residuals.most_curvature) * self.most_rows, share)
+        return self._noisy(query, math.hypot(1, residuals.most_curvature) * self.most_weight, share)
 
     def squared_errors(self, rate: float, share: float) -> Noisy:
         """The sum of (c (y - rate))². Sensitivity: k max(rate, 1 - rate)²."""
@@ -303,16 +336,16 @@ class Sums:
             target = self._target(shard)
             return np.square(target.counted * (target.labels - rate)).sum()
 
-        return self._noisy(query, self.most_rows * max(rate, 1 - rate) ** 2, share)
+        return self._noisy(query, self.most_weight * max(rate, 1 - rate) ** 2, share)
 
     def exposures(self, share: float) -> Noisy:
         """The sum of u times the exposure's logarithm, clipped to ±15. Sensitivity: 30 k."""
 
         def query(shard: Shard) -> np.ndarray:
             clipped = np.clip(self._target(shard).exposures, -LARGEST_LOGIT, LARGEST_LOGIT)
-            return shard.public.weights @ clipped
+            return self._weights(shard.public) @ clipped
 
-        return self._noisy(query, 2 * LARGEST_LOGIT * self.most_rows, share)
+        return self._noisy(query, 2 * LARGEST_LOGIT * self.most_weight, share)
 
     def histogram(self, column: int, knots: np.ndarray, share: float) -> Noisy:
         """The sum of c between each two knots of a number.
@@ -325,7 +358,7 @@ class Sums:
             bins = np.searchsorted(knots[1:-1], slots, "right")
             return np.bincount(bins, self._target(shard).counted * (slots != 0), knots.size - 1)
 
-        return self._noisy(query, math.sqrt(2) * self.most_rows, share)
+        return self._noisy(query, math.sqrt(2) * self.most_weight, share)
 
     def feature_counts(self, term: Term, basis: sparse.csr_array, share: float) -> Noisy:
         """The sum of c times a row's features in one basis, which are clipped to the norm 1.
@@ -341,24 +374,24 @@ class Sums:
             counts = patterns.rows_by_pattern(self._target(shard).counted)
             return features.T @ (counts / np.maximum(norms, 1))
 
-        return self._noisy(query, math.sqrt(2) * self.most_rows, share)
+        return self._noisy(query, math.sqrt(2) * self.most_weight, share)
 
     def gradient(self, point: Point, gains: Gains, share: float) -> Noisy:
         """The sum of r times a row's clipped features, times the gains' roots.
 
-        Sensitivity: 1, by the clip in `_clip_factors`.
+        Sensitivity: k, by the clip in `_clip_factors`.
         """
 
         def query(shard: Shard) -> np.ndarray:
             residuals = self._residuals(shard, point.residuals, self._logits(shard, point))
             return self._clipped_sum(shard, gains, residuals)
 
-        return self._noisy(query, 1.0, share)
+        return self._noisy(query, self.most_weight, share)
 
     def curvatures(self, point: Point, gains: Gains, share: float) -> Noisy:
         """Like `gradient`, with h for r.
 
-        Sensitivity: a (1 - a) √(2 s), where s bounds the squared norm of the sensitive features.
+        Sensitivity: a (1 - a) √(2 s) k, where s bounds the squared norm of the sensitive features.
         """
 
         def query(shard: Shard) -> np.ndarray:
@@ -366,10 +399,8 @@ class Sums:
             return self._clipped_sum(shard, gains, curvatures)
 
         residuals = point.residuals
-        room = 1 / residuals.sensitive_cost(self.most_rows)
-        if self.most_rows == 1:
-            room = residuals.sensitive_room
-        return self._noisy(query, residuals.most_curvature * math.sqrt(2 * room), share)
+        sensitivity = residuals.most_curvature * math.sqrt(2 * residuals.sensitive_room)
+        return self._noisy(query, sensitivity * self.most_weight, share)
 
     def total_curvature(self, point: Point, share: float) -> Noisy:
         """The sum of h. Sensitivity: a (1 - a) k."""
@@ -377,31 +408,26 @@ class Sums:
         def query(shard: Shard) -> np.ndarray:
             return self._curvatures(shard, point.residuals, self._logits(shard, point)).sum()
 
-        return self._noisy(query, point.residuals.most_curvature * self.most_rows, share)
+        return self._noisy(query, point.residuals.most_curvature * self.most_weight, share)
 
     def cross_scores(
         self,
         point: Point,
         tables: Sequence[ColumnTable],
         candidates: Sequence[Parts],
-        chance: Callable[[np.ndarray], np.ndarray],
+        chance: Chance,
         share: float,
     ) -> tuple[np.ndarray, np.ndarray]:
         """For each of m crosses, the sum over its cells of max(|sum of r| - chance(sum of c), 0).
 
         A row changes the sums of two cells, and moves their thresholds in opposite directions. So
-        it moves a score by at most 2 max(a, 1 - a) + chance(1) - chance(0). In a cross of public
-        columns it stays in its cell, and 1 takes the first term's place. Each score is divided by
-        its bound. Sensitivity: √m k.
-
-        Args:
-            chance: must rise ever more slowly.
+        it moves a score by at most 2 max(a, 1 - a) + chance.steepest. In a cross of public columns
+        it stays in its cell, and 1 takes the first term's place. Each score is divided by its
+        bound. Sensitivity: √m k.
 
         Returns:
             The noisy scores, and the deviation of each one's noise.
         """
-        if self.weight < self.rows:
-            raise RuntimeError("A score's sensitivity does not fall with a row's public weight.")
 
         def score(parts: Parts) -> float:
             own = [tables[column] for column, _ in parts]
@@ -419,12 +445,11 @@ class Sums:
             residuals, counts = self._shards.sum(query)
             return np.maximum(np.abs(residuals) - chance(counts), 0).sum()
 
-        first, second = chance(np.array([0.0, 1.0]))
         columns = self.schema.features
         is_public = [all(columns[n].role == "public" for n, _ in parts) for parts in candidates]
-        bounds = np.where(is_public, 1, 2 * point.residuals.largest) + second - first
+        bounds = np.where(is_public, 1, 2 * point.residuals.largest) + chance.steepest
         scaled = np.array(list(map(score, candidates))) / bounds
-        sensitivity = self.most_rows * math.sqrt(len(candidates))
+        sensitivity = self.most_weight * math.sqrt(len(candidates))
         scores = self.budget.release(scaled, sensitivity, share)
         return bounds * scores, bounds * self.budget.stddev(sensitivity, share)
 
@@ -452,8 +477,8 @@ class Sums:
             z, factors, logits = prepared(shard)
             return (z.T * factors * self._curvatures(shard, residuals, logits)) @ z
 
-        of_gradient = 2 * residuals.largest * norm * self.most_rows
-        of_hessian = math.sqrt(2) * residuals.most_curvature * norm**2 * self.most_rows
+        of_gradient = 2 * residuals.largest * norm * self.most_weight
+        of_hessian = math.sqrt(2) * residuals.most_curvature * norm**2 * self.most_weight
         return (
             self._noisy(gradient, of_gradient, share * 0.6),
             self._noisy(hessian, of_hessian, share * 0.4),
@@ -478,7 +503,7 @@ class Sums:
             logits = constant + factor * part + rest
             return probes(part, width) @ self._residuals(shard, residuals, logits)
 
-        return self._noisy(query, self.most_rows * math.sqrt(1.25), share)
+        return self._noisy(query, self.most_weight * math.sqrt(1.25), share)
 
     def moved_predictions(self, change: Logits, share: float) -> Noisy:
         """The sums of c (q - p) and c q (1 - q), where `change` turns the start's p into q.
@@ -492,7 +517,7 @@ class Sums:
             q = probabilities(target.fixed_logits + change(shard.rows))
             return np.stack([q - p, q * (1 - q)]) @ target.counted
 
-        return self._noisy(query, self.most_rows * math.sqrt(4 + 1 / 16), share)
+        return self._noisy(query, self.most_weight * math.sqrt(4 + 1 / 16), share)
 
     def logit_histogram(
         self, split: Split, width: float, sides: tuple[int, int], share: float
@@ -512,7 +537,7 @@ class Sums:
             bins = np.ravel_multi_index(places, shape)
             return np.bincount(bins, self._target(shard).counted, math.prod(shape))
 
-        return self._noisy(query, self.most_rows * math.sqrt(2), share)
+        return self._noisy(query, self.most_weight * math.sqrt(2), share)
 
     # Splits of the logit, for those last two sums
 
@@ -585,41 +610,19 @@ class Sums:
         """Each row's factors for its public features and for its sensitive ones."""
         if not gains.residuals.bounded:
             return np.ones(len(shard)), np.ones(len(shard))
-        clip = self._clip_rows if self.most_rows == 1 else self._clip_users
-        public, sensitive = clip(shard, gains)
-        return _by_row(np.sqrt(public), shard.public), _by_row(np.sqrt(sensitive), shard.public)
-
-    def _clip_rows(self, shard: Shard, gains: Gains) -> tuple[np.ndarray, np.ndarray]:
         public = self._squared_norms(shard.public, gains, public=True)
         sensitive = self._squared_norms(shard, gains, public=False)
-        return row_clip(public, sensitive, gains.residuals.sensitive_room)
-
-    def _clip_users(self, shard: Shard, gains: Gains) -> tuple[np.ndarray, np.ndarray]:
-        """Squared factors. With P and S the norms of a user's summed features of the two kinds,
-
-            P² + sensitive_cost S² ≤ 1.
-
-        The public factor does not depend on sensitive values, so neighbours share it.
-        """
-        public, public_squares = self._public_clip(shard.public, gains)
-        room = np.maximum(1 - public * public_squares, 0)
-        squares = self._squared_norms(shard, gains, public=False)
-        cost = gains.residuals.sensitive_cost(self.most_rows)
-        return public, np.minimum(public, room / np.maximum(cost * squares, 1e-300))
-
-    def _public_clip(self, shard: PublicShard, gains: Gains) -> tuple[np.ndarray, np.ndarray]:
-        """Each unit's squared public factor, which leaves the usual room; and its P² before."""
-        squares = self._squared_norms(shard, gains, public=True)
-        return 1 / np.maximum(squares + gains.usual * _unit_sizes(shard) ** 2, 1), squares
+        public, sensitive = row_clip(public, sensitive, gains.residuals.sensitive_room)
+        return np.sqrt(public), np.sqrt(sensitive)
 
     def _squared_norms(self, shard: AnyShard, gains: Gains, public: bool) -> np.ndarray:
-        """Of each unit's summed public features, or of its sensitive ones, under the gains."""
-        total = np.zeros(_unit_sizes(public_part(shard)).size)
+        """Of each row's public features, or of its sensitive ones, under the gains."""
+        total = np.zeros(len(shard))
         features = gains.features
         for kept, own in zip(features.terms, features.by_term(gains.values), strict=True):
             if kept.term.public == public:
-                squares = self._design.squares(shard, kept)
-                total += (squares.matrix @ own)[squares.row_of_unit]
+                by_pattern = self._design.matrix(shard, kept).power(2) @ own
+                total += by_pattern[self._design.patterns(shard, kept.term).of_row]
         return total
 
 
@@ -652,14 +655,6 @@ def _once_a_shard(split: Split) -> Split:
     return lambda shard: shard.cached(split, lambda: split(shard))
 
 
-def _unit_sizes(shard: PublicShard) -> np.ndarray:
-    return np.ones(len(shard), int) if shard.units is None else np.bincount(shard.units)
-
-
-def _by_row(by_unit: np.ndarray, shard: PublicShard) -> np.ndarray:
-    return by_unit if shard.units is None else by_unit[shard.units]
-
-
 class _Target(NamedTuple):
     """For each row: y, c, its exposure's logarithm, and that plus the start's logit."""
 
@@ -679,7 +674,9 @@ class _Target(NamedTuple):
         for given in schema.conditions(sums.label)[:1]:
             counts &= labels[:, schema.labels.index(given)] == 1
         shares = np.where(counts, np.minimum(labels[:, head] / sums.label.bound, 1), 0)
-        counted = counts * shard.public.weights * (1.0 if rows.weights is None else rows.weights)
+        counted = (
+            counts * sums._weights(shard.public) * (1.0 if rows.weights is None else rows.weights)
+        )
         exposures = log_exposures(rows, schema)[:, head]
         fixed = exposures
         if sums.start:

@@ -9,10 +9,10 @@ from scipy import sparse, special
 
 from dpads.data.encoding import ID_COUNT
 from dpads.linear import crosses
+from dpads.linear.carry import blank_head
 from dpads.linear.descent import State
 from dpads.linear.features import (
     ZOOMS,
-    Features,
     KeptTerm,
     Tally,
     Term,
@@ -24,7 +24,7 @@ from dpads.linear.features import (
 from dpads.linear.labels import Labels
 from dpads.linear.model import MOST_EDGES, ColumnTable, Cross, Head, Parts
 from dpads.linear.settings import LinearSettings
-from dpads.linear.sums import Noisy, Point, Sums
+from dpads.linear.sums import Chance, Noisy, Point, Sums
 
 _NUMBER_SHARE = 0.01  # Of the budget, to find the ranges of all sensitive numbers.
 _MOST_BUCKETS = 2**18 - 1  # Of a sensitive id.
@@ -32,6 +32,7 @@ _INTERCEPT_SCALE = 3.0
 _FINALISTS = 24  # Crosses that are scored twice.
 _OUTER_EDGES = 64  # That a warm start may add beyond a public number's earlier range.
 _NEW_IDS = 0.05  # The share of served rows whose id is taken to be new, and not just rare.
+_NO_COUNTS = Noisy(np.zeros(0), 0.0)
 
 
 def column_tables(sums: Sums, labels: Labels) -> list[ColumnTable]:
@@ -44,13 +45,15 @@ def column_tables(sums: Sums, labels: Labels) -> list[ColumnTable]:
         if columns[number].role == "public":
             return public_edges(sums.public_values(number))
         share = _NUMBER_SHARE / (ZOOMS * sensitive_numbers)
-        stddev = sums.budget.stddev(math.sqrt(2) * sums.most_rows, share)
+        stddev = sums.stddev(math.sqrt(2), share)
         return sensitive_edges(
             lambda knots: sums.histogram(number, knots, share).value, stddev, labels.count
         )
 
     def table_of(number: int) -> ColumnTable:
         earlier = start.columns[number] if start and not start.columns[number].is_blank else None
+        if columns[number].name in sums.schema.unread:  # So it has no feature.
+            return blank_head([columns[number]]).columns[0]
         if columns[number].kind == "numeric":
             if earlier and columns[number].role == "public":
                 return _widened(earlier, sums.public_values(number))
@@ -78,9 +81,10 @@ def _widened(table: ColumnTable, values: Tally) -> ColumnTable:
 def column_term(sums: Sums, number: int, table: ColumnTable, settings: LinearSettings) -> Term:
     column = sums.schema.features[number]
     is_public = column.role == "public"
+    is_read = column.name not in sums.schema.unread
     counts = sums.public_cell_counts(number, table) if is_public else None
     # Over time, an id's count says when it came, and an unknown id is new, not rare.
-    bases = bases_of(column, table, counts, by_count=not settings.is_timed)
+    bases = bases_of(column, table, counts, by_count=not settings.is_timed and is_read)
     fall = settings.finer_scale if column.kind == "numeric" else 1.0
     priors = settings.prior_scale * fall ** np.arange(len(bases))
     return Term(number, (), [table], is_public, bases, priors)
@@ -103,31 +107,27 @@ def with_terms(
     noisy = iter(
         _sensitive_counts([term for term in terms if not term.public], sums, labels, share)
     )
-    kept_terms = list(state.point.features.terms)
-    costs = [state.point.features.cost]
+    features = state.point.features
     for term in terms:
         if term.public:
             counted = labels.count / sums.weight
             counts = [Noisy(each * counted, 0.0) for each in sums.public_feature_counts(term)]
-            kept = KeptTerm.of(term, counts, sums.budget.mu)
-            costs.append(sums.public_costs(kept))
         else:
-            kept = KeptTerm.of(term, [next(noisy) for _ in term.bases], sums.budget.mu)
-            # An estimate, which takes a user's rows to be alike.
-            cost = state.point.residuals.sensitive_cost(sums.most_rows)
-            costs.append(kept.mass / labels.count * sums.mean_square_size * cost)
-        kept_terms.append(kept)
-    return state.with_features(Features(tuple(kept_terms), np.concatenate(costs)))
+            counts = [next(noisy) if basis.shape[1] else _NO_COUNTS for basis in term.bases]
+        kept = KeptTerm.of(term, counts, sums.budget.mu)
+        cost = sums.public_costs(kept) if term.public else kept.mass / labels.count
+        features = features.with_term(kept, cost, sums.repeats(kept))
+    return state.with_features(features)
 
 
 def _sensitive_counts(
     terms: Sequence[Term], sums: Sums, labels: Labels, share: float
 ) -> list[Noisy]:
-    """For each basis. A second release goes where the first is unclear, and the two are pooled.
+    """For each basis that has features. A second release goes where the first is unclear.
 
-    Where little is unclear, some of the share is left over.
+    The two are pooled. Where little is unclear, some of the share is left over.
     """
-    bases = [(term, basis) for term in terms for basis in term.bases]
+    bases = [(term, basis) for term in terms for basis in term.bases if basis.shape[1]]
     if not bases:
         return []
     first_share = 0.3 * share / len(bases)
@@ -173,11 +173,8 @@ def choose_crosses(
     tried = crosses.candidates(tables, taken)
     if not tried:
         return []
-    noise = sums.budget.stddev(math.sqrt(sums.most_rows), 1 / len(state.point.features.terms))
-
-    def chance(counts: np.ndarray) -> np.ndarray:
-        return np.sqrt(labels.dispersion * state.mean_curvature * counts + noise**2)
-
+    noise = sums.budget.stddev(math.sqrt(sums.most_weight), 1 / len(state.point.features.terms))
+    chance = Chance(labels.dispersion * state.mean_curvature, noise)
     # The noise grows with the number of scores, so the best few are scored again.
     first, _ = sums.cross_scores(state.point, tables, tried, chance, 0.6 * settings.choice_share)
     tried = [tried[number] for number in np.argsort(-first)[:_FINALISTS]]

@@ -150,7 +150,7 @@ def _wants_towers(wide_share: float | None, has_their_settings: bool) -> bool:
 
 def _latest_share(facts: PublicFacts, linear: LinearStage) -> float:
     """Of the rows, those that the towers leave out. They do where the linear fit checks itself."""
-    if facts.towers and can_check_itself(facts.most_rows, evidence_of(facts.units, linear.mu)):
+    if facts.towers and can_check_itself(evidence_of(facts.units, linear.mu)):
         return facts.towers.latest_share
     return 0.0
 

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,11 @@ from dpads.linear.calibration import blend
 from dpads.linear.fit import fit_head
 from dpads.linear.forward_blend import forward_blend
 from dpads.linear.model import Fitted, Head, LinearModel
+from dpads.linear.offset_rule import learn_offset_rule, offsets_share
+from dpads.linear.offsets import OffsetRule
 from dpads.linear.refresh import refresh
 from dpads.linear.sums import Logits, Sums
+from dpads.linear.user_sums import UserSums
 from dpads.methods.learner import Learner, Watching
 from dpads.methods.plan import (
     BlendStage,
@@ -51,7 +54,7 @@ log = logging.getLogger(__name__)
 
 # Part of a seeded key. Raise it when the linear fit's sums change, so that one seed never adds the
 # same noise to other sums.
-LINEAR_ALGORITHM = 3
+LINEAR_ALGORITHM = 4
 
 
 def central_job(
@@ -245,10 +248,15 @@ class _Progress:
             timeline: Any = rows.timeline
             shards = shards.weighted(lambda shard: 1.0 * timeline.is_latest(shard))
         fitted = []
+        kind = UserSums if rows.units < len(rows.train) else Sums
+        learns_offsets = kind is UserSums and isinstance(stage, LinearStage | RefreshStage)
         for label, head in enumerate(learner.heads or [None] * len(schema.labels)):
             budget = GaussianBudget(stage.mu / math.sqrt(len(schema.labels)), key.derive(label))
+            if learns_offsets:
+                of_offsets = budget.take(offsets_share(units.size, budget.mu))
+                budget = budget.take(budget.remaining)
             towers = learner.tower_logits(label)
-            sums_beside = partial(Sums, shards, budget, schema, label)
+            sums_beside = partial(kind, shards, budget, schema, label)
             if isinstance(stage, BlendStage) and head and towers:
                 fitted.append(
                     blend(sums_beside(towers), head, towers, learner.earlier_factor(label))
@@ -259,9 +267,19 @@ class _Progress:
                 fitted.append(refresh(sums_beside(towers), head))
             elif isinstance(stage, LinearStage):
                 fitted.append(self._fit_linear(stage, sums_beside, label, head))
+            if learns_offsets:
+                self._learn_offsets(UserSums(shards, of_offsets, schema, label, towers), fitted[-1])
         learner.assign(*zip(*fitted, strict=True))
         if self._workers:  # Other processors may round differently, and so choose other crosses.
             learner.restore(self._workers.chiefs_checkpoint(learner.state()))
+
+    def _learn_offsets(self, sums: UserSums, model: Fitted) -> None:
+        """A checkpoint keeps the rule for the release."""
+        name = sums.label.name
+        parent = self._start.parent
+        earlier = parent.release.settings.get("offsets", {}).get(name) if parent else None
+        rule = learn_offset_rule(sums.after(model), earlier and OffsetRule(**earlier))
+        self._kept["offsets"] = {**self._kept.get("offsets", {}), name: asdict(rule)}
 
     def _fit_linear(
         self,
@@ -322,6 +340,8 @@ class _Progress:
             "user_column": rows.user_column,
             **self._plan.settings(),
         }
+        if "offsets" in self._kept:
+            settings["offsets"] = self._kept["offsets"]
         run = Run(learner.model, rows.schema, statement, settings, metrics, list(learner.history))
         if "label-dp" in self._keys:
             run.noisy_labels = learner.phase("label-dp").noisy_labels(self._keys["label-dp"])
