@@ -50,7 +50,7 @@ class Coverage:
                     "float32: turn mixed precision off."
                 )
         whole = [layer for layer in layers if isinstance(layer, _WRAPPERS)]
-        ruled = _outside([layer for layer in layers if type(layer) in RULES], whole)
+        ruled = _outside([layer for layer in layers if _has_rule(layer, like)], whole)
         covered = [weight.ref() for layer in ruled for weight in layer.weights]
         shared = [weight for weight in weights if covered.count(weight.ref()) > 1]
         if shared:
@@ -172,3 +172,9 @@ def _no_rule(weight: tf.Variable, reason: str) -> InputError:
         f"The fast engine has no rule for the weight {weight.name}: {reason}. Give it a layer of "
         'its own, or use engine="tf-privacy".'
     )
+
+
+def _has_rule(layer: keras.layers.Layer, like: Batch) -> bool:
+    """A registered rule need not know a user's norm."""
+    rule = RULES.get(type(layer))
+    return rule is not None and (like.units is None or hasattr(rule, "user_squared_norms"))

@@ -19,11 +19,11 @@ from dpads.neural.batches import Batch, Losses
 from dpads.neural.clipping.coverage import Coverage, depending_on, recording, rerouted, traced_ops
 from dpads.neural.clipping.rules import RULES
 from dpads.neural.clipping.rules.any_layer import Call, layer_gradients, recorded_call
-from dpads.neural.clipping.rules.base import ExplicitGradients, Gradient, Norms, WithGains
+from dpads.neural.clipping.rules.base import ExplicitGradients, Gradient, Norms, Users, WithGains
 from dpads.neural.clipping.rules.embedding import EmbeddingRule, ReadRows
 from dpads.neural.clipping.rules.ops import Use, common_rule, uses_of
 
-# More than float32 can lose of a product of two gradients, relative to their norms.
+# More than float32 can lose of a user's squared norm, relative to that of aligned gradients.
 _ROUNDING = 1e-5
 
 
@@ -139,27 +139,30 @@ class FastEngine(Engine):
     def _of_units(self, rules: list[Norms], squares: tf.Tensor, units: tf.Tensor) -> tf.Tensor:
         """For each row, the squared norm of the sum of its unit's gradients, never too small.
 
-        It is the sum of |g_i|², plus twice the sum of g_i · g_j over the pairs i < j. A unit's rows
-        are adjacent, so the pairs are taken by their distance j - i, until there are none.
+        Units of 2 rows go together, then those of 3 or 4, of 5 to 8 and so on. So the padding takes
+        less room than the rows, whatever the largest unit.
         """
+        _, owners, sizes = tf.unique_with_counts(units)
+        starts = tf.cumsum(sizes, exclusive=True)  # A unit's rows are adjacent.
 
-        def by_unit(values: tf.Tensor, owners: tf.Tensor) -> tf.Tensor:
-            count = tf.maximum(tf.reduce_max(units), -1) + 1
-            return tf.math.unsorted_segment_sum(tf.cast(values, tf.float64), owners, count)
+        def add_units(length: tf.Tensor, total: tf.Tensor) -> tuple:
+            chosen = tf.where((sizes > length // 2) & (sizes <= length))
+            first = tf.gather(starts, chosen)
+            size = tf.gather(sizes, chosen)
+            places = tf.range(length)
+            users = Users(first + places % size, tf.cast(places < size, tf.float32))
+            parts = [rule.user_squared_norms(users) for rule in rules]
+            found = self._total(parts, tf.zeros_like(chosen[:, 0], tf.float32))
+            return 2 * length, tf.tensor_scatter_nd_update(total, chosen, found)
 
-        def pairs_at(distance: tf.Tensor) -> tf.Tensor:
-            return tf.cast(tf.where(tf.equal(units[:-distance], units[distance:]))[:, 0], tf.int32)
-
-        def add_pairs(distance: tf.Tensor, left: tf.Tensor, total: tf.Tensor) -> tuple:
-            parts = [rule.products(left, left + distance) for rule in rules]
-            products = self._total(parts, tf.zeros_like(left, tf.float32))
-            total += 2 * by_unit(products, tf.gather(units, left))
-            return distance + 1, pairs_at(distance + 1), total
-
-        first = (tf.constant(1), pairs_at(tf.constant(1)), by_unit(squares, units))
-        *_, total = tf.while_loop(lambda _, left, __: tf.size(left) > 0, add_pairs, first)
-        total += _ROUNDING * by_unit(tf.sqrt(squares), units) ** 2
-        return tf.gather(tf.cast(total, tf.float32), units)
+        _, total = tf.while_loop(
+            lambda length, _: tf.reduce_any(sizes > length // 2),
+            add_units,
+            (tf.constant(2), tf.gather(squares, starts)),
+            parallel_iterations=1,
+        )
+        aligned = tf.math.unsorted_segment_sum(tf.sqrt(squares), owners, tf.size(sizes))
+        return tf.gather(total + _ROUNDING * aligned**2, owners)
 
 
 @dataclass(eq=False)
@@ -171,22 +174,26 @@ class TfPrivacyEngine(Engine):
     """
 
     _CHUNK_FLOATS = 2**25
-    _CHUNK_ROWS = 64
+    _CHUNK_UNITS = 64
+    _CHUNK_ROWS = 512  # Each unit's backward pass goes over all rows of its chunk.
 
     def __post_init__(self) -> None:
         self.optimizer = ClippingOptimizer(self.clip_norm)
         size = sum(weight.shape.num_elements() for weight in self.weights)
-        self.chunk = max(1, min(self._CHUNK_ROWS, self._CHUNK_FLOATS // size))
+        self.chunk = max(1, min(self._CHUNK_UNITS, self._CHUNK_FLOATS // size))
 
     def clipped_sum(self, batch: Batch, read: object = None) -> tuple[list[Gradient], tf.Tensor]:
         given = tf.range(tf.shape(batch.labels)[0]) if batch.units is None else batch.units
-        distinct, units = tf.unique(given)
+        _, units, sizes = tf.unique_with_counts(given)
         batch = batch._replace(units=units)
-        count = tf.size(distinct)
+        count = tf.size(sizes)
+        starts = tf.cumsum(sizes, exclusive=True)
+        fitting = tf.searchsorted(starts + sizes, starts + self._CHUNK_ROWS, side="right")
 
         def add_chunk(start: tf.Tensor, careful_until: tf.Tensor, sums: list) -> tuple:
             """One bad unit spoils its whole chunk, which is then redone one unit at a time."""
-            end = tf.minimum(start + tf.where(start < careful_until, 1, self.chunk), count)
+            most = tf.where(start < careful_until, 1, self.chunk)
+            end = start + tf.clip_by_value(fitting[start] - start, 1, most)
             rows = tf.where((units >= start) & (units < end))[:, 0]
             part = self._chunk_sum(batch.map(partial(tf.gather, indices=rows)), start, end - start)
             finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(grad)) for grad in part])

@@ -1,7 +1,8 @@
 """What a clipping rule is, and the arithmetic that rules share.
 
 A layer may be used at several positions of one example: the tokens of a list, or two calls. Tensors
-here are [batch, positions, width], and the cross terms between positions are counted.
+here are [batch, positions, width], and the cross terms between positions are counted. A user's rows
+are likewise taken as the positions of one example.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,14 +16,35 @@ Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Record = Callable[[tf.Tensor, tf.Tensor], None]
 
 
+class Users(NamedTuple):
+    """Some users' examples, padded to one length. Both tensors are [users, length].
+
+    Attributes:
+        examples: their numbers in the batch. The padding repeats one of the same user's.
+        is_real: 1 for an example, and 0 for padding.
+    """
+
+    examples: tf.Tensor
+    is_real: tf.Tensor
+
+    def joined(self, tensor: tf.Tensor) -> tf.Tensor:
+        """From [batch, positions, width] to [users, length * positions, width]."""
+        return by_position([tf.gather(tensor, self.examples)], tensor.shape[-1])
+
+    def joined_grads(self, grads: tf.Tensor) -> tf.Tensor:
+        """Like `joined`, with zeros for the padding."""
+        padded = tf.gather(grads, self.examples) * self.is_real[..., None, None]
+        return by_position([padded], grads.shape[-1])
+
+
 class Norms(Protocol):
     """Some weights' per-example gradient norms, and their summed gradient."""
 
     def squared_norms(self) -> dict[object, tf.Tensor]:
         """By weight reference, each example's squared gradient norm."""
 
-    def products(self, left: tf.Tensor, right: tf.Tensor) -> dict[object, tf.Tensor]:
-        """By weight reference, the inner products of the gradients of pairs of examples."""
+    def user_squared_norms(self, users: Users) -> dict[object, tf.Tensor]:
+        """By weight reference, the squared norm of the sum of each user's gradients."""
 
     def sums(self, factors: tf.Tensor) -> dict[object, Gradient]:
         """By weight reference, the sum of the examples' gradients times `factors`.
@@ -81,18 +103,13 @@ def sum_of_squares(tensor: tf.Tensor) -> tf.Tensor:
     return tf.square(tf.math.reduce_euclidean_norm(tensor, (1, 2)))  # In one pass.
 
 
-def pair_products(tensor: tf.Tensor, left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
-    """For each pair of examples, the products of all positions of one with the other's."""
-    one = tf.gather(tensor, left)
-    other = tf.gather(tensor, right)
-    if tensor.shape[1] == 1:
-        return tf.cast(tf.reduce_sum(one * other, 2, keepdims=True), tf.float64)
-    # In float64, because the terms of several positions can cancel.
-    return tf.matmul(tf.cast(one, tf.float64), tf.cast(other, tf.float64), transpose_b=True)
+def square_of_sum(tensor: tf.Tensor) -> tf.Tensor:
+    """For each example, the squared norm of the sum over its positions."""
+    return sum_of_squares(tensor if tensor.shape[1] == 1 else tf.reduce_sum(tensor, 1, True))
 
 
 def sum_positions(tensor: tf.Tensor) -> tf.Tensor:
-    """For each example or pair, the sum over its last two axes, in float32."""
+    """For each example, the sum over its last two axes, in float32."""
     return tf.cast(tf.reduce_sum(tensor, (1, 2)), tf.float32)
 
 
@@ -109,8 +126,8 @@ class ExplicitGradients:
     def squared_norms(self) -> dict[object, tf.Tensor]:
         return {ref: sum_of_squares(each) for ref, each in self._flat.items()}
 
-    def products(self, left: tf.Tensor, right: tf.Tensor) -> dict[object, tf.Tensor]:
-        return {ref: sum_positions(pair_products(g, left, right)) for ref, g in self._flat.items()}
+    def user_squared_norms(self, users: Users) -> dict[object, tf.Tensor]:
+        return {ref: square_of_sum(users.joined_grads(each)) for ref, each in self._flat.items()}
 
     def sums(self, factors: tf.Tensor) -> dict[object, Gradient]:
         return {
@@ -128,8 +145,8 @@ class WithGains(NamedTuple):
     def squared_norms(self) -> dict[object, tf.Tensor]:
         return self._scaled(self.rule.squared_norms(), power=2)
 
-    def products(self, left: tf.Tensor, right: tf.Tensor) -> dict[object, tf.Tensor]:
-        return self._scaled(self.rule.products(left, right), power=2)
+    def user_squared_norms(self, users: Users) -> dict[object, tf.Tensor]:
+        return self._scaled(self.rule.user_squared_norms(users), power=2)
 
     def sums(self, factors: tf.Tensor) -> dict[object, Gradient]:
         return self._scaled(self.rule.sums(factors), power=1)

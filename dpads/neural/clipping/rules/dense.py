@@ -6,7 +6,6 @@ gradient, then never have to be formed.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -15,9 +14,10 @@ from dpads.compat.keras import keras
 from dpads.neural.clipping.rules.base import (
     Gradient,
     Record,
+    Users,
     by_position,
     merge_positions,
-    pair_products,
+    square_of_sum,
     sum_of_squares,
     sum_positions,
     without_dropped,
@@ -68,7 +68,7 @@ def _unscaled(part: tf.Tensor) -> Piece:
 class KernelGradients(NamedTuple):
     """An example's gradient is the sum, over its positions, of input times output gradient.
 
-    `products` and `sums` give the kernel's value, and then a bias's.
+    `sums` gives the kernel's value, and then a bias's.
     """
 
     inputs: Sequence[Piece]
@@ -78,19 +78,23 @@ class KernelGradients(NamedTuple):
         def at_one_position() -> tf.Tensor:
             return self._of_inputs(sum_of_squares) * sum_of_squares(self.grads)
 
-        def at_several() -> tf.Tensor:
-            return tf.abs(sum_positions(self._of_inputs(_gram) * _gram(self.grads)))
-
         inputs = self.inputs[0].tensor
         positions = inputs.shape[1]
         if positions is None:
-            return tf.cond(tf.shape(inputs)[1] == 1, at_one_position, at_several)
-        return at_one_position() if positions == 1 else at_several()
+            return tf.cond(tf.shape(inputs)[1] == 1, at_one_position, self._by_gram_matrices)
+        return at_one_position() if positions == 1 else self._by_gram_matrices()
 
-    def products(self, left: tf.Tensor, right: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        of_pairs = partial(pair_products, left=left, right=right)
-        grads = of_pairs(self.grads)
-        return sum_positions(self._of_inputs(of_pairs) * grads), sum_positions(grads)
+    def user_squared_norms(self, users: Users) -> tf.Tensor:
+        """From the Gram matrices of a user's rows, or from their gradient, whichever is less work.
+
+        So time and memory are linear in a user's rows (Bu et al., 2022, "mixed ghost clipping").
+        """
+        inputs = [Piece(users.joined(tensor), scale) for tensor, scale in self.inputs]
+        joined = KernelGradients(inputs, users.joined_grads(self.grads))
+        given = sum(piece.tensor.shape[-1] for piece in inputs)
+        returned = self.grads.shape[-1]
+        is_short = tf.shape(joined.grads)[1] <= given * returned // (given + returned)
+        return tf.cond(is_short, joined._by_gram_matrices, joined._by_gradients)
 
     def sums(self, factors: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         grads = merge_positions(without_dropped(self.grads, factors) * factors[:, None, None])
@@ -99,6 +103,12 @@ class KernelGradients(NamedTuple):
             for x, scale in self.inputs
         ]
         return tf.concat(parts, 0), tf.reduce_sum(grads, 0)
+
+    def _by_gram_matrices(self) -> tf.Tensor:
+        return tf.abs(sum_positions(self._of_inputs(_gram) * _gram(self.grads)))
+
+    def _by_gradients(self) -> tf.Tensor:
+        return self._of_inputs(lambda x: sum_of_squares(tf.matmul(x, self.grads, transpose_a=True)))
 
     def _of_inputs(self, products: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
         """Inner products of whole inputs, which are sums over their pieces."""
@@ -131,12 +141,11 @@ class DenseRule:
         return layer.activation(linear)
 
     def squared_norms(self) -> dict[object, tf.Tensor]:
-        grads = self.kernel.grads
-        summed = grads if grads.shape[1] == 1 else tf.reduce_sum(grads, 1, keepdims=True)
-        return self._by_weight(self.kernel.squared_norms(), sum_of_squares(summed))
+        return self._by_weight(self.kernel.squared_norms(), square_of_sum(self.kernel.grads))
 
-    def products(self, left: tf.Tensor, right: tf.Tensor) -> dict[object, tf.Tensor]:
-        return self._by_weight(*self.kernel.products(left, right))
+    def user_squared_norms(self, users: Users) -> dict[object, tf.Tensor]:
+        of_bias = square_of_sum(users.joined_grads(self.kernel.grads))
+        return self._by_weight(self.kernel.user_squared_norms(users), of_bias)
 
     def sums(self, factors: tf.Tensor) -> dict[object, Gradient]:
         return self._by_weight(*self.kernel.sums(factors))

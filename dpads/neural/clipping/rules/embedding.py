@@ -10,10 +10,9 @@ from dpads.models.tower import DisjointEmbedding
 from dpads.neural.clipping.rules.base import (
     Gradient,
     Record,
+    Users,
     by_position,
     merge_positions,
-    pair_products,
-    sum_positions,
     without_dropped,
 )
 
@@ -83,16 +82,17 @@ class EmbeddingRule:
             shares = tf.reduce_sum(tf.square(totals), 2) / tf.reduce_sum(same_row, 2)
         return {self.table.ref(): tf.reduce_sum(tf.square(self.gains) * shares, 1)}
 
-    def products(self, left: tf.Tensor, right: tf.Tensor) -> dict[object, tf.Tensor]:
-        one = tf.gather(self.ids, left)
-        other = tf.gather(self.ids, right)
-        squares = tf.square(tf.gather(self.gains, left))
-        if self.disjoint:
-            both = tf.reduce_sum(tf.gather(self.grads, left) * tf.gather(self.grads, right), 2)
-            return {self.table.ref(): tf.reduce_sum(tf.where(one == other, squares * both, 0.0), 1)}
-        shared = tf.where(one[:, :, None] == other[:, None, :], squares[..., None], 0.0)
-        products = tf.cast(shared, tf.float64) * pair_products(self.grads, left, right)
-        return {self.table.ref(): sum_positions(products)}
+    def user_squared_norms(self, users: Users) -> dict[object, tf.Tensor]:
+        """Sums the gradients for each pair of a user and a row of the table."""
+        count = tf.shape(users.examples, tf.int64)[0]
+        ids = tf.cast(tf.gather(self.ids, users.examples), tf.int64)
+        pairs, places = tf.unique(tf.reshape(ids * count + tf.range(count)[:, None, None], [-1]))
+        gains = users.joined(self.gains[..., None])
+        grads = merge_positions(users.joined_grads(self.grads) * gains)
+        totals = tf.math.unsorted_segment_sum(grads, places, tf.size(pairs))
+        squares = tf.cast(tf.reduce_sum(tf.square(totals), 1), tf.float64)
+        by_user = tf.math.unsorted_segment_sum(squares, pairs % count, count)
+        return {self.table.ref(): tf.cast(by_user, tf.float32)}
 
     def sums(self, factors: tf.Tensor) -> dict[object, Gradient]:
         each, ids = (tf.reshape(x, [-1]) for x in (factors[:, None] * self.gains, self.ids))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from dpads.neural.clipping.rules.base import ExplicitGradients, Gradient, Norms
+from dpads.neural.clipping.rules.base import ExplicitGradients, Gradient, Norms, Users
 from dpads.neural.clipping.rules.dense import KernelGradients, Piece
 from dpads.neural.clipping.rules.embedding import EmbeddingRule
 
@@ -176,8 +176,8 @@ class _Kernel:
     def squared_norms(self) -> dict[object, tf.Tensor]:
         return {self.weight.ref(): self.gradients.squared_norms()}
 
-    def products(self, left: tf.Tensor, right: tf.Tensor) -> dict[object, tf.Tensor]:
-        return {self.weight.ref(): self.gradients.products(left, right)[0]}
+    def user_squared_norms(self, users: Users) -> dict[object, tf.Tensor]:
+        return {self.weight.ref(): self.gradients.user_squared_norms(users)}
 
     def sums(self, factors: tf.Tensor) -> dict[object, Gradient]:
         return {self.weight.ref(): self.restore(self.gradients.sums(factors)[0])}
