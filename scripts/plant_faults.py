@@ -499,8 +499,32 @@ FAULTS = [
     Fault(
         "a user's rows clipped apart",
         "neural/clipping/engines.py",
-        {"total += 2 * by_unit(products,": "total += 0 * by_unit(products,"},
+        {"tf.cast(places < size, tf.float32)": "tf.cast(places < 1, tf.float32)"},
         "tests/neural/test_users.py -k plain_loop",
+    ),
+    Fault(
+        "a user's sum not clipped in a calibrating step",
+        "privacy/plans.py",
+        {"(bound / np.maximum(norms, bound))": "np.ones(norms.size)"},
+        "tests/neural/test_users.py -k 10000_rows",
+    ),
+    Fault(
+        "a heavy user's rows drawn by place",
+        "neural/user_weights.py",
+        {"coins.choice(size, self.drawn, replace=False)": "np.arange(self.drawn)"},
+        "tests/neural/test_users.py -k drawn_evenly",
+    ),
+    Fault(
+        "randomized response on more of a user's rows than are accounted",
+        "neural/user_weights.py",
+        {"owners + 1), LABEL_ROWS,": "owners + 1), 2 * LABEL_ROWS,"},
+        "tests/neural/test_users.py -k eight_rows",
+    ),
+    Fault(
+        "towers that read the id of a protected user",
+        "models/ads.py",
+        {"as_read(self.schema, public, sensitive)": "public, sensitive"},
+        "tests/neural/test_unread.py -k any_kind",
     ),
     Fault(
         "a device's update not clipped",

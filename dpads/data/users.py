@@ -38,9 +38,17 @@ class UserRows:
     def __len__(self) -> int:
         return self.starts.size - 1
 
+    @property
+    def sizes(self) -> np.ndarray:
+        """Each user's number of rows."""
+        return np.diff(self.starts)
+
+    def sizes_of(self, users: np.ndarray) -> np.ndarray:
+        return self.starts[users + 1] - self.starts[users]
+
     def rows_of(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The row numbers of `users`, and for each row its owner's index in `users`."""
-        sizes = self.starts[users + 1] - self.starts[users]
+        sizes = self.sizes_of(users)
         owners = np.repeat(np.arange(users.size, dtype=np.int32), sizes)
         return self.rows[self.starts[users][owners] + places_within(sizes)], owners
 

@@ -7,9 +7,11 @@ and the rest on DP-SGD of the whole model.
 
 import logging
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from dpads.data.schema import Schema
 from dpads.errors import (
@@ -22,6 +24,7 @@ from dpads.methods.plan import LabelStage, Plan, PublicFacts, SgdStage, TowerFac
 from dpads.methods.trainer import Trainer, optimization_of
 from dpads.neural import ENGINES
 from dpads.neural.schedule import COUNTING_SHARE, Optimization, default_clip_norm
+from dpads.neural.user_weights import UserWeights
 from dpads.privacy.accounting.events import RandomizedResponse
 from dpads.privacy.label_plans import GridLabelPlan, LabelPlan
 from dpads.privacy.plans import SgdPlan
@@ -95,7 +98,9 @@ class TwoPhases:
         if of_labels < epsilon:
             calibrate = self.calibrate
             if calibrate is None:
-                calibrate = self.preconditioned and _towers(facts).has_bias
+                # Heavy users' rows weigh less in a gradient, so its mean leans to light users.
+                is_uneven = facts.user_sizes is not None and np.ptp(facts.user_sizes) > 0
+                calibrate = bool(self.preconditioned or is_uneven) and _towers(facts).has_bias
             stage = self.sgd_stage(facts, epsilon - of_labels, delta, calibrate)
             stages.append(stage)
             choices |= {**sgd_choices(stage), "calibrate": calibrate}
@@ -108,7 +113,8 @@ class TwoPhases:
             is_share: the run gets a share of a total, in which randomized response costs far more.
         """
         schema = facts.schema
-        each = epsilon / (facts.most_rows * len(schema.labels))
+        rows, most_rows = facts.label_rows
+        each = epsilon / (most_rows * len(schema.labels))
         needs_sgd = _beyond_label_dp(facts)
         if not schema.public:
             return 0.0, "no column is public, so DP-SGD gets the whole budget"
@@ -119,7 +125,8 @@ class TwoPhases:
                 0.0,
                 "Gaussian noise composes better with the other runs than randomized response",
             )
-        if each >= _NEARLY_CLEAN and not (schema.sensitive or self.wants_sgd or needs_sgd):
+        is_enough = each >= _NEARLY_CLEAN and rows == facts.rows
+        if is_enough and not (schema.sensitive or self.wants_sgd or needs_sgd):
             return (
                 1.0,
                 "only the label is sensitive, and randomized response keeps nearly all labels",
@@ -129,7 +136,7 @@ class TwoPhases:
         if facts.is_warm:
             return 0.0, "the label phase would undo what the earlier run's sensitive tower learned"
         public = len(schema.public) / len(schema.features)
-        worth = facts.rows * math.tanh(LABEL_SHARE * each / 2) ** 2 * public
+        worth = rows * math.tanh(LABEL_SHARE * each / 2) ** 2 * public
         measure = f"a quarter of the budget buys noisy labels worth about {worth:,.0f} clean rows"
         if worth < _LEAST_WORTH[self.preconditioned]:
             return 0.0, f"{measure}, and DP-SGD does more with it"
@@ -142,7 +149,13 @@ class TwoPhases:
         if calibrate and not _towers(facts).has_bias:
             raise InputError("Correcting predictions needs a model whose logit ends in a bias.")
         units = facts.units
-        scale = _towers(facts).gradient_scale * math.sqrt(facts.rows / units)  # Of a user's sum.
+        weights = None
+        if facts.user_sizes is not None:
+            weights = UserWeights.of(facts.user_sizes, self.sgd.noisy_batch_size(units))
+        typical = weights.typical if weights else facts.rows / units
+        scale = _towers(facts).gradient_scale * math.sqrt(typical)  # Of a user's sum.
+        # Where users are weighted, the mean prediction rests on the calibration, so it gets more.
+        calibrating = COUNTING_SHARE(units) / (1 if weights else 3)
         plan = partial(
             SgdPlan.calibrated,
             epsilon=epsilon,
@@ -151,14 +164,16 @@ class TwoPhases:
             rows=units,
             clip_norm=self.clip_norm or default_clip_norm(units, scale, calibrate),
             counting=COUNTING_SHARE(units) if self.preconditioned else 0.0,
-            calibrating=COUNTING_SHARE(units) / 3 if calibrate else 0.0,
+            calibrating=calibrating if calibrate else 0.0,
         )
 
         def noise(batch_size: int, steps: int) -> tuple[float, float]:
             draft = plan(batch_size, steps)
             return draft.mean_noise, draft.clip_norm
 
-        schedule = self.sgd.noisy_schedule(units, scale, noise, self.preconditioned)
+        each = weights.typical if weights else 1.0
+        schedule = self.sgd.noisy_schedule(units, scale, noise, self.preconditioned, each)
+        schedule = replace(schedule, user_weights=weights)
         return SgdStage(
             plan(schedule.batch_size, schedule.steps), schedule, self.engine, self.freeze
         )
@@ -169,15 +184,16 @@ class TwoPhases:
             raise InputError(f"Randomized response cannot use {unused}. Use DP-SGD.")
         if unused:
             log.warning(f"The label phase does not use {unused}. DP-SGD then does.")
+        rows, most_rows = facts.label_rows
         plan: LabelPlan | GridLabelPlan
         if facts.schema.is_binary:
-            plan = LabelPlan(RandomizedResponse(epsilon, facts.most_rows), facts.masked_rate)
+            plan = LabelPlan(RandomizedResponse(epsilon, most_rows), facts.masked_rate)
         else:
             bounds = [label.bound for label in facts.schema.labels]
             are_whole = [label.type != "value" for label in facts.schema.labels]
-            plan = GridLabelPlan.of(epsilon, facts.most_rows, bounds, are_whole)
+            plan = GridLabelPlan.of(epsilon, most_rows, bounds, are_whole)
         scale = _towers(facts).gradient_scale
-        return LabelStage(plan, self.labels.plain_schedule(facts.rows, scale, self.preconditioned))
+        return LabelStage(plan, self.labels.plain_schedule(rows, scale, self.preconditioned))
 
 
 def sgd_choices(stage: SgdStage) -> dict[str, Any]:
@@ -239,7 +255,8 @@ class Hybrid(_PaperMethod):
         freeze: keep the layer named "public_tower" fixed during DP-SGD.
         clip_norm: by default it follows the size of the model's gradients on made-up rows.
         engine: "fast", or "tf-privacy", which forms each row's gradient for the whole model.
-        calibrate: spend a few of DP-SGD's steps on correcting the mean prediction.
+        calibrate: spend a few of DP-SGD's steps on correcting the mean prediction. By default
+            only where users have different numbers of rows, and all of them are used.
         label_phase: the `Optimization` of the first phase.
         seed: makes the run repeatable. The guarantee then rests on the seed staying secret.
         **optimization: the fields of `Optimization` for DP-SGD, such as `epochs`.

@@ -163,6 +163,7 @@ def _public_facts(
         is_warm=start.parent is not None,
         delta=start.budget.delta if start.budget else None,
         towers=learner.facts(),
+        user_sizes=rows.user_sizes,
     )
     is_linear = isinstance(learner.model, LinearModel)
     return replace(facts, crosses=learner.model.crosses) if is_linear else facts
@@ -311,6 +312,7 @@ class _Progress:
             metrics = scorer.evaluate(rows.held_out)
         warn_unless_informative(metrics)
         if self._trainer.model not in (None, learner.model):  # A Keras model with a share of 1.
+            self._trainer.model.leave_unread(rows.schema.unread)
             self._trainer.model.assign_heads(learner.heads, [0.0] * len(learner.heads))
             mark_trained(self._trainer.model)
 

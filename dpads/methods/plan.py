@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
+
 from dpads.data.schema import Schema
 from dpads.linear.model import USUAL_CROSSES
 from dpads.linear.settings import LinearSettings
 from dpads.neural.schedule import Schedule
+from dpads.neural.user_weights import LABEL_ROWS
 from dpads.privacy.accounting.calibration import Allowance
 from dpads.privacy.accounting.composition import Ledger
 from dpads.privacy.accounting.events import Event, GaussianSums, GaussianSumsAndSgd
@@ -56,6 +59,7 @@ class PublicFacts:
         delta: that of the run's budget.
         towers: None for a linear model.
         crosses: the most that a linear fit may add.
+        user_sizes: each user's number of rows, unless a bound on those was given.
     """
 
     schema: Schema
@@ -68,6 +72,15 @@ class PublicFacts:
     delta: float | None = None
     towers: TowerFacts | None = None
     crosses: int = USUAL_CROSSES
+    user_sizes: np.ndarray | None = field(default=None, compare=False)
+
+    @property
+    def label_rows(self) -> tuple[int, int]:
+        """The rows that a label phase would answer for, and the most of those in one unit."""
+        if self.user_sizes is None:
+            return self.rows, self.most_rows
+        kept = np.minimum(self.user_sizes, LABEL_ROWS)
+        return int(kept.sum()), int(kept.max())
 
 
 @dataclass(frozen=True)

@@ -234,6 +234,11 @@ class TrainingData:
     def most_rows(self) -> int:
         return self.users.most_rows if self.users else 1
 
+    @property
+    def user_sizes(self) -> np.ndarray | None:
+        """Each user's number of rows, unless a bound on those was given."""
+        return self.users.sizes if self.users and not self.options.max_rows_per_user else None
+
 
 def downsampled_head(schema: Schema) -> np.ndarray:
     """1 for the label whose negatives `negative_rate` is about, and 0 for the others."""

@@ -2,8 +2,14 @@
 
 from dpads.data.schema import Column
 from dpads.methods.rows import TrainingData
+from dpads.neural.user_weights import LABEL_ROWS
 from dpads.privacy.accounting.composition import Ledger
-from dpads.privacy.accounting.events import GaussianSums, GaussianSumsAndSgd
+from dpads.privacy.accounting.events import (
+    GaussianSums,
+    GaussianSumsAndSgd,
+    KaryRandomizedResponse,
+    RandomizedResponse,
+)
 from dpads.privacy.plans import SgdPlan
 from dpads.privacy.statements.statement import DOWNSAMPLING, Statement
 
@@ -41,12 +47,7 @@ def semi_sensitive_statement(
             "or sensitive columns."
         )
     if rows.users:
-        scope["users"] = (
-            f"{rows.units:,}, each with at most {rows.most_rows} rows, chosen without "
-            "regard to labels and sensitive columns."
-        )
-        if plan:
-            scope["users"] += " DP-SGD samples users and clips the sum of each one's gradients."
+        scope["users"] = _users(ledger, rows, plan)
     if any(isinstance(event, GaussianSums | GaussianSumsAndSgd) for event in ledger.events):
         scope["composition"] = (
             "the linear fit's noisy sums, which bound each unit's part, are together one Gaussian "
@@ -78,6 +79,25 @@ def semi_sensitive_statement(
         ],
         seeded=seeded,
     )
+
+
+def _users(ledger: Ledger, rows: TrainingData, plan: SgdPlan | None) -> str:
+    """Which of a user's rows each mechanism reads, and how it bounds them."""
+    blindly = "chosen without regard to labels and sensitive columns"
+    is_bounded = rows.user_sizes is None
+    text = f"{rows.units:,}, each with all of their rows."
+    if is_bounded:
+        text = f"{rows.units:,}, each with at most {rows.most_rows} rows, {blindly}."
+    kinds = set(map(type, ledger.events))
+    if kinds & {RandomizedResponse, KaryRandomizedResponse} and not is_bounded:
+        text += f" Randomized response answers for at most {LABEL_ROWS} of those, {blindly}."
+    if kinds & {GaussianSums, GaussianSumsAndSgd}:
+        text += " The linear fit sums each user's gradient over their rows, and clips that sum."
+    if plan:
+        text += " DP-SGD samples users and clips the sum of each one's gradients."
+        if not is_bounded:
+            text += " Of a heavy user's rows, each step draws a fresh secret sample."
+    return text
 
 
 def downsampling(rate: float | None) -> str:

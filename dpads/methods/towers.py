@@ -43,11 +43,18 @@ from dpads.neural.phases.base import Phase
 from dpads.neural.phases.dp_sgd import DpSgdPhase
 from dpads.neural.phases.label_dp import LabelDpPhase
 from dpads.neural.phases.plain import PlainPhase
+from dpads.neural.user_weights import rows_for_labels
 from dpads.privacy.randomness import Key
 from dpads.runs import digests
 from dpads.runs.checkpoint import Checkpoint
 from dpads.runs.folder import Release
-from dpads.runs.provenance import count_training, is_trained, mark_trained, seed_keras
+from dpads.runs.provenance import (
+    count_training,
+    is_trained,
+    mark_trained,
+    require_untrained,
+    seed_keras,
+)
 from dpads.runs.released.ad_model import require_new_towers
 from dpads.runs.run import Start
 from dpads.runs.scorer import BATCH_ROWS, Scorer
@@ -104,7 +111,10 @@ class Towers(Learner):
         model = model or TwoTowerMLP(rows.schema)
         super().__init__(model, rows.schema)
         if isinstance(model, TwoTowerModel):
+            if trainer.private and not start.parent:  # A refused model keeps what it reads.
+                require_untrained(is_trained(model))
             model.use_token_rules(rows.schema.token_rules)
+            model.leave_unread(rows.schema.unread)
             if stored:
                 storage.take_stored_sizes(model, stored)
             model.build_for(len(rows.train))
@@ -256,6 +266,8 @@ class Towers(Learner):
         count_training(self.model)
 
     def finish(self, sensitive: bool) -> Scorer:
+        if is_built_in(self.model):
+            self.model.erase_unread()
         scorer = self._graphs.scorer(sensitive)
         scorer.require_numbers()
         return scorer
@@ -307,6 +319,8 @@ class Towers(Learner):
         phase: Phase
         if isinstance(stage, LabelStage):
             weights = table.weights if rows.weights_are_public else None
+            if rows.users and rows.user_sizes is not None:
+                table, weights = rows_for_labels(table, weights, rows.users, rows.lottery)
             phase = LabelDpPhase(self._graphs, table, stage.plan, stage.schedule, weights)
         elif isinstance(stage, SgdStage):
             phase = DpSgdPhase(

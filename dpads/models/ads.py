@@ -17,7 +17,7 @@ from dpads.compat.tensorflow import converted
 from dpads.data.schema import ID_KINDS, Schema
 from dpads.errors import InputError, refuse_keywords, require_count
 from dpads.linear.model import Head
-from dpads.models.inputs import log_exposures
+from dpads.models.inputs import as_read, log_exposures
 from dpads.models.linear_part import LinearPart
 from dpads.models.objectives import Objective
 from dpads.models.tower import KERAS_KEYWORDS, DisjointEmbedding, Tower, dense_layers
@@ -82,6 +82,21 @@ class TwoTowerModel(keras.Model):
         # Keras's own assignment would reorder the attributes, of which a checkpoint holds a digest.
         object.__setattr__(self, "schema", replace(self.schema, token_rules=version))
 
+    def leave_unread(self, names: Sequence[str]) -> None:
+        """From now on it takes these features as missing, and reads all others."""
+        if tuple(names) != self.schema.unread:
+            object.__setattr__(self, "schema", replace(self.schema, unread=tuple(names)))
+            self.predict_function = self.test_function = self.train_function = None  # Keras's.
+
+    def erase_unread(self) -> None:
+        """Makes the tables say of every value of an unread feature what they say of a missing one.
+
+        Those rows hold mere noise, or what an earlier run learned of single users. They keep their
+        places, so that the weights still fit a run that reads the feature.
+        """
+        for tower in (self.public_tower, self.sensitive_tower):
+            tower.erase(self.schema.unread)
+
     def build_for(self, rows: int = _ROWS_IF_UNKNOWN) -> None:
         """Makes the weights, with tables sized for a log of `rows` unless `buckets` was given."""
         if not self.built:
@@ -145,6 +160,7 @@ class TwoTowerModel(keras.Model):
         Args:
             linear: the linear parts' logits, if they have been computed beforehand.
         """
+        public, sensitive = as_read(self.schema, public, sensitive)
         hidden = self.public_tower(public)
         logits = converted(self.combine)(
             hidden, None if sensitive is None else self.sensitive_tower(sensitive)

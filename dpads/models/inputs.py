@@ -17,6 +17,16 @@ def input_specs(widths: tuple[int, int]) -> list[tf.TensorSpec]:
     return [tf.TensorSpec((None, w), tf.float32, n) for w, n in zip(widths, _SIDES, strict=True)]
 
 
+def as_read(schema: Schema, public: Any, sensitive: Any) -> list[Any]:
+    """The two inputs, with the schema's `unread` features missing. The second may be None."""
+    inputs = [public, sensitive]
+    for side, slots in enumerate(schema.unread_slots):
+        if slots and inputs[side] is not None:
+            is_read = [float(slot not in slots) for slot in range(schema.widths[side])]
+            inputs[side] = inputs[side] * tf.constant(is_read)
+    return inputs
+
+
 def model_inputs(model: keras.Model, schema: Schema, public: Any, sensitive: Any) -> Any:
     """The list [public, sensitive], unless the model's inputs have names that say otherwise."""
     declared = declared_inputs(model)

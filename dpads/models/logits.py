@@ -5,7 +5,7 @@ on its traced graph: the range that an output has for any weights and any inputs
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from dpads.data.schema import Schema, name_key
 from dpads.errors import InputError
 from dpads.linear.model import LinearModel
 from dpads.models.ads import TwoTowerModel, is_built_in
-from dpads.models.inputs import input_specs, log_exposures, model_inputs
+from dpads.models.inputs import as_read, input_specs, log_exposures, model_inputs
 from dpads.models.linear_part import LinearPart
 from dpads.models.objectives import objective_for
 
@@ -195,7 +195,7 @@ def compiled_predictions(
 
     @as_written
     def score(public: tf.Tensor, hidden: tf.Tensor) -> tf.Tensor:
-        public, hidden = map(_blanked, (public, hidden), schema.unread_slots)
+        public, hidden = as_read(schema, public, hidden)
         if parts:
             logits = tf.concat([part(public, hidden if sensitive else None) for part in parts], 1)
             logits += log_exposures(schema, public, hidden if sensitive else tf.zeros_like(hidden))
@@ -207,11 +207,6 @@ def compiled_predictions(
         return objective.predict(logits)
 
     return tf.function(score, input_signature=input_specs(schema.widths))
-
-
-def _blanked(inputs: tf.Tensor, slots: Sequence[int]) -> tf.Tensor:
-    is_read = ~np.isin(np.arange(inputs.shape[1]), slots)
-    return inputs * is_read.astype(np.float32) if slots else inputs
 
 
 def value_range(tensor: tf.Tensor) -> Range:

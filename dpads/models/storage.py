@@ -84,6 +84,8 @@ def load_model(
     model = model or load_architecture(stored)
     if isinstance(model, TwoTowerModel):
         take_stored_sizes(model, stored)
+        if schema:
+            model.leave_unread(schema.unread)
     if schema:
         with nullcontext() if stored.class_name == LINEAR_CLASS else _within_stored_size(stored):
             build(model, schema)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -108,6 +108,7 @@ class Tower(keras.layers.Layer):
 
         starts = np.cumsum([0, *(column.width for column in parsed)])
         kinds = np.array([column.kind for column in parsed], str)
+        names = np.array([column.name for column in parsed], str)
         self._width = int(starts[-1])
         self._numbers = starts[:-1][kinds == "numeric"]
         is_id = (kinds != "numeric") & (kinds != "tokens")
@@ -117,6 +118,9 @@ class Tower(keras.layers.Layer):
         self._list_rows = [IdRows(buckets, [ids]) for ids in compress(frequent, kinds == "tokens")]
         sizes = self._id_rows.sizes + [_BINS] * (self._numbers.size * bin_numbers)
         self._offsets = np.cumsum([0, *sizes], dtype=np.int32)[:-1]
+        binned = (kinds == "numeric") & bin_numbers
+        self._table_names = np.concatenate([names[is_id], names[binned]])
+        self._list_names = names[kinds == "tokens"]
 
         def table(cls: type, rows: int, name: str) -> keras.layers.Embedding:
             initializer = keras.initializers.RandomNormal(stddev=initial_scale / gain)
@@ -170,6 +174,17 @@ class Tower(keras.layers.Layer):
         for layer in self.dense_layers:
             hidden = layer(hidden)
         return hidden
+
+    def erase(self, names: Sequence[str]) -> None:
+        """Gives every value of these columns the embedding that a missing one has."""
+        for place in np.flatnonzero(np.isin(self._table_names, names)):
+            weight = cast(keras.layers.Embedding, self.table).embeddings
+            values = weight.numpy()
+            own = np.split(values, self._offsets[1:])[place]
+            own[:] = own[0 if place < self._ids.size else -_LOWEST_BIN]
+            weight.assign(values)
+        for table in compress(self.list_tables, np.isin(self._list_names, names)):
+            table.embeddings.assign(tf.zeros_like(table.embeddings))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._config()}

@@ -9,8 +9,9 @@ after. That is ordinary DP-SGD on other parameters, so it is private if the gain
 from public columns, which are counted exactly, and from noisy counts of the sensitive ones.
 """
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,13 @@ class Counts:
     values: np.ndarray
     reads: float
     stddev: float = 0.0
+
+    def denoised(self, rows: int) -> "Counts":
+        """The counts that noise alone could give share evenly what the others leave of `rows`."""
+        is_clear = self.values > self.stddev * math.sqrt(2 * math.log(self.values.size))
+        left = max(rows * self.reads - self.values[is_clear].sum(), 0)
+        values = np.where(is_clear, self.values, left / max(np.sum(~is_clear), 1))
+        return replace(self, values=values)
 
 
 class Preconditioner:

@@ -13,6 +13,7 @@ import numpy as np
 
 from dpads.errors import require_between, require_choice, require_count, require_positive
 from dpads.neural import OPTIMIZERS
+from dpads.neural.user_weights import UserWeights
 
 # From the batch size and the number of steps to the noise in a mean gradient, and the clip norm.
 NoiseEstimate = Callable[[int, int], tuple[float, float]]
@@ -123,26 +124,42 @@ class Optimization:
         }
         return self._schedule(rows, batch_size, epochs, rates[self.optimizer])
 
+    def noisy_batch_size(self, rows: int) -> int:
+        usual = min(max(rows // 10, 1), round(16 * math.sqrt(rows)), 32_768)
+        return min(self.batch_size or usual, rows)
+
     def noisy_schedule(
-        self, rows: int, scale: float, noise: NoiseEstimate, weighted: bool = False
+        self,
+        rows: int,
+        scale: float,
+        noise: NoiseEstimate,
+        weighted: bool = False,
+        each: float = 1.0,
     ) -> "Schedule":
-        """The schedule of DP-SGD, whose steps shrink as the noise in a mean gradient grows."""
-        batch_size = min(max(rows // 10, 1), round(16 * math.sqrt(rows)), 32_768)
+        """The schedule of DP-SGD, whose steps shrink as the noise in a mean gradient grows.
+
+        Args:
+            rows: the number of units.
+            each: the examples that a unit is worth.
+        """
+        batch_size = self.noisy_batch_size(rows)
         epochs = NOISY_EPOCHS(rows)
         draft = self._schedule(rows, batch_size, epochs, 1.0)
         deviation, clip_norm = noise(draft.batch_size, draft.steps)
         if weighted:
             # The noise of the whole phase, in clipped gradients of single examples.
-            examples = deviation / clip_norm * rows / math.sqrt(draft.steps)
-            floor = NOISY_COUNT_FLOOR(rows)
-            threshold = floor + examples * NOISY_COUNT_PER_NOISE(rows)
-            total = NOISY_TOTAL_STEP_SIZE(rows) * (floor / threshold) ** 0.6
+            examples = deviation / clip_norm * rows / math.sqrt(draft.steps) * math.sqrt(each)
+            worth = round(rows * each)
+            floor = NOISY_COUNT_FLOOR(worth)
+            threshold = floor + examples * NOISY_COUNT_PER_NOISE(worth)
+            total = NOISY_TOTAL_STEP_SIZE(worth) * (floor / threshold) ** 0.6
             step = min(total / draft.steps, NOISY_LARGEST_STEP_SIZE)
-            dense = round(NOISY_DENSE_FACTOR(rows))
-            settings = PreconditionerSettings(round(threshold), True, dense)
+            dense = round(NOISY_DENSE_FACTOR(worth))
+            settings = PreconditionerSettings(max(round(threshold / each), 1), True, dense)
             return self._preconditioned(draft, rows, scale, step, settings)
         # The rate at which noise alone would move a logit by `drift` over the whole phase.
         drift = NOISE_DRIFT(rows)
+        drift *= each**0.25  # A user's `scale` overstates how far the noise moves one row's logit.
         adaptive = drift / (scale * math.sqrt(draft.steps * 3 / 8))
         rates = {
             "sgd": (1 - self.momentum) * min(adaptive / deviation, 80 / scale**2),
@@ -213,7 +230,11 @@ class PreconditionerSettings:
 
 @dataclass(frozen=True)
 class Schedule:
-    """An `Optimization` with every choice made."""
+    """An `Optimization` with every choice made.
+
+    Attributes:
+        user_weights: for DP-SGD on all of each user's rows. Without them, every row weighs 1.
+    """
 
     optimizer: str
     learning_rate: float
@@ -223,6 +244,7 @@ class Schedule:
     steps_per_epoch: int
     preconditioner: PreconditionerSettings | None = None
     weight_decay: float = 0.0
+    user_weights: UserWeights | None = None
 
     @property
     def graph_settings(self) -> tuple[str, float, bool, float]:

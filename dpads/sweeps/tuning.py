@@ -187,7 +187,9 @@ def _starts_with_labels(points: Sequence[Point], rows: TrainingData, epsilon: fl
 
     The last run then gets that phase whole, and the trials do without.
     """
-    facts = PublicFacts(rows.schema, len(rows.train), rows.units, rows.most_rows)
+    facts = PublicFacts(
+        rows.schema, len(rows.train), rows.units, rows.most_rows, user_sizes=rows.user_sizes
+    )
 
     def would(point: Point) -> bool:
         is_plus = point["method"] == "hybrid-plus" and point.get("wide_share") == 0

@@ -168,3 +168,13 @@ def test_a_model_without_tables_or_a_bias_trains_and_cannot_be_asked_to_calibrat
     assert not run.settings["calibrate"]
     with pytest.raises(dpads.InputError, match="ends in a bias"):
         dpads.HybridPlus(bare(), 2, schema=SCHEMA, calibrate=True).fit(FRAME)
+
+
+def test_counts_that_noise_alone_could_give_share_the_rows_that_clear_counts_leave():
+    true = np.zeros(30_000)
+    true[:2] = 6000, 3000
+    noisy = Counts(true + np.random.default_rng(0).normal(0, 100, true.size), 1, 100)
+    values = noisy.denoised(10_000).values
+    assert values.sum() == pytest.approx(10_000)
+    np.testing.assert_allclose(values, true, atol=300)
+    assert np.median(values) == pytest.approx(1000 / 30_000, rel=0.5)

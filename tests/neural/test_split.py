@@ -1,6 +1,7 @@
 import logging
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import dpads
@@ -24,6 +25,8 @@ ALL_PUBLIC, NONE_PUBLIC = (
         (0.5, {}, {}, 0),
         (4, {"rows": 20_000}, {}, 0),
         (4, {"most_rows": 16}, {}, 0),
+        (40, {"schema": ALL_PUBLIC, "user_sizes": np.full(250_000, 8)}, {}, 1),
+        (40, {"schema": ALL_PUBLIC, "user_sizes": np.full(20_000, 100)}, {}, 0.25),
         (4, {"is_warm": True}, {}, 0),
         (4, {"schema": NONE_PUBLIC}, {}, 0),
         (4, {"schema": ALL_PUBLIC}, {}, 1),

@@ -31,9 +31,10 @@ from dpads.neural.lookups import Lookups
 from dpads.neural.noise import CaughtUp, Draws, LazyTable, Noise, StepNoise
 from dpads.neural.optimizer import Optimizer, Penalty
 from dpads.neural.phases.base import Phase, StepLosses
-from dpads.neural.phases.measures import calibrating_offsets, noisy_counts
+from dpads.neural.phases.measures import calibrating_offsets, counts_whole, noisy_counts
 from dpads.neural.preconditioner import Counts, Preconditioner, exact_counts
 from dpads.neural.schedule import Schedule
+from dpads.neural.user_weights import UserWeights
 from dpads.prefetch import prefetched
 from dpads.privacy.accounting.events import Event
 from dpads.privacy.plans import SgdPlan
@@ -48,6 +49,8 @@ FLUSH_EVERY = 4096
 @dataclass
 class DpSgdPhase(Phase):
     """DP-SGD on `weights`. A unit is a row or, given `users`, a user.
+
+    With `schedule.user_weights`, those say which rows of a user a step reads, and their weights.
 
     The embedding rows' noise is lazy where that is exact. The weights are then private after every
     `flush_every` steps and at the end, and nothing may look at them in between.
@@ -70,6 +73,8 @@ class DpSgdPhase(Phase):
         schedule = self.schedule
         lazy = self._can_be_lazy()
         spec = batch_spec(self.table, self.users is not None, self.graphs.has_linear_logits)
+        if schedule.user_weights:
+            spec = spec._replace(weights=tf.TensorSpec([None]))
         trained = tuple(weight.ref() for weight in self.weights)
         self.step = step = self.graphs.get(
             (self.name, schedule.graph_settings, self.engine, lazy, trained, spec),
@@ -139,11 +144,26 @@ class DpSgdPhase(Phase):
         """The rows of a step's Poisson sample of units."""
         rows = self.plan.sample(key, index)
         units = None
+        if self.users and self.schedule.user_weights:
+            return self._weighted(self.users, self.schedule.user_weights, rows, key, index)
         if self.users:
             rows, units = self.users.rows_of(rows)
         kept = self.table.is_labelled(rows)  # A masked row adds nothing.
         units = None if units is None else units[kept]
         return take_batch(self.table, rows[kept], units, self._linear)
+
+    def _weighted(
+        self, users: UserRows, weights: UserWeights, sampled: np.ndarray, key: Key, index: int
+    ) -> Batch:
+        """The rows that a step draws of the `sampled` users, with their weights in its sum."""
+        rows, units = weights.draw(users, sampled, key.derive("drawn rows", index))
+        kept = self.table.is_labelled(rows)
+        batch = take_batch(self.table, rows[kept], units[kept], self._linear)
+        if index in self.plan.counting:  # It takes the mean of each user's rows.
+            return batch
+        weigh = weights.in_gradient if index in self.plan.training else weights.in_calibration
+        own = tf.constant(weigh(users.sizes_of(sampled))[units[kept]], tf.float32)
+        return batch._replace(weights=own if batch.weights is None else own * batch.weights)
 
     def _draw(self, key: Key, index: int) -> tuple[Batch, Draws]:
         """A step's batch and random numbers, which do not depend on the weights."""
@@ -169,9 +189,12 @@ class DpSgdPhase(Phase):
         lookups = self.step.lookups
         sample = partial(self._sample, key)
         each = len(self.table) / self.plan.rows
-        counts, rate = noisy_counts(self.plan, key, sample, self.graphs.objective, lookups, each)
+        summed = None if self.schedule.user_weights else each
+        counts, rate = noisy_counts(self.plan, key, sample, self.graphs.objective, lookups, summed)
         # From here on, all is counted in rows.
         counts = {n: Counts(c.values * each, c.reads, c.stddev * each) for n, c in counts.items()}
+        if self.schedule.user_weights:  # A table has more rows than there are users to fill it.
+            counts = {n: c.denoised(len(self.table)) for n, c in counts.items()}
         settings = replace(settings, count_threshold=settings.count_threshold * each)
         counts |= exact_counts(self.table, lookups, lookups.is_public, key)
         if sets_bias:
@@ -180,9 +203,15 @@ class DpSgdPhase(Phase):
 
     def _calibrate(self, key: Key) -> None:
         most_rows = self.users.most_rows if self.users else 1
+        rows = len(self.table)
+        weights = self.schedule.user_weights
+        if self.users and weights:
+            most_rows = weights.bound
+            rows = np.minimum(self.users.sizes, weights.full).sum()
         sample = partial(self._sample, key)
+        is_whole = counts_whole(self.graphs.objective, self.table.weights)
         self.graphs.bias.shift(
-            calibrating_offsets(self.plan, key, sample, self.graphs, most_rows, len(self.table))
+            calibrating_offsets(self.plan, key, sample, self.graphs, most_rows, rows, is_whole)
         )
 
     def _can_be_lazy(self) -> bool:

@@ -31,9 +31,14 @@ def noisy_counts(
     sample: Sample,
     objective: Objective,
     lookups: Lookups,
-    rows_a_unit: float,
+    rows_a_unit: float | None,
 ) -> tuple[dict[int, Counts], np.ndarray]:
-    """The units that read each row of the tables with sensitive ids, and the labels' means."""
+    """The units that read each row of the tables with sensitive ids, and the labels' means.
+
+    Args:
+        rows_a_unit: their mean number. With None, a unit's vector is the mean of its rows' own, so
+            its bound is that of one row.
+    """
     numbers = [number for number, public in enumerate(lookups.is_public) if not public]
     starts = np.cumsum([0, *(lookups.tables[number].shape[0] for number in numbers)])
     total: Any = 0.0
@@ -44,10 +49,11 @@ def noisy_counts(
         own = (every[number] + start for number, start in zip(numbers, starts, strict=False))
         ids = np.hstack([np.empty((units.size, 0), int), *own])
         shares, counted = (x.numpy() for x in objective.targets(batch.labels, batch.weights))
-        parts = [shares * counted, *([] if _counts_whole(objective, batch) else [counted])]
+        parts = [shares * counted, *([] if counts_whole(objective, batch.weights) else [counted])]
         labels = _by_unit(np.hstack(parts), units) / np.maximum(np.bincount(units), 1)[:, None]
-        vectors = sparse.hstack([reads_by_unit(ids, units, starts[-1]), labels])
-        bound = math.sqrt(ids.shape[1] * rows_a_unit + labels.shape[1])
+        reads = (reads_by_unit if rows_a_unit else _mean_reads)(ids, units, starts[-1])
+        vectors = sparse.hstack([reads, labels])
+        bound = math.sqrt(ids.shape[1] * (rows_a_unit or 1) + labels.shape[1])
         total += plan.noisy_sum(key, step, sparse.csr_array(vectors), bound)
     visits = len(plan.counting) * plan.event.sampling_rate
     stddev = plan.event.noise_multiplier * bound * math.sqrt(len(plan.counting)) / visits
@@ -67,9 +73,20 @@ def bounded_rate(rate: Any, noise: Any) -> np.ndarray:
 
 
 def calibrating_offsets(
-    plan: SgdPlan, key: Key, sample: Sample, graphs: GraphCache, most_rows: int, rows: float
+    plan: SgdPlan,
+    key: Key,
+    sample: Sample,
+    graphs: GraphCache,
+    most_rows: int,
+    rows: float,
+    is_whole: bool,
 ) -> np.ndarray:
-    """What to add to each label's logits so that their mean prediction is the labels' mean."""
+    """What to add to each label's logits so that their mean prediction is the labels' mean.
+
+    Args:
+        most_rows: a unit's sum is clipped to the longest that so many rows can have.
+        rows: the total weight of the log's rows. Unless `is_whole`, that is measured instead.
+    """
     objective = graphs.objective
     heads = graphs.objective.bounds.size
     total: Any = 0.0
@@ -78,7 +95,7 @@ def calibrating_offsets(
         p = tf.sigmoid(objective.by_head(graphs.logits(batch.public, batch.sensitive))).numpy()
         shares, counted = (x.numpy() for x in objective.targets(batch.labels, batch.weights))
         parts = [shares - p, p / 2, p * (1 - p)]
-        if not _counts_whole(objective, batch):
+        if not is_whole:
             parts.append(np.full_like(p, 0.5))
         # The squares of the first three add up to 1.25 at most, at p = 1.
         bound = math.sqrt((0.5 + 0.25 * len(parts)) * heads) * most_rows
@@ -99,9 +116,17 @@ def calibrating_offsets(
     return offset * _USUAL_OFFSET**2 / (_USUAL_OFFSET**2 + doubt**2)
 
 
-def _counts_whole(objective: Objective, batch: Batch) -> bool:
+def counts_whole(objective: Objective, weights: Any) -> bool:
     """Whether every row counts once. If not, how much the rows count is private, and measured."""
-    return objective.schema.is_binary and batch.weights is None
+    return objective.schema.is_binary and weights is None
+
+
+def _mean_reads(ids: np.ndarray, units: np.ndarray, size: int) -> sparse.csr_array:
+    """For each unit, the share of its rows that read each of the `size` table rows."""
+    rows = np.arange(units.size)
+    shape = (units.max(initial=-1) + 1, rows.size)
+    means = sparse.csr_array((1 / np.bincount(units)[units], (units, rows)), shape)
+    return means @ reads_by_unit(ids, rows, size)
 
 
 def _by_unit(values: np.ndarray, units: np.ndarray) -> np.ndarray:
