@@ -13,7 +13,7 @@ from dpads.data.ads.reader import read_table
 from dpads.neural.clipping.engines import FastEngine
 from dpads.neural.graph_cache import GraphCache
 from dpads.neural.phases.dp_sgd import DpSgdPhase
-from dpads.neural.preconditioner import Preconditioner
+from dpads.neural.preconditioner import Counts, Preconditioner
 from dpads.neural.schedule import PreconditionerSettings, Schedule
 from dpads.privacy.accounting.events import SampledGaussian
 from dpads.privacy.plans import SgdPlan

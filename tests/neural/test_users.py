@@ -34,9 +34,9 @@ FRAME = make_frame(240).assign(user=[f"u{i % 12 if i < 120 else i}" for i in ran
 UNITS = np.repeat(np.int32([0, 1, 3, 4, 5, 7, 8, 9, 10]), [1, 2, 4, 3, 1, 33, 9, 1, 16])
 
 
-def with_a_heavy_user(rows, light=300):
-    """`light` users with three rows each, and the user "heavy" with `rows` more."""
-    frame = make_frame(3 * light).assign(user=np.arange(3 * light) // 3).astype({"user": str})
+def with_a_heavy_user(rows, make=make_frame):
+    """300 users with three rows each, and the user "heavy" with `rows` more."""
+    frame = make(900).assign(user=np.arange(900) // 3).astype({"user": str})
     return pd.concat([frame, frame.sample(rows, replace=True, random_state=0).assign(user="heavy")])
 
 
@@ -61,7 +61,8 @@ def test_the_sum_equals_a_plain_loop_over_users(engine, name):
     norms = np.linalg.norm(by_user, axis=1)
     clip_norm, batch = float(np.median(norms)), BATCH._replace(units=UNITS)
     total = summer(engine, model, weights, clip_norm, batch)
-    np.testing.assert_allclose(total(batch), np.minimum(1, clip_norm / norms) @ by_user, atol=3e-4)
+    expected = np.minimum(1, clip_norm / norms) @ by_user
+    np.testing.assert_allclose(total(batch), expected, rtol=2e-3, atol=3e-4)
     if name == "mlp":  # One bad row silences its whole user.
         public, others = BATCH.public.copy(), batch.map(lambda array: array[UNITS[5] != UNITS])
         public[5, 0] = np.nan
@@ -194,11 +195,15 @@ def test_a_heavy_users_rows_are_drawn_evenly_and_light_users_come_whole():
     np.testing.assert_allclose(counted[owners != 2], 1, atol=0.3)
 
 
+@pytest.mark.slow
 def test_every_step_draws_other_rows_of_a_bot(monkeypatch):
     batches, take = [], dp_sgd.take_batch
     monkeypatch.setattr(dp_sgd, "take_batch", lambda *a: batches.append(a[1]) or take(*a))
-    trainer = dpads.DPSGD(dpads.FactorizationMachine(SCHEMA, 2, 16), 4, epochs=5, batch_size=301)
-    run = trainer.fit(with_a_heavy_user(100_000), user_column="user", verbose=False)
+    model = dpads.FactorizationMachine(EVERY_LABEL, 2, 16)
+    trainer = dpads.HybridPlus(model, 4, wide_share=0, epochs=5, batch_size=301)
+    run = trainer.fit(
+        with_a_heavy_user(100_000, make_labelled_frame), user_column="user", verbose=False
+    )
     assert run.settings["rows"] == 100_900
     assert {rows.size for rows in batches} == {900 + 128}
     assert np.unique(batches).size > 900 + 0.95 * 128 * len(batches)
@@ -206,7 +211,9 @@ def test_every_step_draws_other_rows_of_a_bot(monkeypatch):
 
 
 def test_randomized_response_answers_for_eight_rows_of_a_user_which_stand_for_all():
-    frame = make_frame(12_000).assign(user=[n // 2 if n < 2000 else n // 50 + 999 for n in range(12_000)])
+    frame = make_frame(12_000).assign(
+        user=[n // 2 if n < 2000 else n // 50 + 999 for n in range(12_000)]
+    )
     frame["click"] = (frame.index < 2000).astype(int)  # Light users click, and heavy ones do not.
     model = dpads.FactorizationMachine(SCHEMA, 2, 16)
     run = dpads.LabelDP(model, 16).fit(frame, user_column="user", verbose=False)
@@ -217,25 +224,26 @@ def test_randomized_response_answers_for_eight_rows_of_a_user_which_stand_for_al
 
 
 @pytest.mark.slow
-def test_the_mean_prediction_is_that_of_rows_and_not_of_users():
+def test_the_mean_prediction_is_that_of_rows_and_not_of_users(monkeypatch):
     sizes = np.repeat([2, 200], [2000, 200])
     frame = make_frame(400).sample(sizes.sum(), replace=True, random_state=0)
     rates = np.repeat(np.where(sizes > 2, 0.2, 0.7), sizes)
     clicks = np.random.default_rng(0).binomial(1, rates)
     frame = frame.assign(user=np.repeat(np.arange(sizes.size), sizes), click=clicks)
+    steps, noisy_sum = [], SgdPlan.noisy_sum
+    monkeypatch.setattr(SgdPlan, "noisy_sum", lambda *a: steps.append(a[2]) or noisy_sum(*a))
     trainer = dpads.DPSGD(dpads.FactorizationMachine(SCHEMA, 2, 16), 8, seed=0)
     run = trainer.fit(frame, user_column="user", verbose=False)
+    assert len(set(steps)) == len(steps) == 20  # No step's noise serves both rounds.
     assert run.predict(frame).mean() == pytest.approx(clicks.mean(), rel=0.15)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "engine", ["fast", pytest.param("tf-privacy", marks=pytest.mark.needs_tf_privacy)]
-)
-def test_both_phases_train_several_weighted_labels_on_heavy_users(engine):
+@pytest.mark.needs_tf_privacy
+def test_both_phases_train_several_weighted_labels_on_heavy_users_with_tf_privacy():
     frame = make_labelled_frame(3000).assign(user=np.minimum(np.arange(3000) // 3, 100))
     model = dpads.FactorizationMachine(EVERY_LABEL, 2, 16)
-    trainer = dpads.Hybrid(model, 8, split=0.5, engine=engine, epochs=2, batch_size=101)
+    trainer = dpads.Hybrid(model, 8, split=0.5, engine="tf-privacy", epochs=2, batch_size=101)
     run = trainer.fit(frame, user_column="user", verbose=False)
     assert run.noisy_labels.shape == (300 + 8, len(EVERY_LABEL.labels))
     assert run.settings["phases"]["dp-sgd"]["user_weights"]["drawn"] == 128

@@ -204,15 +204,19 @@ class DpSgdPhase(Phase):
     def _calibrate(self, key: Key) -> None:
         most_rows = self.users.most_rows if self.users else 1
         rows = len(self.table)
+        steps = self.plan.calibrating
+        rounds = [steps]
         weights = self.schedule.user_weights
         if self.users and weights:
             most_rows = weights.bound
             rows = np.minimum(self.users.sizes, weights.full).sum()
+            # While the mean is far off, heavy users are clipped. A first round comes near it.
+            rounds = [steps[: len(steps) // 4], steps[len(steps) // 4 :]]
         sample = partial(self._sample, key)
         is_whole = counts_whole(self.graphs.objective, self.table.weights)
-        self.graphs.bias.shift(
-            calibrating_offsets(self.plan, key, sample, self.graphs, most_rows, rows, is_whole)
-        )
+        measure = partial(calibrating_offsets, self.plan, key, sample, self.graphs)
+        for own in filter(None, rounds):
+            self.graphs.bias.shift(measure(own, most_rows, rows, is_whole))
 
     def _can_be_lazy(self) -> bool:
         obstacles = {

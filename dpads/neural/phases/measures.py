@@ -77,6 +77,7 @@ def calibrating_offsets(
     key: Key,
     sample: Sample,
     graphs: GraphCache,
+    steps: range,
     most_rows: int,
     rows: float,
     is_whole: bool,
@@ -84,13 +85,14 @@ def calibrating_offsets(
     """What to add to each label's logits so that their mean prediction is the labels' mean.
 
     Args:
+        steps: of the plan's calibrating ones. None may be used twice.
         most_rows: a unit's sum is clipped to the longest that so many rows can have.
         rows: the total weight of the log's rows. Unless `is_whole`, that is measured instead.
     """
     objective = graphs.objective
     heads = graphs.objective.bounds.size
     total: Any = 0.0
-    for step in plan.calibrating:
+    for step in steps:
         batch = sample(step)
         p = tf.sigmoid(objective.by_head(graphs.logits(batch.public, batch.sensitive))).numpy()
         shares, counted = (x.numpy() for x in objective.targets(batch.labels, batch.weights))
@@ -101,9 +103,9 @@ def calibrating_offsets(
         bound = math.sqrt((0.5 + 0.25 * len(parts)) * heads) * most_rows
         by_unit = _by_unit(np.hstack([counted * part for part in parts]), _units(batch))
         total += plan.noisy_sum(key, step, by_unit, bound)
-    stddev = plan.event.noise_multiplier * bound * math.sqrt(len(plan.calibrating))
+    stddev = plan.event.noise_multiplier * bound * math.sqrt(len(steps))
     gap, half, slope, *measured = total.reshape(-1, heads)
-    seen = len(plan.calibrating) * plan.event.sampling_rate * rows
+    seen = len(steps) * plan.event.sampling_rate * rows
     if measured:
         seen = np.maximum(2 * measured[0], 2 * stddev)
     noise, gap, half, slope = (each / seen for each in (stddev, gap, half, slope))
