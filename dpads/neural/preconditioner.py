@@ -39,7 +39,7 @@ class Counts:
         """The counts that noise alone could give share evenly what the others leave of `rows`."""
         is_clear = self.values > self.stddev * math.sqrt(2 * math.log(self.values.size))
         left = max(rows * self.reads - self.values[is_clear].sum(), 0)
-        values = np.where(is_clear, self.values, left / max(np.sum(~is_clear), 1))
+        values = np.where(is_clear, self.values, left / max(int(np.sum(~is_clear)), 1))
         return replace(self, values=values)
 
 
