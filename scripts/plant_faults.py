@@ -604,6 +604,30 @@ FAULTS = [
         {"    doubts.check_times(raw, column, schema)\n": ""},
         "tests/data/test_doubts.py -k same_period",
     ),
+    Fault(
+        "personal offsets centred on all users' labels",
+        "runs/personal.py",
+        {"History(owners, logits, labels,": "History(owners, logits + labels.mean(), labels,"},
+        "tests/runs/test_personal.py -k another_users",
+    ),
+    Fault(
+        "users whose encoded ids collide sharing an offset",
+        "data/encoding.py",
+        {'optional("user", _prints)': 'optional("user", _token)'},
+        "tests/runs/test_personal.py -k collide",
+    ),
+    Fault(
+        "a private evaluation by row, with a history",
+        "evaluation/evaluate.py",
+        {"        _require_whole_users(run)\n": "        pass\n"},
+        "tests/evaluation/test_history.py -k smaller_unit",
+    ),
+    Fault(
+        "one noise for evaluations with two histories",
+        "evaluation/scored.py",
+        {"[self.predictions, self.slices, *": "[self.slices, *"},
+        "tests/evaluation/test_history.py -k other_noise",
+    ),
 ]
 
 

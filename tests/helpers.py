@@ -1,11 +1,14 @@
 """A small log with every kind of column, and checks that several tests share."""
 
+from dataclasses import asdict
+
 import numpy as np
 import pandas as pd
 from scipy import stats
 
-from dpads import Column, Schema
+from dpads import Column, HybridPlus, LinearModel, Schema
 from dpads.data.selection import Lottery
+from dpads.linear.offsets import OffsetRule
 from dpads.privacy.randomness import Key
 
 LOTTERY = Lottery(Key.new(0))
@@ -89,3 +92,32 @@ def make_labelled_frame(rows=400, seed=0):
     return frame.assign(
         sale=sale, value=sale * spend, spend=spend, visits=visits, days=days, w=weights
     )
+
+
+HABITS = Schema(tuple(map(SCHEMA.named, ("click", "when", "site", "age", "user"))))
+SOME_RULE = OffsetRule(ridge=2.0, trust=1.0)
+
+
+def make_habits(rows=1000, seed=0, start=0):
+    """A log of `HABITS`, whose 50 users click at rates of their own. Its times begin at `start`."""
+    rng = np.random.default_rng(seed)
+    user = rng.integers(0, 50, rows)
+    site = rng.integers(0, 6, rows)
+    logits = site % 2 + user % 5 - 2.5
+    return pd.DataFrame(
+        {
+            "click": (rng.random(rows) < 1 / (1 + np.exp(-logits))).astype(int),
+            "when": start + np.arange(rows),
+            "site": [f"s{i}" for i in site],
+            "age": rng.integers(1, 80, rows),
+            "user": [f"u{i}" for i in user],
+        }
+    )
+
+
+def fit_by_user(schema, log, user_column="user"):
+    """A linear model whose offsets follow `SOME_RULE`."""
+    trainer = HybridPlus(LinearModel(schema, crosses=0), epsilon=8, seed=0)
+    run = trainer.fit(log, user_column=user_column, verbose=False)
+    run.settings["offsets"] = {label.name: asdict(SOME_RULE) for label in schema.labels}
+    return run

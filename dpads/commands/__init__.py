@@ -43,6 +43,7 @@ for _command in (
     sweep.tune,
     evaluate.evaluate,
     release.predict,
+    release.personalize,
     release.export,
     release.report,
     account.account,

@@ -28,6 +28,7 @@ _OF_SLICES = ("auc", "log_loss", "r2", "poisson_deviance", "calibration")
 @click.option("--out", type=options.PATH, help="A new run, with private figures in its release.")
 @click.option("--csv", type=options.PATH, help="A new file for the figures, a line for each slice.")
 @options.public_only
+@options.history
 @options.seed
 @options.as_json
 def evaluate(
@@ -89,6 +90,7 @@ def _paragraphs(found: "Evaluation") -> list[Any]:
         found.slices and _slices(found),
         *map(columns, part_tables(found.to_dict())),
         columns([[line] for line in found.notes or ()]),
+        found.with_history and "Each user's predictions have an offset from that user's history.",
         note,
     ]
 

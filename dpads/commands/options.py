@@ -114,6 +114,24 @@ def stack(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return apply
 
 
+history_negative_rate = click.option(
+    "--history-negative-rate",
+    type=float,
+    help="The share of negatives that the history kept. [default: as in the run's log]",
+)
+history = stack(
+    click.option(
+        "--history",
+        type=DATA,
+        metavar="PAST",
+        multiple=True,
+        callback=lambda _, __, paths: paths or None,
+        help="Labelled earlier rows, from which each user gets a personal offset.",
+    ),
+    history_negative_rate,
+)
+
+
 def init_from(default: str) -> Callable[[Any], Any]:
     return stack(
         click.option("--init-from", type=PATH, metavar="RUN", help="Start from this run's model."),

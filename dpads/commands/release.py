@@ -1,4 +1,4 @@
-"""Commands that use a released model: `predict`, `export`, `report` and `text`."""
+"""Commands that use a released model: `predict`, `personalize`, `export`, `report` and `text`."""
 
 import sys
 from pathlib import Path
@@ -19,23 +19,26 @@ _prefix = click.option("--prefix", default="", help="The letters of the next wor
 @click.option("--out", type=options.PATH, help="A CSV file. [default: standard output]")
 @click.option("--keep", metavar="COLUMN", multiple=True, help="Copy this column to the output.")
 @options.public_only
+@options.history
 @options.as_json
 def predict(
     run: Path,
     data: tuple[Path, ...],
     out: Path | None,
     keep: tuple[str, ...],
-    public_only: bool,
     as_json: bool,
+    **of_ads: Any,
 ) -> None:
     """Write a prediction for each row of DATA, in order."""
-    from dpads.runs.folder import Release
+    from dpads.runs.folder import Release, require_outside_release
     from dpads.runs.predictions import APP_COLUMNS, new_prediction_file, write_predictions
 
+    of_ads = options.take(of_ads, *of_ads)
+    history = of_ads.get("history", ())
+
     def predicted() -> Any:
-        if public_only:
-            return load(run, "ads").predict_blocks(data, keep, public_only=True)
-        return load(run, "ads", "apps").predict_blocks(data, keep)
+        model = load(run, "ads") if of_ads else load(run, "ads", "apps")
+        return model.predict_blocks(data, keep, **of_ads)
 
     if out is None or str(out) == "-":
         if as_json:
@@ -45,9 +48,43 @@ def predict(
         return
     release = Release.open(run)
     names = release.schema().output_names if release.task == "ads" else APP_COLUMNS
-    with new_prediction_file(out, [*keep, *names], data) as file:
+    if history:
+        require_outside_release(out)
+    with new_prediction_file(out, [*keep, *names], [*data, *history]) as file:
         rows = write_predictions(file, predicted(), keep)
     emit(as_json, {"rows": rows, "out": str(out)}, f"Wrote {rows:,} predictions to {out}.")
+
+
+@click.command()
+@options.run
+@click.argument("past", nargs=-1, required=True, type=options.DATA)
+@click.option("--out", type=options.PATH, required=True, help="A new Parquet or CSV file.")
+@options.public_only
+@options.history_negative_rate
+@options.as_json
+def personalize(
+    run: Path,
+    past: tuple[Path, ...],
+    out: Path,
+    public_only: bool,
+    history_negative_rate: float | None,
+    as_json: bool,
+) -> None:
+    """Write each user's personal offset, from that user's labelled rows in PAST."""
+    from dpads.runs.folder import Release
+    from dpads.runs.offset_table import new_offset_file, write_offsets
+
+    model = load(run, "ads")
+    release = Release.open(run).id
+    with new_offset_file(out) as draft:
+        table = model._offset_table(past, public_only, history_negative_rate)
+        write_offsets(draft, table, release, public_only)
+    emit(
+        as_json,
+        {"users": len(table), "columns": table.column_names, "release": release, "out": str(out)},
+        f"Wrote the offsets of {len(table):,} users to {out}.",
+        "They hold each user's own labels without noise. Keep them as secret as the log.",
+    )
 
 
 @click.command()
@@ -60,13 +97,15 @@ def predict(
     show_default=True,
 )
 @options.public_only
+@click.option(
+    "--with-offset", is_flag=True, help="Give TensorFlow Lite a third input, the personal offset."
+)
 @options.as_json
-def export(run: Path, out: Path, format: str, public_only: bool, as_json: bool) -> None:
+def export(run: Path, out: Path, format: str, as_json: bool, **of_ads: bool) -> None:
     """Write a model that serves without dpads."""
-    if public_only:
-        load(run, "ads").export(out, format, public_only=True)
-    else:
-        load(run).export(out, format)
+    given = options.take(of_ads, *of_ads)
+    model = load(run, "ads") if given else load(run)
+    model.export(out, format, **given)
     from dpads.serving.writing import renamed_tensors
 
     renamed = renamed_tensors(out)

@@ -13,6 +13,7 @@ import pyarrow as pa
 from dpads.data.formats import cells
 from dpads.data.formats.block import Block, refuse_rows
 from dpads.data.schema import Column, Schema
+from dpads.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,14 @@ def are_possible(labels: np.ndarray, schema: Schema) -> bool:
         return bool(((labels == 0) | (labels == 1)).all())
     bounds = np.array([label.bound for label in schema.labels], np.float32)
     return not ((labels < 0) | (labels > bounds)).any()
+
+
+def downsampled_head(schema: Schema) -> np.ndarray:
+    """1 for the label whose negatives `negative_rate` is about, and 0 for the others."""
+    first = [label for label in schema.labels if label.given is None]
+    if [label.type for label in first] != ["binary"]:
+        raise InputError("negative_rate needs a binary label that every other label is given.")
+    return np.array([label in first for label in schema.labels], float)
 
 
 def warn_of_low_bounds(schema: Schema, positives: np.ndarray, at_max: np.ndarray) -> None:

@@ -109,7 +109,8 @@ class SeenRows:
         if self._file is None:
             return
         for start in range(0, len(arrays[0]), _CHUNK_ROWS):
-            self._file.write(_hashes([array[start : start + _CHUNK_ROWS] for array in arrays]).data)
+            chunks = [array[start : start + _CHUNK_ROWS] for array in arrays]
+            self._file.write(row_hashes(chunks).data)
 
     def repeat(self) -> str | None:
         """A clause that names two sources with the same rows, if there are any."""
@@ -139,12 +140,25 @@ def share_rows(
         return seen.repeat() is not None
 
 
+def unexplained_twins(one: np.ndarray, other: np.ndarray) -> int:
+    """How many of the hashes `other` are among `one`, if that is too many for chance; or else 0.
+
+    Of two separate parts of a log, a row of the second is no likelier to equal a row of the first
+    than a row of the first is to equal another of its own.
+    """
+    if not (one.size and other.size):
+        return 0
+    twins = int(pd.Index(other).isin(one).sum())
+    expected = pd.Index(one).duplicated(keep=False).mean() * other.size
+    return twins if twins > 1.5 * expected + 4 * math.sqrt(expected + 1) else 0
+
+
 def pieces(rows: int, size: int) -> list[Origin]:
     """Stand-ins for origins that are not known. Any run of 2 * `size` rows holds one of them."""
     return [Origin("", min(size, rows - start)) for start in range(0, rows, size)]
 
 
-def _hashes(arrays: Sequence[np.ndarray]) -> np.ndarray:
+def row_hashes(arrays: Sequence[np.ndarray]) -> np.ndarray:
     """A hash of each row. Zeros at the end of an array's row, as padding, do not change it."""
     hashes = np.ones(len(arrays[0]), np.uint64)
     for array in arrays:

@@ -28,11 +28,16 @@ from dpads.privacy.statements.lineage import with_total
 from dpads.privacy.statements.statement import BUDGET_TERMS, EVALUATION, SEEDED, Statement
 from dpads.runs.budget import Budget, BudgetSource, open_budget
 from dpads.runs.charge import Charge, marked, period_covered, public_time
+from dpads.runs.personal import Past
 from dpads.runs.released.ad_model import Run
 from dpads.runs.tables import flattened
 
 _SAME_UNIT = "The private evaluation's rows may overlap with the training rows, so it is composed."
 _OTHER_FIGURES = "Training losses, and evaluations without an epsilon: they have no noise."
+_OWN_HISTORY = (
+    "each user's predictions have an offset from that user's own history. Neighbours may differ in "
+    "that user's history too, so its labels and sensitive columns are protected alike."
+)
 # Of mu squared, for all breakdowns of a private evaluation together.
 _BREAKDOWN_SHARE = 0.25
 # Rows times mu, over a unit's rows: about 20,000 rows at epsilon 1. With less, noise drowns a part.
@@ -53,6 +58,7 @@ class Evaluation:
             weight" and that have "no own weight".
         periods: for each `period`, its first and last times `start` and `end`, and its `metrics`.
         notes: on what `ids` and `periods` leave out, and why.
+        with_history: True if the predictions had personal offsets.
     """
 
     run: Run = field(repr=False)
@@ -66,6 +72,7 @@ class Evaluation:
     ids: list[dict[str, Any]] | None = field(default=None, repr=False)
     periods: list[dict[str, Any]] | None = field(default=None, repr=False)
     notes: list[str] | None = field(default=None, repr=False)
+    with_history: bool | None = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         own = {k: v for k, v in vars(self).items() if k != "run" and v is not None}
@@ -105,6 +112,8 @@ def evaluate(
     budget: BudgetSource | None = None,
     public_only: bool = False,
     seed: int | None = None,
+    history: Data | None = None,
+    history_negative_rate: float | None = None,
 ) -> Evaluation:
     """Scores an ad model on labelled rows, with an interval for every metric.
 
@@ -117,19 +126,24 @@ def evaluate(
         budget: a `Budget`, or its file, to charge. If it plans its runs, `epsilon` may be left out.
         public_only: predict without the sensitive columns.
         seed: makes the noise repeatable. The guarantee then rests on the seed staying secret.
+        history, history_negative_rate: as in `Run.predict`. It must not repeat the rows of `data`.
     """
     if not isinstance(run, Run):
         raise InputError(f"Slices and intervals are for ad models, not a {type(run).__name__}.")
     data = find_sources(read_dataset(data, run.schema)[0], stores=True)
     by = by if by is None else _spelled(by, run.schema)
     budget = open_budget(budget)
-    if epsilon is not None or budget:
-        return _private(run, data, by, public_only, epsilon, delta, budget, seed)
+    is_private = epsilon is not None or budget is not None
+    if is_private and history is not None:
+        _require_whole_users(run)
+    past = run._past(history, public_only, history_negative_rate)
+    if is_private:
+        return _private(run, data, by, public_only, epsilon, delta, budget, seed, past)
     if (delta, seed) != (None, None):
         raise InputError("A delta or a seed applies only to a private evaluation, with an epsilon.")
     scorer = run._scorer(public_only)
     known = KnownIds.of_training(run)
-    rows = score(data, run.schema, scorer, known.parts, by)
+    rows = score(data, run.schema, scorer, known.parts, by, past=past)
     times, notes = times_of(data, run.schema, len(rows))
     breakdowns = [*known.breakdowns(rows.id_parts), *by_period(times)]
 
@@ -147,6 +161,7 @@ def evaluate(
         **_sliced(rows, by, of_slice),
         **_broken_down(rows, breakdowns, of_part),
         notes=[*known.notes, *notes] or None,
+        with_history=True if past else None,
     )
 
 
@@ -159,6 +174,7 @@ def _private(
     delta: float | None,
     budget: Budget | None,
     seed: int | None,
+    past: Past | None,
 ) -> Evaluation:
     schema = run.schema
     user = run.settings.get("user_column")
@@ -170,7 +186,7 @@ def _private(
         require_positive("epsilon", epsilon)
     times = public_time(schema) if budget and not user else ()
     known = KnownIds.of_release(run, "A private evaluation does not read which ids training saw.")
-    rows = score(data, schema, run._scorer(public_only), known.parts, by, user, times, True)
+    rows = score(data, schema, run._scorer(public_only), known.parts, by, user, times, True, past)
     if public_time(schema) and not times:
         # The note could put a file's name in a release.
         rows = rows.at(times_of(data, schema, len(rows))[0])
@@ -189,6 +205,8 @@ def _private(
 
     event = allowance.fill(plan)[1] if allowance else plan(epsilon or 0)[0]
     privacy = evaluation_statement(event, schema, len(rows), bool(user), seed is not None)
+    if past:
+        privacy = replace(privacy, scope={**privacy.scope, "history": _OWN_HISTORY})
     if budget:
         budget.require_charged(run.privacy, "The model")
         privacy = marked(
@@ -199,6 +217,7 @@ def _private(
         privacy = charge.stated(privacy)
     breakdowns, notes = _private_breakdowns(rows, known, event.mu / most_rows)
     if seed is not None:  # Other inputs must get other noise, or it cancels.
+        # A history enters the sums through the predictions alone, which the digest has.
         key = key.derive(rows.digest(), repr((event, most_rows, schema.labels)))
         key = key.derive(digest_of(each.parts for each in breakdowns)) if breakdowns else key
     # A row is in the whole, in one slice, and in one part of each breakdown.
@@ -220,6 +239,7 @@ def _private(
         **_broken_down(rows, breakdowns, of_part),
         notes=notes or None,
         privacy=privacy,
+        with_history=True if past else None,
     )
 
 
@@ -281,6 +301,16 @@ def _require_protectable(run: Run, by: str | None) -> None:
         raise InputError(
             f"A private evaluation can be sliced only by a public column of the schema, and {by} "
             "is none: its values and their counts would be shown without noise."
+        )
+
+
+def _require_whole_users(run: Run) -> None:
+    """One row of a history moves all of its user's predictions, and nobody else's."""
+    if not run.settings.get("user_column") or run.settings.get("period"):
+        raise InputError(
+            "A private evaluation takes a history only for a model that protects whole users. One "
+            "row of history moves all of its user's predictions, which noise for a smaller unit "
+            "does not hide. Leave out the history or the epsilon, or train with --unit user."
         )
 
 

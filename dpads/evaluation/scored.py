@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from dpads.data.ads.reader import columns_for, read_blocks, read_tables
-from dpads.data.encoding import encode
+from dpads.data.ads.reader import encode_wanted, read_blocks, read_tables
 from dpads.data.formats.cells import to_tokens
-from dpads.data.formats.header import Wanted
 from dpads.data.repeats import SeenRows
 from dpads.data.schema import Schema
 from dpads.data.selection import Lottery, bound_users
@@ -21,6 +19,7 @@ from dpads.data.table import Table, digest_of
 from dpads.data.users import user_ids
 from dpads.errors import InputError
 from dpads.metrics import metrics_of
+from dpads.runs.personal import Past, columns_with, offsets_from
 from dpads.runs.scorer import Scorer
 
 MOST_SLICES = 200
@@ -87,9 +86,11 @@ def score(
     user_column: str | None = None,
     optional: tuple[str, ...] = (),
     private: bool = False,
+    past: Past | None = None,
 ) -> ScoredRows:
     """Reads and predicts. If `private`, a prediction of NaN raises nothing, as that would tell."""
-    wanted = replace(columns_for(schema, sensitive=scorer.sensitive), optional=optional)
+    wanted = columns_with(past, scorer, label=True)
+    wanted = replace(wanted, optional=(*wanted.optional, *optional))
     spelling: Any = {"missing": schema.markers, "rules": schema.token_rules}
     indices: dict[str, int] = {}
     slices: list[np.ndarray] = []
@@ -98,8 +99,9 @@ def score(
         if has_store(data):
             raise InputError("A prepared store holds no text to slice by. Give the raw files.")
         needed = dict.fromkeys([*wanted.required, by, *filter(None, [user_column])])
-        more = tuple(name for name in optional if name not in needed)
-        for block in read_blocks(data, schema, Wanted(tuple(needed), more, user=user_column)):
+        more = tuple(name for name in wanted.optional if name not in needed)
+        with_by = replace(wanted, required=tuple(needed), optional=more, user=user_column)
+        for block in read_blocks(data, schema, with_by):
             texts = block.convert(by, partial(to_tokens, **spelling))
             texts = texts.dictionary_encode()
             own = [indices.setdefault(text, len(indices)) for text in texts.dictionary.to_pylist()]
@@ -108,7 +110,7 @@ def score(
                     f"{by} has more than {MOST_SLICES} values. Slice by a coarser column."
                 )
             slices.append(np.array(own, np.uint8)[texts.indices.to_numpy()])
-            table = encode(block.select(n for n in wanted.names if n in block.columns), schema)
+            table = encode_wanted(block, schema, wanted)
             seen.add_block(block, list(table.fields.values()))
             if user_column:
                 users = block.convert(user_column, partial(user_ids, **spelling))
@@ -118,9 +120,11 @@ def score(
     tables = []
     predictions = []
     parts = []
-    with SeenRows().refusing_repeats() as seen:
-        for table in sliced(by, seen) if by else read_tables(data, schema, wanted, user_column):
-            predictions.append(scorer.unchecked(table) if private else scorer(table))
+    with SeenRows().refusing_repeats() as seen, offsets_from(past) as offsets_of:
+        read = sliced(by, seen) if by else read_tables(data, schema, wanted, user_column)
+        predict = scorer.unchecked if private else scorer
+        for table in past.apart_from(read) if past else read:
+            predictions.append(predict(table, offsets_of(table)))
             parts.append(id_parts(table))
             none = np.empty((len(table), 0), np.float32)
             tables.append(replace(table, public=none, sensitive=none))

@@ -291,19 +291,24 @@ class LinearModel:
         return np.stack([head.logits(rows, self.schema, sensitive) for head in self.heads], 1)
 
     def predict(self, rows: Table, sensitive: bool = True) -> np.ndarray:
-        """Each label's expected value: its `max`, times its own and its conditions' chances."""
-        labels = self.schema.labels
+        """Each label's expected value."""
         logits = self.logits(rows, sensitive) + log_exposures(rows, self.schema, sensitive)
-        chances = np.exp(-np.logaddexp(0, -logits))
-        expected = np.empty(chances.shape, np.float32)
-        for head, label in enumerate(labels):
-            chain = [head, *map(labels.index, self.schema.conditions(label))]
-            expected[:, head] = label.bound * chances[:, chain].prod(1)
-        return expected.reshape(len(rows), *self.schema.label_shape)
+        return expected_labels(logits, self.schema)
 
     def count_params(self) -> int:
         stored = stored_heads(self.heads)
         return sum(array.size for name, array in stored.items() if name.endswith("weights"))
+
+
+def expected_labels(logits: np.ndarray, schema: Schema) -> np.ndarray:
+    """From [rows, labels] logits: each label's `max`, times its own and its conditions' chances."""
+    labels = schema.labels
+    chances = np.exp(-np.logaddexp(0, -logits))
+    expected = np.empty(chances.shape, np.float32)
+    for head, label in enumerate(labels):
+        chain = [head, *map(labels.index, schema.conditions(label))]
+        expected[:, head] = label.bound * chances[:, chain].prod(1)
+    return expected.reshape(len(logits), *schema.label_shape)
 
 
 def stored_heads(heads: Sequence[Head]) -> dict[str, np.ndarray]:

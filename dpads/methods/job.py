@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from dpads.data.labels import downsampled_head
 from dpads.data.shards import LocalShards
 from dpads.errors import InputError
 from dpads.linear.calibration import blend
@@ -29,7 +30,7 @@ from dpads.methods.plan import (
     SumsStage,
     linear_sample_rate,
 )
-from dpads.methods.rows import TrainingData, downsampled_head
+from dpads.methods.rows import TrainingData
 from dpads.methods.statement import semi_sensitive_statement
 from dpads.methods.teachable import warn_unless_teachable
 from dpads.methods.warm_start import has_same_inputs, require_continuable, with_dropped_columns

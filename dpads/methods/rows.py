@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dpads.data.ads.reader import columns_for, read_evaluation, read_table
+from dpads.data.labels import downsampled_head
 from dpads.data.schema import TRAINING_KINDS, Schema, name_key
 from dpads.data.selection import Holdout, Lottery, bound_users
 from dpads.data.storage.sources import Data
@@ -233,14 +234,6 @@ class TrainingData:
     @property
     def most_rows(self) -> int:
         return self.users.most_rows if self.users else 1
-
-
-def downsampled_head(schema: Schema) -> np.ndarray:
-    """1 for the label whose negatives `negative_rate` is about, and 0 for the others."""
-    first = [label for label in schema.labels if label.given is None]
-    if [label.type for label in first] != ["binary"]:
-        raise InputError("negative_rate needs a binary label that every other label is given.")
-    return np.array([label in first for label in schema.labels], float)
 
 
 def _source_digests(table: Table) -> tuple[str, ...]:

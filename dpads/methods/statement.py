@@ -7,6 +7,13 @@ from dpads.privacy.accounting.events import GaussianSums, GaussianSumsAndSgd
 from dpads.privacy.plans import SgdPlan
 from dpads.privacy.statements.statement import DOWNSAMPLING, Statement
 
+_OFFSETS = (
+    "a user's predictions may be adjusted by an offset from that user's own rows and this release. "
+    "That costs no epsilon, and everyone else's data stays protected from those predictions. The "
+    "offset holds that user's own labels without noise, so it and those predictions serve that "
+    "user alone, and must not be shared. The release holds no user's offset."
+)
+
 
 def semi_sensitive_statement(
     ledger: Ledger, rows: TrainingData, plan: SgdPlan | None, seeded: bool
@@ -47,6 +54,7 @@ def semi_sensitive_statement(
         )
         if plan:
             scope["users"] += " DP-SGD samples users and clips the sum of each one's gradients."
+        scope["personal_offsets"] = _OFFSETS
     if any(isinstance(event, GaussianSums | GaussianSumsAndSgd) for event in ledger.events):
         scope["composition"] = (
             "the linear fit's noisy sums, which bound each unit's part, are together one Gaussian "

@@ -188,13 +188,42 @@ def compiled_predictions(
     Without `sensitive`, the second input is ignored. `by_range` is as in `logits_of`.
     """
     objective = objective_for(schema)
+    logits = _logit_function(model, schema, sensitive, by_range)
+
+    @as_written
+    def score(public: tf.Tensor, hidden: tf.Tensor) -> tf.Tensor:
+        return objective.predict(logits(public, hidden))
+
+    return tf.function(score, input_signature=input_specs(schema.widths))
+
+
+def compiled_logits(
+    model: keras.Model | LinearModel, schema: Schema, sensitive: bool, by_range: bool
+) -> Callable[[np.ndarray, np.ndarray], tf.Tensor]:
+    """The logits behind `compiled_predictions`, with exposures."""
+    logits = _logit_function(model, schema, sensitive, by_range)
+    return tf.function(logits, input_signature=input_specs(schema.widths))
+
+
+def predictions_with_offsets(
+    model: keras.Model | LinearModel, schema: Schema, sensitive: bool, by_range: bool
+) -> Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]:
+    """`compiled_predictions` with a third input, which is added to the logits."""
+    objective = objective_for(schema)
+    logits = compiled_logits(model, schema, sensitive, by_range)
+    return lambda public, hidden, offsets: objective.predict(logits(public, hidden) + offsets)
+
+
+def _logit_function(
+    model: keras.Model | LinearModel, schema: Schema, sensitive: bool, by_range: bool
+) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
     parts = []
     for head in model.heads if isinstance(model, LinearModel) else ():
         parts.append(LinearPart(schema))
         parts[-1].assign(head)
 
     @as_written
-    def score(public: tf.Tensor, hidden: tf.Tensor) -> tf.Tensor:
+    def of_inputs(public: tf.Tensor, hidden: tf.Tensor) -> tf.Tensor:
         public, hidden = map(_blanked, (public, hidden), schema.unread_slots)
         if parts:
             logits = tf.concat([part(public, hidden if sensitive else None) for part in parts], 1)
@@ -204,9 +233,9 @@ def compiled_predictions(
             logits = logits_of(model, schema, public, hidden, by_range=by_range)
         else:
             logits = public_logits_of(model, schema, public, by_range=by_range)
-        return objective.predict(logits)
+        return logits
 
-    return tf.function(score, input_signature=input_specs(schema.widths))
+    return of_inputs
 
 
 def _blanked(inputs: tf.Tensor, slots: Sequence[int]) -> tf.Tensor:

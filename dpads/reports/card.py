@@ -32,7 +32,7 @@ _TASKS = {
     "vocabulary": "a discovered vocabulary",
 }
 # The parts of a statement's scope that define the unit. The others describe the algorithm.
-_OF_THE_UNIT = ("Neighbours", "Protected", "Users", "Weights", "Unit of", "Adjacency")
+_OF_THE_UNIT = ("Neighbours", "Protected", "Users", "Weights", "Unit of", "Adjacency", "Personal")
 _RELATIONS = {"same": "may overlap", "disjoint": "disjoint"}
 _OF_SLICES = ("auc", "log_loss", "calibration")
 
@@ -156,6 +156,11 @@ def _evaluation(found: Mapping[str, Any]) -> Iterator[str]:
         f"A private evaluation at epsilon {round_up(found['privacy']['epsilon'])}. Intervals are "
         "of 95%, and include the noise. What the noise drowns is left empty."
     )
+    if found.get("with_history"):
+        yield page.paragraph(
+            "These figures are of predictions with personal offsets, from each user's own history. "
+            "The release holds no user's offset, and by itself it may score less."
+        )
     cells = _cells(found)
     yield page.table(["metric", "estimate"], ([_title(name), text] for name, text in cells.items()))
     curves = found["reliability"]

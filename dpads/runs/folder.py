@@ -140,6 +140,17 @@ class Release:
             return cls(folder, task, settings, privacy, hashes, version)
 
 
+def require_outside_release(path: Path) -> None:
+    """For a file with personal offsets, or with predictions that hold them."""
+    for folder in path.resolve().parents:
+        is_awaited = folder.name == "release" and (folder.parent / "private").is_dir()
+        if is_awaited or all((folder / name).is_file() for name in _EVERY_RELEASE):
+            raise InputError(
+                f"{path} is inside a release, which is for sharing, and personal offsets hold "
+                "users' labels without noise. Choose a place as secret as the log."
+            )
+
+
 @contextmanager
 def new_run_folder(path: Path) -> Iterator[Path]:
     """Yields a folder with an empty `private/`, which becomes `path` once it is complete."""

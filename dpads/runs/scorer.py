@@ -10,7 +10,7 @@ import numpy as np
 from dpads.data.schema import Schema
 from dpads.data.table import Table, made_up_rows
 from dpads.errors import DivergedError, InputError
-from dpads.linear.model import LinearModel
+from dpads.linear.model import LinearModel, expected_labels, log_exposures
 from dpads.metrics import metrics_of
 
 BATCH_ROWS = 16_384
@@ -35,8 +35,8 @@ class Scorer:
     sensitive: bool
     by_range: bool = True
 
-    def __call__(self, table: Table) -> np.ndarray:
-        scores = self.unchecked(table)
+    def __call__(self, table: Table, offsets: np.ndarray | None = None) -> np.ndarray:
+        scores = self.unchecked(table, offsets)
         if np.isnan(scores).any():
             raise self._cause_of_nan()
         return scores
@@ -48,8 +48,34 @@ class Scorer:
 
         return compiled_predictions(self.model, self.schema, self.sensitive, self.by_range)
 
-    def unchecked(self, table: Table) -> np.ndarray:
-        """Predictions that may be NaN."""
+    @cached_property
+    def _logit_function(self) -> Any:
+        from dpads.models.logits import compiled_logits
+
+        return compiled_logits(self.model, self.schema, self.sensitive, self.by_range)
+
+    def for_export(self) -> Any:
+        """A TensorFlow function of the two inputs and the offsets, with the weights of now."""
+        from dpads.models.logits import predictions_with_offsets
+
+        return predictions_with_offsets(self.model, self.schema, self.sensitive, self.by_range)
+
+    def logits(self, table: Table) -> np.ndarray:
+        """[rows, labels], with exposures."""
+
+        def of(block: Table) -> np.ndarray:
+            if isinstance(self.model, LinearModel):
+                exposures = log_exposures(block, self.schema, self.sensitive)
+                return self.model.logits(block, self.sensitive) + exposures
+            logits = self._logit_function(block.public, block.sensitive)
+            return logits.numpy().reshape(len(block), -1)
+
+        return np.concatenate([of(b) for b in table.as_read(self.schema).blocks(BATCH_ROWS)])
+
+    def unchecked(self, table: Table, offsets: np.ndarray | None = None) -> np.ndarray:
+        """Predictions that may be NaN. `offsets` are added to the `logits`."""
+        if offsets is not None:
+            return expected_labels(self.logits(table) + offsets, self.schema)
         blocks = table.as_read(self.schema).blocks(BATCH_ROWS)
         if isinstance(self.model, LinearModel):
             return np.concatenate([self.model.predict(block, self.sensitive) for block in blocks])

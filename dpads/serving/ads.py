@@ -2,36 +2,49 @@
 
 import keyword
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
 from dpads.data.schema import Column, Schema
 from dpads.privacy.statements.statement import Statement
-from dpads.serving.encoding import Cells, Encoder, cells_of_vectors
+from dpads.serving.encoding import Encoder, cells_of_vectors
 from dpads.serving.examples import cells_of_examples
 from dpads.serving.writing import DEFAULT, Names, write_export
 
-# From the public and the sensitive matrix to predictions of shape [rows, *schema.label_shape].
-Score = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+# From the public matrix, the sensitive one and what is added to the logits, to predictions of shape
+# [rows, *schema.label_shape].
+Score = Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]
+Tensors = dict[str, tf.Tensor]
 
 
 def export_ads(
-    path: Path, format: str, score: Score, schema: Schema, sensitive: bool, privacy: Statement
+    path: Path,
+    format: str,
+    score: Score,
+    schema: Schema,
+    sensitive: bool,
+    privacy: Statement,
+    offsets: Sequence[str] = (),
 ) -> None:
     """A SavedModel encodes raw columns itself, and without `sensitive` takes only public ones.
 
     TensorFlow Lite cannot hash strings, so it takes the two matrices.
+
+    Args:
+        offsets: a name for each label's personal offset, if the model is to take those.
     """
     if format == "tflite":
-        write_export(path, format, {DEFAULT: _encoded_signature(score, schema)}, privacy)
+        signature = _encoded_signature(score, schema, bool(offsets))
+        write_export(path, format, {DEFAULT: signature}, privacy)
         return
     columns = (*schema.public, *(schema.sensitive if sensitive else ()))
-    names = {
-        "inputs": tensor_names([column.name for column in columns]),
-        "outputs": tensor_names(schema.output_names),
-    }
+    given = list(tensor_names([*(column.name for column in columns), *offsets]).items())
+    names = {"inputs": dict(given[: len(columns)]), "outputs": tensor_names(schema.output_names)}
+    if offsets:
+        names["offsets"] = dict(given[len(columns) :])
     write_export(path, format, _raw_signatures(score, schema, columns, names), privacy, names)
 
 
@@ -64,40 +77,73 @@ def _as_argument(name: str) -> str:
     return re.sub(r"[.-]", "_", name).lower()
 
 
-def _encoded_signature(score: Score, schema: Schema) -> Callable:
-    @tf.function(autograph=False)
-    def from_matrices(public: tf.Tensor, sensitive: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"output_0": score(public, sensitive)}
+def _encoded_signature(score: Score, schema: Schema, with_offset: bool) -> Callable:
+    """TensorFlow Lite has no optional inputs, and with two signatures a caller must name one."""
 
-    return from_matrices.get_concrete_function(*(tf.TensorSpec((None, w)) for w in schema.widths))
+    @tf.function(autograph=False)
+    def from_matrices(public: tf.Tensor, sensitive: tf.Tensor, offset: Any = 0.0) -> Tensors:
+        return {"output_0": score(public, sensitive, _or_zero(offset))}
+
+    specs = [tf.TensorSpec((None, width)) for width in schema.widths]
+    if with_offset:
+        specs.append(tf.TensorSpec((None, *schema.label_shape)))
+    return from_matrices.get_concrete_function(*specs)
 
 
 def _raw_signatures(
     score: Score, schema: Schema, columns: Sequence[Column], names: Names
 ) -> dict[str, Callable]:
-    """One takes a vector for each column, and the other serialized `tf.Example`s."""
+    """One takes a vector for each column, and another serialized `tf.Example`s.
+
+    Each has a twin that takes offsets too, since a signature that is loaded in Python needs all of
+    its inputs. Only a session lets a request leave out one that has a default, as unread ones have.
+    """
     encode = Encoder(schema)
+    read = [column for column in columns if column.name not in schema.unread] or columns
     inputs = dict(zip(names["inputs"], columns, strict=True))
-
-    def predictions(cells: Cells) -> dict[str, tf.Tensor]:
-        scores = score(*encode(cells))
-        by_label = tf.unstack(scores, len(schema.labels), 1) if schema.label_shape else [scores]
-        return dict(zip(names["outputs"], by_label, strict=True))
-
-    @tf.function(autograph=False)
-    def from_vectors(given: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        vectors = {column: given[name] for name, column in inputs.items()}
-        return predictions(cells_of_vectors(vectors, schema))
-
-    @tf.function(autograph=False)
-    def from_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
-        return predictions(cells_of_examples(examples, columns, schema))
-
-    vectors = {
+    specs = {
         name: tf.TensorSpec([None], tf.float32 if column.kind == "numeric" else tf.string, name)
         for name, column in inputs.items()
     }
-    return {
-        DEFAULT: from_vectors.get_concrete_function(vectors),
-        "examples": from_examples.get_concrete_function(tf.TensorSpec([None], tf.string)),
-    }
+    vectors = {name: spec for name, spec in specs.items() if inputs[name] in read}
+    unread = {name: spec for name, spec in specs.items() if name not in vectors}
+    blanks = {name: tf.zeros([0], spec.dtype) for name, spec in unread.items()}
+    records = tf.TensorSpec([None], tf.string, "examples")
+
+    # Functions of their own, so that twins share one graph.
+    @tf.function(input_signature=[vectors], autograph=False)
+    def encode_vectors(given: Tensors) -> tuple[tf.Tensor, tf.Tensor]:
+        return encode(cells_of_vectors({inputs[name]: given[name] for name in vectors}, schema))
+
+    @tf.function(input_signature=[records], autograph=False)
+    def encode_examples(examples: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return encode(cells_of_examples(examples, read, schema))
+
+    def predictions(matrices: tuple[tf.Tensor, tf.Tensor], offsets: Sequence[tf.Tensor]) -> Tensors:
+        offset = tf.reshape(tf.stack(offsets, 1), (-1, *schema.label_shape)) if offsets else 0.0
+        scores = score(*matrices, _or_zero(offset))
+        by_label = tf.unstack(scores, len(schema.labels), 1) if schema.label_shape else [scores]
+        return dict(zip(names["outputs"], by_label, strict=True))
+
+    def pair(offset_names: Iterable[str]) -> tuple[Callable, Callable]:
+        offsets = [tf.TensorSpec([None], tf.float32, name) for name in offset_names]
+
+        @tf.function(input_signature=[vectors, offsets, unread], autograph=False)
+        def from_vectors(given: Tensors, offsets: list, unread: Tensors = blanks) -> Tensors:
+            return predictions(encode_vectors(given), offsets)
+
+        @tf.function(input_signature=[records, offsets], autograph=False)
+        def from_examples(examples: tf.Tensor, offsets: list) -> Tensors:
+            return predictions(encode_examples(examples), offsets)
+
+        return from_vectors, from_examples
+
+    signatures = dict(zip((DEFAULT, "examples"), pair(()), strict=True))
+    if "offsets" in names:
+        signatures |= zip(("personal", "personal_examples"), pair(names["offsets"]), strict=True)
+    return signatures
+
+
+def _or_zero(offset: Any) -> tf.Tensor:
+    """NaN stands for a user without an offset."""
+    return tf.where(tf.math.is_nan(offset), 0.0, offset) if tf.is_tensor(offset) else offset

@@ -29,8 +29,10 @@ def write_export(
 ) -> None:
     """Writes concrete functions, each of which returns a dict, under their names.
 
+    A SavedModel also takes a `tf.function` with an input signature, and keeps its defaults.
+
     Args:
-        names: under "inputs" and "outputs", what each tensor of the default signature stands for.
+        names: under "inputs", "outputs" and "offsets", what each tensor stands for.
     """
     require_choice("format", format, FORMATS)
     with new_output(path) as draft:
@@ -56,7 +58,9 @@ def renamed_tensors(path: Path) -> dict[str, dict[str, str]]:
 def _save(signatures: Mapping[str, Any], folder: Path) -> None:
     """TensorFlow reports a full disk in errors of several types, with the system's words."""
     module = tf.Module()
-    module.weights = list(signatures[DEFAULT].variables)
+    default = signatures[DEFAULT]
+    is_traced = isinstance(default, tf.types.experimental.ConcreteFunction)
+    module.weights = list((default if is_traced else default.get_concrete_function()).variables)
     try:
         tf.saved_model.save(module, str(folder), dict(signatures))
     except Exception as error:

@@ -60,6 +60,7 @@ WRITERS = [
     ("fleet", "--devices 2 --init-from IN/apps --out OUT"),
     ("federated vocabulary", "IN/posts.jsonl --public-text IN/public.txt --epsilon 4 --out OUT"),
     ("calibrate", "IN/ads IN/log.tsv --epsilon 1 --out OUT"),
+    ("personalize", "IN/ads IN/log.tsv --out OUT"),
 ]  # fmt: skip
 # These write only in SQLite's transactions, which tests/deploy and tests/runs cover.
 DATABASES = {"aggregate", "device", "budget init"}

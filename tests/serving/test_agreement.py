@@ -98,7 +98,7 @@ def signatures(schema, tmp_path_factory):
     """Of a model that answers with its own encoded inputs."""
     path = tmp_path_factory.mktemp("served") / "model"
     privacy = Statement.not_private()
-    export_ads(path, "saved-model", lambda *sides: tf.concat(sides, 1), schema, True, privacy)
+    export_ads(path, "saved-model", lambda a, b, _: tf.concat([a, b], 1), schema, True, privacy)
     model = tf.saved_model.load(str(path))
     yield model.signatures
 

@@ -37,7 +37,7 @@ def test_every_column_reaches_its_slot_under_its_recorded_name(tmp_path):
     labels = [Column(name, "label") for name in ("点击", "购买")]
     schema = Schema((*labels, *(Column(name, "numeric", "public") for name in ODD_NAMES)))
     weights = np.float32([np.arange(len(ODD_NAMES)), np.arange(len(ODD_NAMES)) ** 2]).T
-    export_ads(tmp_path / "m", "saved-model", lambda x, _: x @ weights, schema, True, PRIVACY)
+    export_ads(tmp_path / "m", "saved-model", lambda x, *_: x @ weights, schema, True, PRIVACY)
     names = json.loads((tmp_path / "m/assets.extra/names.json").read_text())
     assert list(names["inputs"].values()) == ODD_NAMES
     signature = tf.saved_model.load(str(tmp_path / "m")).signatures["serving_default"]
@@ -80,7 +80,7 @@ def positions(path):
     return found
 
 
-@pytest.mark.parametrize("score", [lambda a, b: a[:, 0] - b[:, 0], lambda a, _: -a[:, 0]])
+@pytest.mark.parametrize("score", [lambda a, b, _: a[:, 0] - b[:, 0], lambda a, *_: -a[:, 0]])
 def test_an_ad_models_lite_inputs_are_public_and_then_sensitive(score, tmp_path):
     schema = Schema((Column("y", "label"), Column("b", "numeric"), Column("a", "user", "public")))
     export_ads(tmp_path / "lite", "tflite", score, schema, True, PRIVACY)

@@ -23,7 +23,7 @@ from dpads.data.ads.store import (
     with_rules_of,
     write_store,
 )
-from dpads.data.encoding import NumberCheck, encode
+from dpads.data.encoding import NumberCheck, encode, fingerprints
 from dpads.data.formats import header
 from dpads.data.formats.block import Block
 from dpads.data.formats.records import find_schema, read_records
@@ -156,11 +156,43 @@ def columns_for(
     return header.Wanted((*(column.name for column in columns), *also))
 
 
+def columns_to_score(
+    schema: Schema, label: bool, sensitive: bool, owner: str | None = None
+) -> header.Wanted:
+    """What a trained model needs, and the `owner` column. It does without its unread features.
+
+    With `label` those are read where they are present, since an evaluation groups rows by user.
+    """
+    names = columns_for(schema, label=label, sensitive=sensitive).required
+    read = [name for name in names if name not in schema.unread]
+    required = tuple(dict.fromkeys([*read, *filter(None, [owner])])) or names
+    optional = tuple(name for name in names if label and name not in required)
+    return header.Wanted(required, optional, owner=owner)
+
+
+def encode_wanted(block: Block, schema: Schema, wanted: header.Wanted) -> Table:
+    """Encodes those of the block's columns that are wanted, and no others."""
+    table = encode(block.select(name for name in wanted.names if name in block.columns), schema)
+    user = schema.find("user")
+    if wanted.owner is None or (user and user.name == wanted.owner):
+        return table
+    return replace(table, users=owners_of(block, wanted.owner, schema))
+
+
+def owners_of(block: Block, column: str, schema: Schema) -> np.ndarray:
+    """The fingerprint of each row's id in this column, or 0."""
+    prints = partial(fingerprints, missing=schema.markers, rules=schema.token_rules)
+    return block.convert(column, prints)
+
+
 def read_blocks(data: Data, schema: Schema, wanted: header.Wanted) -> Iterator[Block]:
     try:
         yield from read_records(data, wanted, schema)
     except header.MissingColumnsError as error:
-        raise InputError(f"{error}{_remedy(error.names, schema)}") from None
+        remedy = _remedy(error.names, schema)
+        if wanted.owner in error.names:
+            remedy = " Personal offsets need each row's user, in the history and in the rows."
+        raise InputError(f"{error}{remedy}") from None
 
 
 def choose_schema(data: Data, schema: Schema | str | PathLike[str] | None) -> Schema:
@@ -226,7 +258,7 @@ class _Found:
                             yield table
                     continue
                 for block in prefetched(read_blocks(Sources(sources), schema, wanted)):
-                    table = _encoded(block, schema, user_column)
+                    table = _encoded(block, schema, wanted, user_column)
                     seen.add_block(block, _compared(table, schema, wanted))
                     if for_training and table.labels is not None and not self.stores:
                         numbers.add(block, table)
@@ -238,8 +270,8 @@ def _loaded(schema: Schema | str | PathLike[str]) -> Schema:
     return schema if isinstance(schema, Schema) else Schema.load(schema)
 
 
-def _encoded(block: Block, schema: Schema, user_column: str | None) -> Table:
-    table = encode(block, schema)
+def _encoded(block: Block, schema: Schema, wanted: header.Wanted, user_column: str | None) -> Table:
+    table = encode_wanted(block, schema, wanted)
     if not user_column:
         return table
     ids = partial(user_ids, missing=schema.markers, rules=schema.token_rules)
@@ -250,7 +282,7 @@ def _compared(table: Table, schema: Schema, wanted: header.Wanted) -> list[np.nd
     """The fields that tell rows apart. A store has them all, but a file only those wanted."""
     time = schema.find("time")
     arrays = [table.public, table.labels, table.weights]
-    if schema.sensitive and schema.sensitive[0].name in wanted.names:
+    if schema.sensitive and all(column.name in wanted.names for column in schema.sensitive):
         arrays.append(table.sensitive)
     if time and time.name in wanted.names and time.name not in wanted.uncompared:
         # By the day, so that a copy whose times were rounded is still one.

@@ -187,6 +187,11 @@ def require_readable(
             f"{schema.token_rules} in a TOML schema."
         )
     _require_fields(stores, schema, wanted)
+    user = schema.find("user")
+    if stores and wanted.owner not in (None, user and user.name):
+        raise InputError(
+            f"{stores[0].path} does not know its rows' users by {wanted.owner}. Give the raw files."
+        )
     for store in stores:
         store.verify()
         if user_column:

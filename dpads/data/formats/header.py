@@ -20,6 +20,7 @@ class Wanted:
     Attributes:
         user: the one that groups rows by user, in which no user may have two ids.
         uncompared: a copy of a file is a copy also where it differs in these, or lacks them.
+        owner: the one whose fingerprints are the encoded rows' `users`, 0 where it has no value.
     """
 
     required: tuple[str, ...]
@@ -27,6 +28,7 @@ class Wanted:
     other_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     user: str | None = None
     uncompared: tuple[str, ...] = ()
+    owner: str | None = None
 
     @property
     def spellings(self) -> tuple[str, ...]:

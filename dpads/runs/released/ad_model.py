@@ -9,14 +9,14 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from dpads.data.ads.reader import columns_for, read_blocks, read_tables
+from dpads.data.ads.reader import encode_wanted, read_blocks, read_tables
 from dpads.data.ads.schema_difference import schema_difference
-from dpads.data.encoding import encode
 from dpads.data.formats.block import Block
 from dpads.data.formats.tf_dataset import read_dataset
 from dpads.data.schema import Schema
-from dpads.data.storage.sources import Data, has_store
+from dpads.data.storage.sources import Data, find_sources, has_store
 from dpads.data.table import Table
 from dpads.errors import InputError, naming_damage
 from dpads.files import write_json
@@ -26,6 +26,8 @@ from dpads.models import model_name, model_title
 from dpads.models.stored import LINEAR_CLASS, WEIGHTS_FILE, StoredModel
 from dpads.privacy.statements.statement import Statement
 from dpads.runs import folder, migrations
+from dpads.runs.offset_table import offset_table
+from dpads.runs.personal import Past, columns_with, offset_names, offsets_from, user_column_of
 from dpads.runs.predictions import require_other_names
 from dpads.runs.provenance import is_trained, seed_keras
 from dpads.runs.released.base import ReleasedModel
@@ -72,35 +74,99 @@ class Run(ReleasedModel):
         """What the model is, in words."""
         return model_title(self.settings["model"], bool(getattr(self.model, "linear_parts", ())))
 
-    def predict(self, data: Data, public_only: bool = False) -> Any:
-        """For each row, in order, the expected labels. `public_only` reads no sensitive column.
+    def predict(
+        self,
+        data: Data,
+        public_only: bool = False,
+        *,
+        history: Data | None = None,
+        history_negative_rate: float | None = None,
+    ) -> Any:
+        """For each row, in order, the expected labels.
+
+        Args:
+            public_only: read no sensitive column.
+            history: labelled earlier rows. Each user's own give that user a personal offset.
+            history_negative_rate: the share of negatives that `history` kept; by default the run's.
 
         Returns:
             For one binary label, an array of probabilities. Otherwise a DataFrame with a column
             for each label.
         """
-        scores = np.concatenate([scores for _, scores in self._score(data, public_only)])
+        past = self._past(history, public_only, history_negative_rate)
+        scores = np.concatenate([scores for _, scores in self._score(data, public_only, past)])
         return scores if self.schema.is_binary else self._named(scores)
 
-    def evaluate(self, data: Data, public_only: bool = False) -> dict[str, Any]:
+    def evaluate(
+        self,
+        data: Data,
+        public_only: bool = False,
+        *,
+        history: Data | None = None,
+        history_negative_rate: float | None = None,
+    ) -> dict[str, Any]:
         """The metrics, by label unless there is one binary label. They are not private."""
-        return metrics_of(self.schema, self._score(data, public_only, label=True))
+        past = self._past(history, public_only, history_negative_rate)
+        return metrics_of(self.schema, self._score(data, public_only, past, label=True))
 
     def predict_blocks(
-        self, data: Data, keep: Sequence[str] = (), public_only: bool = False
+        self,
+        data: Data,
+        keep: Sequence[str] = (),
+        public_only: bool = False,
+        *,
+        history: Data | None = None,
+        history_negative_rate: float | None = None,
     ) -> Iterator[tuple[Block, pd.DataFrame]]:
         """Streams blocks of raw rows, with the columns in `keep`, beside their predictions."""
         require_other_names(keep, self.schema.output_names)
+        past = self._past(history, public_only, history_negative_rate)
         if not keep and has_store(data):
-            for table, scores in self._score(data, public_only):
+            for table, scores in self._score(data, public_only, past):
                 yield Block({}, len(table), str), self._named(scores)
             return
         scorer = self._scorer(public_only)
-        features = columns_for(self.schema, label=False, sensitive=scorer.sensitive).required
-        wanted = columns_for(self.schema, label=False, sensitive=scorer.sensitive, also=keep)
-        for block in read_blocks(data, self.schema, wanted):
-            scores = scorer(encode(block.select(features), self.schema))
-            yield block, self._named(scores)
+        features = columns_with(past, scorer, label=False)
+        wanted = replace(features, required=(*features.required, *keep))
+        with offsets_from(past) as offsets_of:
+            for block in read_blocks(data, self.schema, wanted):
+                table = encode_wanted(block, self.schema, features)
+                yield block, self._named(scorer(table, offsets_of(table)))
+
+    def personalize(
+        self,
+        history: Data,
+        public_only: bool = False,
+        *,
+        history_negative_rate: float | None = None,
+    ) -> pd.DataFrame:
+        """A row for each user of `history`: the id, and the offset that `predict` would add.
+
+        An offset holds its user's labels without noise. Keep the table as secret as the log.
+        """
+        return self._offset_table(history, public_only, history_negative_rate).to_pandas()
+
+    def _offset_table(
+        self, history: Data, public_only: bool, negative_rate: float | None
+    ) -> pa.Table:
+        history = find_sources(read_dataset(history, self.schema)[0], stores=True)
+        if has_store(history):
+            raise InputError(
+                "A prepared store holds only fingerprints of the users' ids, so it cannot name "
+                "them. Give the raw files here; predict and evaluate take a store as history."
+            )
+        past = Past.read(history, self._scorer(public_only), self.settings, negative_rate)
+        return offset_table(past, history)
+
+    def _past(
+        self, history: Data | None, public_only: bool, negative_rate: float | None
+    ) -> Past | None:
+        if history is None:
+            if negative_rate is not None:
+                raise InputError("A history's negative rate applies only with a history.")
+            return None
+        history = read_dataset(history, self.schema)[0]
+        return Past.read(history, self._scorer(public_only), self.settings, negative_rate)
 
     def _named(self, scores: np.ndarray) -> pd.DataFrame:
         return pd.DataFrame(scores, columns=self.schema.output_names)
@@ -118,12 +184,16 @@ class Run(ReleasedModel):
         ]
 
     def _score(
-        self, data: Data, public_only: bool, label: bool = False
+        self, data: Data, public_only: bool, past: Past | None, label: bool = False
     ) -> Iterator[tuple[Table, np.ndarray]]:
         scorer = self._scorer(public_only)
-        wanted = columns_for(self.schema, label=label, sensitive=scorer.sensitive)
+        wanted = columns_with(past, scorer, label)
         tables = read_tables(read_dataset(data, self.schema)[0], self.schema, wanted)
-        return ((table, scorer(table)) for table in tables)
+        if past and label:
+            tables = past.apart_from(tables)
+        with offsets_from(past) as offsets_of:
+            for table in tables:
+                yield table, scorer(table, offsets_of(table))
 
     def _write_private(self, private: Path) -> None:
         super()._write_private(private)
@@ -135,18 +205,31 @@ class Run(ReleasedModel):
         write_json(release / "schema.json", self.schema.to_dict())
 
     def export(
-        self, path: str | PathLike[str], format: str = "saved-model", public_only: bool = False
+        self,
+        path: str | PathLike[str],
+        format: str = "saved-model",
+        public_only: bool = False,
+        *,
+        with_offset: bool = False,
     ) -> None:
         """Writes a model that runs without dpads.
 
         A SavedModel takes raw columns or `tf.Example` records. TensorFlow Lite has no string
         hashing, so that model takes the two encoded inputs.
+
+        Args:
+            with_offset: take personal offsets too. A SavedModel of a log with users always does,
+                in signatures of their own. TensorFlow Lite then needs them as a third input.
         """
         from dpads.serving.ads import export_ads
 
-        scorer = replace(self._scorer(public_only))  # Whose graph has the weights as they are now.
+        scorer = self._scorer(public_only)
+        user = user_column_of(self.schema, self.settings)
+        takes_offsets = with_offset or (user and format == "saved-model")
+        offsets = offset_names(self.schema, user or "") if takes_offsets else []
+        score = scorer.for_export()
         privacy = self._statement()
-        export_ads(Path(path), format, scorer.function, self.schema, scorer.sensitive, privacy)
+        export_ads(Path(path), format, score, self.schema, scorer.sensitive, privacy, offsets)
 
     @classmethod
     def _read(cls, release: folder.Release, model: Any) -> Self:

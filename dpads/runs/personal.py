@@ -1,0 +1,254 @@
+"""Personal offsets for a released ad model: reads users' history, and adjusts their predictions.
+
+`dpads.linear.offsets` has the formula. Nothing here has noise, so none of it may enter a release.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from dpads.data.ads.reader import columns_to_score, read_tables
+from dpads.data.formats.header import Wanted
+from dpads.data.labels import downsampled_head
+from dpads.data.repeats import row_hashes, share_rows, unexplained_twins
+from dpads.data.schema import Column, Schema, name_key
+from dpads.data.storage.sources import Data
+from dpads.data.table import Table
+from dpads.errors import InputError, naming_damage, require_between
+from dpads.linear.offsets import History, OffsetRule, personal_offsets
+from dpads.runs.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+_SECONDS_A_DAY = 86_400
+
+
+def user_column_of(schema: Schema, settings: Mapping[str, Any]) -> str | None:
+    """The column that tells whose a row is: the one that the run protected, or the schema's."""
+    declared = schema.find("user")
+    return settings.get("user_column") or (declared.name if declared else None)
+
+
+def offset_names(schema: Schema, user_column: str) -> list[str]:
+    """One for each label. None can be taken for a column of the log."""
+    names = [f"offset_{label.name}" for label in schema.labels]
+    if len(names) == 1:
+        names = ["offset"]
+    taken = {name_key(user_column), *(name_key(column.name) for column in schema.columns)}
+    while not taken.isdisjoint(map(name_key, names)):
+        names = [f"personal_{name}" for name in names]
+    return names
+
+
+class _Trace(NamedTuple):
+    """What tells labelled rows apart: their users, a hash of each, and their times or NaN."""
+
+    users: np.ndarray
+    hashes: np.ndarray
+    times: np.ndarray
+
+    @classmethod
+    def of(cls, rows: Table, scorer: Scorer) -> "_Trace":
+        """Only what the model reads is hashed, so that a store equals its source."""
+        users = np.array(rows.users)
+        read = rows.as_read(scorer.schema)
+        inputs = [read.public[:], *([read.sensitive[:]] if scorer.sensitive else [])]
+        times = np.full(len(rows), np.nan) if rows.times is None else np.array(rows.times)
+        return cls(users, row_hashes([users, rows.require_labels(), *inputs]), times)
+
+    @classmethod
+    def joined(cls, traces: Iterable["_Trace"]) -> "_Trace":
+        return cls(*map(np.concatenate, zip(*traces, strict=True)))
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(np.isfinite(self.times).any())
+
+
+@dataclass(frozen=True, eq=False)
+class Past:
+    """What users' history says about their next rows.
+
+    Attributes:
+        users: the fingerprints of their ids, in the order of their first rows.
+        offsets: [users, labels].
+        trace: of the history's rows.
+    """
+
+    scorer: Scorer
+    user_column: str
+    users: pd.Index
+    offsets: np.ndarray
+    trace: _Trace
+
+    @classmethod
+    def read(
+        cls, history: Data, scorer: Scorer, settings: Mapping[str, Any], negative_rate: float | None
+    ) -> Self:
+        """Reads `history` once, and keeps a few numbers of each row.
+
+        Args:
+            settings: the release's.
+            negative_rate: the share of negatives that `history` kept; by default the run's.
+        """
+        schema = scorer.schema
+        user_column = user_column_of(schema, settings)
+        if user_column is None:
+            raise InputError(
+                "Personal offsets need each row's user, and this model names no user column. "
+                'Train it with a column of the kind "user" in its schema, or with --user-column.'
+            )
+        rules = _rules(schema, settings)
+        shift = _downsampling_shift(schema, settings, negative_rate)
+        wanted = _with_time(columns_to_score(schema, True, scorer.sensitive, user_column), schema)
+        traces = []
+        blocks = []
+        # As in training, an id such as "(not set)" is refused: it would pool people's labels.
+        for rows in read_tables(history, schema, replace(wanted, user=user_column)):
+            traces.append(_Trace.of(rows, scorer))
+            blocks.append(_targets(rows, scorer.logits(rows) + shift, schema))
+        trace = _Trace.joined(traces)
+        has_id = trace.users != 0
+        owners, users = pd.factorize(trace.users[has_id])
+        times = trace.times[has_id] if trace.is_timed else None
+        offsets = np.zeros((users.size, len(rules)), np.float32)
+        for head, rule in enumerate(rules if users.size else ()):
+            targets = np.concatenate([block[:, :, head] for block in blocks], 1)[:, has_id]
+            logits, labels, counted = np.ascontiguousarray(targets, float)
+            own = History(owners, logits, labels, counted, times)
+            offsets[:, head] = personal_offsets(own, rule)
+        return cls(scorer, user_column, pd.Index(users), offsets, trace)
+
+    def apart_from(self, tables: Iterable[Table]) -> Iterator[Table]:
+        """Passes on rows to evaluate, and refuses at their end a history that holds them."""
+        traces = []
+        for rows in tables:
+            traces.append(_Trace.of(rows, self.scorer))
+            yield rows
+        evaluated = _Trace.joined(traces)
+        self._refuse_repeats(evaluated)
+        if self.trace.is_timed:
+            self._warn_of_later_history(evaluated)
+
+    def _warn_of_later_history(self, evaluated: _Trace) -> None:
+        latest = pd.Series(self.trace.times).groupby(self.trace.users).max()
+        is_earlier = evaluated.times < latest.reindex(evaluated.users).to_numpy()
+        earlier = np.count_nonzero(is_earlier & (evaluated.users != 0))
+        if earlier:
+            log.warning(
+                f"{earlier:,} of the {is_earlier.size:,} evaluated rows are earlier than some of "
+                "their user's history, so the figures may overrate what offsets do on new rows. "
+                "Give a history that ends before the evaluated rows begin."
+            )
+
+    def _refuse_repeats(self, evaluated: _Trace) -> None:
+        traces = self.trace, evaluated
+        past, present = (trace.hashes for trace in traces)
+        if self.trace.is_timed and evaluated.is_timed:
+            # By the day, so that a copy whose times were rounded is still one.
+            past, present = (row_hashes([t.hashes, t.times // _SECONDS_A_DAY]) for t in traces)
+        if share_rows([past], [present]):
+            raise InputError(
+                "The history repeats rows that are evaluated, so their offsets would know their "
+                "labels. Give as history only rows from before the evaluated ones."
+            )
+        twins = unexplained_twins(past[self.trace.users != 0], present[evaluated.users != 0])
+        if twins:
+            log.warning(
+                f"{twins:,} evaluated rows equal a row of the history, which is more than the "
+                "history's own repeats explain. If they are the same events, their offsets know "
+                "their labels, and the figures are too good."
+            )
+
+
+def columns_with(past: Past | None, scorer: Scorer, label: bool) -> Wanted:
+    """What to read of rows to score. With a past, that is also their users, and times to check."""
+    owner = past.user_column if past else None
+    wanted = columns_to_score(scorer.schema, label, scorer.sensitive, owner)
+    return _with_time(wanted, scorer.schema) if label and past and past.trace.is_timed else wanted
+
+
+@contextmanager
+def offsets_from(past: Past | None) -> Iterator[Callable[[Table], np.ndarray | None]]:
+    """Yields a function from rows to their offsets, and warns if it met no user of the history.
+
+    A row without an id, and a user without history, get 0.
+    """
+    matches = 0
+
+    def offsets_of(rows: Table) -> np.ndarray | None:
+        nonlocal matches
+        if past is None:
+            return None
+        places = past.users.get_indexer(rows.users)
+        is_known = places >= 0
+        matches += np.count_nonzero(is_known)
+        offsets = np.zeros((len(rows), past.offsets.shape[1]), np.float32)
+        offsets[is_known] = past.offsets[places[is_known]]
+        return offsets
+
+    yield offsets_of
+    if past and not matches:
+        log.warning(
+            f"No row has a {past.user_column} of the history, so all offsets are 0. Do both spell "
+            "the ids alike?"
+        )
+
+
+def _with_time(wanted: Wanted, schema: Schema) -> Wanted:
+    time = tuple(column.name for column in schema.columns if column.kind == "time")
+    return replace(wanted, optional=(*wanted.optional, *time), uncompared=time)
+
+
+def _targets(rows: Table, logits: np.ndarray, schema: Schema) -> np.ndarray:
+    """[3, rows, labels]: the logits, the labels' shares of their bounds, and how much each counts.
+
+    A row counts by its weight, if it has the label and meets that label's condition.
+    """
+    labels = rows.require_labels().reshape(len(rows), -1)
+    counts = np.isfinite(labels) & np.isfinite(logits)
+    for head, label in enumerate(schema.labels):
+        for given in schema.conditions(label)[:1]:
+            counts[:, head] &= labels[:, schema.labels.index(given)] == 1
+    shares = np.minimum(labels / [label.bound for label in schema.labels], 1)
+    weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+    targets = [np.where(counts, each, 0) for each in (logits, shares, weights[:, None])]
+    return np.array(targets, np.float32)
+
+
+def _downsampling_shift(
+    schema: Schema, settings: Mapping[str, Any], negative_rate: float | None
+) -> np.ndarray | float:
+    """What turns the logits of a whole log into those of the history's rows."""
+    if negative_rate is None:
+        negative_rate = settings.get("negative_rate") or 1.0
+        if negative_rate < 1:
+            log.warning(
+                f"The history is taken to keep {negative_rate:g} of its negatives, as the run's "
+                "log did. For a whole one, pass --history-negative-rate 1."
+            )
+    require_between("history_negative_rate", negative_rate, 1e-6, 1)
+    return -math.log(negative_rate) * downsampled_head(schema) if negative_rate < 1 else 0.0
+
+
+def _rules(schema: Schema, settings: Mapping[str, Any]) -> Sequence[OffsetRule | None]:
+    """For each label, the rule that the release has learned, if any."""
+
+    def rule_of(label: Column) -> OffsetRule | None:
+        entry = settings.get("offsets", {}).get(label.name)
+        if entry is None:
+            return None
+        rule = OffsetRule(**entry)
+        one_row = History(np.zeros(1, np.intp), np.zeros(1), np.ones(1), np.ones(1))
+        if not np.isfinite(personal_offsets(one_row, rule)).all():
+            raise ValueError(f"it gives {label.name} no finite offset")
+        return rule
+
+    with naming_damage("The rule for personal offsets in release.json", passing=()):
+        return [rule_of(label) for label in schema.labels]
