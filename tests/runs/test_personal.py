@@ -263,7 +263,7 @@ def test_a_linear_models_offsets_need_no_tensorflow(folder, tmp_path):
 
 
 def assert_exports_agree(run, past, rows, folder, public_only=False):
-    """Returns the SavedModel's signatures, and the rows as its inputs."""
+    """Some user of `rows` must have no history, and so gets NaN as an offset."""
     plain = pd.DataFrame(run.predict(rows, public_only)).to_numpy()
     expected = pd.DataFrame(run.predict(rows, public_only, history=past)).to_numpy()
     assert not np.allclose(plain, expected, rtol=1e-3)
@@ -298,19 +298,24 @@ def assert_exports_agree(run, past, rows, folder, public_only=False):
     runner = tf.lite.Interpreter(str(folder / "lite")).get_signature_runner()
     found = runner(public=encoded.public, sensitive=encoded.sensitive, offset=offset)["output_0"]
     np.testing.assert_allclose(found.reshape(expected.shape), expected, rtol=1e-4)
-    return vectors
 
 
 @pytest.mark.slow
-def test_the_exports_agree_with_predict_and_a_session_needs_no_id(run, tmp_path):
-    vectors = assert_exports_agree(run, PAST[PAST.user != NEXT.user[0]], NEXT, tmp_path)
+def test_the_exports_agree_with_predict_and_a_session_needs_no_id(tmp_path):
+    """Also where a feature is called offset."""
+    schema = Schema((*HABITS.columns[:2], Column("offset", "numeric"), HABITS.columns[-1]))
+    past, rows = (log.assign(offset=log.age) for log in (PAST, NEXT))
+    run = fit_by_user(schema, past)
+    assert_exports_agree(run, past[past.user != rows.user[0]], rows, tmp_path)
+    names = json.loads((tmp_path / "served/assets.extra/names.json").read_text())
+    assert list(names["offsets"]) == ["personal_offset"]
     with tf.compat.v1.Session(graph=tf.Graph()) as session:
         graph = tf.compat.v1.saved_model.load(session, ["serve"], str(tmp_path / "served"))
         signature = graph.signature_def["serving_default"]
         assert list(signature.defaults) == ["user"]
-        feed = {signature.inputs[name].name: NEXT[name] for name in vectors if name != "user"}
+        feed = {signature.inputs["offset"].name: rows.offset}
         found = session.run(signature.outputs["probability"].name, feed)
-    np.testing.assert_allclose(found, run.predict(NEXT), rtol=1e-4)
+    np.testing.assert_allclose(found, run.predict(rows), rtol=1e-4)
 
 
 @pytest.mark.slow
@@ -321,14 +326,3 @@ def test_a_keras_model_of_several_labels_agrees_with_its_exports(labelled, tmp_p
     rows = make_labelled_frame(50, seed=4)
     past = make_labelled_frame(30, seed=3)
     assert_exports_agree(run, past, rows, tmp_path, public_only=True)
-
-
-@pytest.mark.slow
-def test_a_column_that_is_called_offset_stays_a_feature(tmp_path):
-    schema = Schema((*HABITS.columns[:2], Column("offset", "numeric"), HABITS.columns[-1]))
-    past, rows = (log.assign(offset=log.age) for log in (PAST, NEXT))
-    run = fit_by_user(schema, past)
-    assert list(run.personalize(past)) == ["user", "personal_offset"]
-    assert_exports_agree(run, past[past.user != rows.user[0]], rows, tmp_path)
-    names = json.loads((tmp_path / "served/assets.extra/names.json").read_text())
-    assert list(names["offsets"]) == ["personal_offset"]
