@@ -115,10 +115,14 @@ class Past:
             blocks.append(_targets(rows, scorer.logits(rows) + shift, schema))
         trace = _Trace.joined(traces)
         has_id = trace.users != 0
+        if not has_id.any():
+            raise InputError(
+                f"No row of the history has a value in {user_column}, so it is nobody's history."
+            )
         owners, users = pd.factorize(trace.users[has_id])
         times = trace.times[has_id] if trace.is_timed else None
         offsets = np.zeros((users.size, len(rules)), np.float32)
-        for head, rule in enumerate(rules if users.size else ()):
+        for head, rule in enumerate(rules):
             targets = np.concatenate([block[:, :, head] for block in blocks], 1)[:, has_id]
             logits, labels, counted = np.ascontiguousarray(targets, float)
             own = History(owners, logits, labels, counted, times)

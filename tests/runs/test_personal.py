@@ -111,11 +111,10 @@ def test_users_whose_encoded_ids_collide_keep_their_own_offsets(run):
 
 def test_rows_without_an_id_and_new_users_get_no_offset(run, caplog):
     rows = NEXT[:3].assign(user=[None, "", "new"])
-    for past in (PAST.assign(user=PAST.user.where(PAST.click == 0)), PAST.assign(user=None)):
-        caplog.clear()
-        assert not added(run, rows, history=past).any()
-        assert "all offsets are 0" in caplog.text
-    assert run.personalize(PAST.assign(user=None)).shape == (0, 2)
+    assert not added(run, rows, history=PAST.assign(user=PAST.user.where(PAST.click == 0))).any()
+    assert "all offsets are 0" in caplog.text
+    with pytest.raises(InputError, match="nobody's history"):
+        run.personalize(PAST.assign(user=None))
 
 
 def test_an_id_that_stands_for_many_people_is_refused(run):
@@ -236,7 +235,7 @@ def test_ids_keep_their_type_and_their_text(cli, run, folder, tmp_path):
     assert run.personalize(numbered).user.tolist() == numbered.user.unique().tolist()
     mixed = run.personalize([numbered[:30], numbered[30:].astype({"user": str})])
     assert mixed.user.tolist() == numbered.user.astype(str).unique().tolist()
-    PAST[:3].assign(user=["007", "=1+1", "a,b"]).to_parquet(tmp_path / "odd.parquet")
+    PAST[:3].assign(user=[" 007", "=1+1", "a,b"]).to_parquet(tmp_path / "odd.parquet")
     cli("personalize", folder / "run", tmp_path / "odd.parquet", "--out", tmp_path / "odd.csv")
     assert pd.read_csv(tmp_path / "odd.csv").user.tolist() == ["007", "'=1+1", "a,b"]
 
