@@ -14,12 +14,14 @@ from dpads.privacy.accounting.composition import (
     is_evaluation,
     joint_epsilon,
     loss_of,
+    period_of,
     plain_total,
 )
 from dpads.privacy.accounting.filter import Tuning
 from dpads.privacy.accounting.guarantee import covers
 from dpads.privacy.accounting.loss import PrivacyLoss
 from dpads.privacy.statements.statement import Statement
+from dpads.privacy.units import Unit, periods_of
 from dpads.runs.folder import WORDS, Release
 
 _SECRETS = ("seed", "secret", "key", "digest")
@@ -91,6 +93,7 @@ def _statement(release: Release) -> list[str]:
                     f"{phase['mechanism']} states {name} {phase[name]}, and has {value}."
                 )
     problems += _totals(privacy)
+    problems += _unit(release)
     own = [p for p in privacy.phases if "run" not in p and not is_evaluation(p)]
     if not own and release.task != "personalized":  # Whose devices may have trained alone.
         problems.append("The statement lists no mechanism for this run.")
@@ -110,6 +113,18 @@ def _statement(release: Release) -> list[str]:
         problems.append("The settings show more steps of DP-SGD than were accounted.")
     if any(each["privacy"] not in privacy.phases for each in release.private_metrics()):
         problems.append("The release has metrics whose cost is not in its statement.")
+    return problems
+
+
+def _unit(release: Release) -> list[str]:
+    privacy = release.privacy
+    problems = []
+    if "unit" in release.settings and Unit.of(release.settings).name != privacy.unit:
+        problems.append(f"The statement is for one {privacy.unit}, and the settings are not.")
+    periods = periods_of(privacy.unit)
+    for period in filter(None, map(period_of, privacy.phases)):
+        if periods and periods.widened(period.start, period.end) != (period.start, period.end):
+            problems.append(f"The period {period} is not made of whole periods of {periods}.")
     return problems
 
 

@@ -83,7 +83,7 @@ def runs(runs: tuple[Path, ...], delta: float | None, as_json: bool) -> None:
             own = sweep.private_runs()
             if not own:
                 raise InputError(f"The sweep {path} has no private run.")
-            user_columns.add(sweep.user_column)
+            user_columns.add(sweep.unit.get("user_column"))
         else:
             release = Release.open(path)
             own = [(release.id, release.privacy)]

@@ -14,12 +14,16 @@ from dpads.commands.output import emit, saved, table
 @options.data
 @click.option("--out", type=options.PATH, required=True, help="A new folder for the result.")
 @click.option("--epsilon", type=float, help="Needed, unless a --budget plans its runs.")
-@click.option("--delta", type=float, help="[default: the budget's, or below 1 / rows]")
+@click.option("--delta", type=float, help="[default: the budget's, or below 1 / units]")
 @options.init_data("same")
 @options.budget
 @click.option("--eval-data", type=options.DATA, multiple=True, help="Rows to evaluate on.")
 @click.option("--holdout", metavar="0.1|time:0.1|user:0.1", help="Evaluate on a part of DATA.")
-@click.option("--user-column", help="Protect a user's rows together. [default: RUN's]")
+@click.option(
+    "--unit", type=click.Choice(["user", "row"]), help="What is protected. [default: RUN's]"
+)
+@click.option("--period", metavar="7d|12h", help="Protect each user's period. [default: RUN's]")
+@click.option("--user-column", help="Tells the users apart. [default: RUN's]")
 @click.option("--max-rows-per-user", type=int, help="Keep at most so many. [default: RUN's]")
 @click.option(
     "--negative-rate", type=float, help="The share of negatives that DATA kept. [default: RUN's]"

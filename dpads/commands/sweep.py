@@ -51,6 +51,7 @@ def sweep(
     from dpads.data.selection import Lottery
     from dpads.data.storage.sources import find_sources
     from dpads.methods.rows import DataOptions
+    from dpads.methods.unit_choice import settled
     from dpads.privacy.randomness import Key
     from dpads.reports.page import columns_by_role
     from dpads.runs.budget import open_budget
@@ -75,14 +76,23 @@ def sweep(
     if not eval_data and "holdout" not in reading:
         began = earlier.identity.get("users or downsampling", "") if earlier else ""
         reading["holdout"] = str(default_holdout(sources, chosen, began))
-    read = partial(
-        DataOptions(**reading).read, sources, eval_data or None, chosen, timed=bool(limit)
+    is_private = any(point["method"] != "non-private" for point in points)
+    data_options = settled(
+        DataOptions(**reading, keeps_features=bool(earlier and earlier.is_upgraded)),
+        chosen,
+        private=is_private,
+        begun=earlier.unit if earlier else None,
+        budget=limit,
     )
+    read = partial(data_options.read, sources, eval_data or None, chosen, timed=bool(limit))
     new_lottery = Lottery(Key.new(seed).derive("rows"))
     rows = read(earlier.lottery if earlier else new_lottery)
+    if is_private:
+        rows.announce_unit()
     points = ads.with_references(ads.with_models(points, rows))
     evaluation = [word for path in eval_data for word in ("--eval-data", str(path))]
-    fixed = flags({**({"schema": schema} if schema else {}), **reading})
+    spelled = {"schema": schema, **rows.unit.settings(), **data_options.unit_record(), **reading}
+    fixed = flags(options.take(spelled, *spelled))
     command = ["dpads", "train", *map(str, data), *evaluation, *fixed]
     with open_sweep(out, "train", command, ads.identity_of(rows, limit)) as opened:
         waiting = opened.waiting(points, repeats)
@@ -90,6 +100,7 @@ def sweep(
             rows = read(new_lottery)
             log.warning(f"An earlier dpads chose the rows of {out} by place. New runs get others.")
         opened.lottery = rows.lottery
+        opened.unit = data_options.unit_record()
         opened.identity = ads.identity_of(rows, limit)
         runs = ads.AdsSweep(opened, ads.AdsRuns(rows), limit, keep_best, seed)
         runs.require_room(waiting)
@@ -106,7 +117,7 @@ def sweep(
 @options.data
 @click.option("--out", type=options.PATH, required=True, help="A new folder for the run.")
 @click.option("--epsilon", type=float, help="For all trials, the choice and the last run together.")
-@click.option("--delta", type=float, help="[default: the budget's, or below 1 / rows]")
+@click.option("--delta", type=float, help="[default: the budget's, or below 1 / units]")
 @options.schema
 @train_options.reading
 @sweep_options.lists((str(p.name), p.type) for p in train.params if p.name in TUNABLE)

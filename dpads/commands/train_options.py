@@ -24,7 +24,7 @@ method = options.stack(
         help="[default: hybrid-plus; hybrid given a learning rate, another optimizer or engine]",
     ),
     click.option("--epsilon", type=float, help="Needed, unless a --budget plans its runs."),
-    click.option("--delta", type=float, help="[default: the budget's, or below 1 / rows]"),
+    click.option("--delta", type=float, help="[default: the budget's, or below 1 / units]"),
     click.option("--split", type=Split(), help="The share of epsilon for labels. [default: auto]"),
     click.option(
         "--wide-share",
@@ -39,12 +39,18 @@ method = options.stack(
     ),
 )
 
-READING = ("holdout", "user_column", "max_rows_per_user", "negative_rate")
+READING = ("holdout", "unit", "period", "user_column", "max_rows_per_user", "negative_rate")
 reading = options.stack(
     click.option("--eval-data", type=options.DATA, multiple=True, help="Rows to evaluate on."),
     click.option("--holdout", metavar="0.1|time:0.1|user:0.1", help="Evaluate on a part of DATA."),
-    click.option("--user-column", help="Protect all rows that share this column's value together."),
-    click.option("--max-rows-per-user", type=int, help="Keep at most so many. [default: 8]"),
+    click.option(
+        "--unit",
+        type=click.Choice(["user", "row"]),
+        help="What is protected. [default: the parent's or the budget's, or the schema's user]",
+    ),
+    click.option("--period", metavar="7d|12h", help="Protect each user's rows of each period."),
+    click.option("--user-column", help="Tells the users apart. [default: the schema's]"),
+    click.option("--max-rows-per-user", type=int, help="Keep at most so many. [default: all]"),
     click.option("--negative-rate", type=float, help="The share of negatives that DATA kept."),
 )
 

@@ -16,6 +16,7 @@ from dpads.data.table import Table, digest_of
 from dpads.data.users import UserRows, is_held_out
 from dpads.errors import InputError, require_between, require_choice
 from dpads.privacy.randomness import Key
+from dpads.privacy.units import Periods
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,21 @@ def _hashes(inputs: np.ndarray) -> np.ndarray:
     return pd.util.hash_pandas_object(pd.DataFrame(inputs), index=False).to_numpy()
 
 
+def _owners(table: Table, periods: Periods | None = None) -> np.ndarray:
+    """Each row's unit, numbered by first rows. A row without a user's id is a unit of its own."""
+    users = np.asarray(table.users)
+    owners = pd.factorize(users)[0]
+    if periods:
+        numbers, distinct = pd.factorize(periods.numbers(np.asarray(table.times)))
+        owners = owners * distinct.size + numbers
+    return pd.factorize(np.where(users == 0, -1 - np.arange(users.size), owners))[0]
+
+
 def bound_users(
-    table: Table, most_rows: int | None, lottery: Lottery
+    table: Table, most_rows: int | None, lottery: Lottery, periods: Periods | None = None
 ) -> tuple[np.ndarray, UserRows]:
-    """A mask of up to `most_rows` of each user, or of all rows; and their users."""
-    owners = pd.factorize(table.users)[0]
+    """A mask of up to `most_rows` of each unit, or of all rows; and their units."""
+    owners = _owners(table, periods)
     sizes = np.bincount(owners)
     most_rows = most_rows or int(sizes.max())
     kept = np.ones(len(table), bool)
@@ -140,6 +151,8 @@ class Holdout:
         self, table: Table, schema: Schema, lottery: Lottery, user_column: str | None = None
     ) -> Split:
         held = self._held(table, lottery)
+        if self.by == "user" and user_column and np.any(table.users == 0):  # Each is its own unit.
+            held |= (table.users == 0) & (lottery.tickets(table) < self.fraction * 2.0**64)
         if held.all() or not held.any():
             side = "train on" if held.any() else "evaluate on"
             raise InputError(f"The holdout by {self.by} leaves no rows to {side}.")
@@ -151,7 +164,7 @@ class Holdout:
         return Split(table.select(~held), table.select(held))
 
     def _held(self, table: Table, lottery: Lottery) -> np.ndarray:
-        """A mask of the held-out rows. Rows with no time or no user are trained on."""
+        """A mask of the held-out rows, without those that have no time or no user to go by."""
         if self.by == "user" and table.users is not None:
             return is_held_out(table.users, self.fraction)
         if self.by == "time" and table.times is not None:

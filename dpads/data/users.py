@@ -11,7 +11,6 @@ from dpads.data.formats.block import refuse_rows
 from dpads.data.partition import places_within
 from dpads.data.table import digest_of
 
-ROWS_PER_USER = 8  # By default.
 MOST_ROWS_PER_USER = 1024
 
 
@@ -29,7 +28,7 @@ def is_held_out(users: np.ndarray, fraction: float) -> np.ndarray:
 
 @dataclass(frozen=True)
 class UserRows:
-    """Rows grouped by user. Users are numbered by their first rows, never by their ids."""
+    """Rows grouped by user, or by user and period. Groups are numbered by their first rows."""
 
     rows: np.ndarray
     starts: np.ndarray

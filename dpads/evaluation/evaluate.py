@@ -11,11 +11,11 @@ import numpy as np
 
 from dpads.data.formats.tf_dataset import read_dataset
 from dpads.data.schema import Schema, name_key
-from dpads.data.selection import Lottery
+from dpads.data.selection import Lottery, bound_users
 from dpads.data.storage.sources import Data, find_sources
 from dpads.data.table import digest_of
-from dpads.data.users import ROWS_PER_USER
 from dpads.errors import InputError, require_positive
+from dpads.evaluation.balance import Balance
 from dpads.evaluation.breakdowns import Breakdown, KnownIds, by_period, times_of
 from dpads.evaluation.noisy import private_figures
 from dpads.evaluation.scored import ScoredRows, exact_figures, metrics_if_any, score
@@ -26,8 +26,9 @@ from dpads.privacy.randomness import Key
 from dpads.privacy.statements import lineage
 from dpads.privacy.statements.lineage import with_total
 from dpads.privacy.statements.statement import BUDGET_TERMS, EVALUATION, SEEDED, Statement
+from dpads.privacy.units import Unit
 from dpads.runs.budget import Budget, BudgetSource, open_budget
-from dpads.runs.charge import Charge, marked, period_covered, public_time
+from dpads.runs.charge import Charge, marked, period_charged, public_time
 from dpads.runs.released.ad_model import Run
 from dpads.runs.tables import flattened
 
@@ -161,24 +162,26 @@ def _private(
     seed: int | None,
 ) -> Evaluation:
     schema = run.schema
-    user = run.settings.get("user_column")
+    unit = Unit.of(run.settings)
+    user = unit.user_column
     key = Key.new(seed)
     _require_protectable(run, by)
     run._scorer(public_only).require_separate_rows()
     allowance = budget.share() if budget and epsilon is None else None
     if epsilon is not None:
         require_positive("epsilon", epsilon)
-    times = public_time(schema) if budget and not user else ()
+    times = public_time(schema) if unit.periods or (budget and not user) else ()
     known = KnownIds.of_release(run, "A private evaluation does not read which ids training saw.")
-    rows = score(data, schema, run._scorer(public_only), known.parts, by, user, times, True)
+    rows = score(data, schema, run._scorer(public_only), known.parts, by, unit, times, True)
     if public_time(schema) and not times:
         # The note could put a file's name in a release.
         rows = rows.at(times_of(data, schema, len(rows))[0])
-    most_rows = 1
+    bound = run.settings.get("max_rows_per_user")
+    users = None
     if user:
-        most_rows = run.settings.get("max_rows_per_user") or ROWS_PER_USER
-        rows = rows.bounded(most_rows, Lottery(key.derive("rows")))
-    units = np.unique(np.asarray(rows.table.users)).size if user else len(rows)
+        kept, users = bound_users(rows.table, bound, Lottery(key.derive("rows")), unit.periods)
+        rows = rows.take(np.flatnonzero(kept))
+    units = len(users or rows)
     chosen = choose_delta(budget.delta if budget and delta is None else delta, units)
     if delta is None and not budget:  # A short log's default must not weaken the model's.
         chosen = min(chosen, run.privacy.delta or choose_delta(None, run.privacy.units or 1))
@@ -188,15 +191,19 @@ def _private(
         return event, event.loss
 
     event = allowance.fill(plan)[1] if allowance else plan(epsilon or 0)[0]
-    privacy = evaluation_statement(event, schema, len(rows), bool(user), seed is not None)
+    privacy = evaluation_statement(event, schema, len(rows), unit, seed is not None)
+    period = period_charged(unit, schema, rows.table.times) if times else None
+    privacy = marked(privacy, budget, period)
     if budget:
         budget.require_charged(run.privacy, "The model")
-        privacy = marked(
-            privacy, budget, period_covered(schema, rows.table.times) if times else None
-        )
         charge = Charge(budget, privacy, "evaluate", user, allowance is not None, schema)
         charge.pay()
         privacy = charge.stated(privacy)
+    most_rows: float = 1
+    if users:  # Once for all parts, since a user's bound is on their rows in all of them together.
+        balance = Balance.of(users, math.inf if bound else event.mu / math.sqrt(len(schema.labels)))
+        rows = replace(rows, balance=balance)
+        most_rows = balance.most_rows
     breakdowns, notes = _private_breakdowns(rows, known, event.mu / most_rows)
     if seed is not None:  # Other inputs must get other noise, or it cancels.
         key = key.derive(rows.digest(), repr((event, most_rows, schema.labels)))
@@ -247,7 +254,7 @@ def _broken_down(
     """The fields `ids` and `periods`. `figures` gets another name for each part."""
     # Sorted once, the rows of each part are quick to rank.
     order = np.argsort(rows.predictions.reshape(len(rows), -1)[:, 0])
-    rising = ScoredRows(rows.table, rows.predictions).take(order)
+    rising = ScoredRows(rows.table, rows.predictions, balance=rows.balance).take(order)
     fields: dict[str, Any] = {}
     for number, each in enumerate(breakdowns):
         parts = each.parts[order]
@@ -285,26 +292,26 @@ def _require_protectable(run: Run, by: str | None) -> None:
 
 
 def evaluation_statement(
-    event: GaussianSums, schema: Schema, rows: int, by_user: bool, seeded: bool
+    event: GaussianSums, schema: Schema, rows: int, unit: Unit, seeded: bool
 ) -> Statement:
-    differ = "all rows of one user" if by_user else "one row"
     names = ", ".join(column.name for column in (*schema.labels, *schema.sensitive))
     statement = Statement.of(
         Ledger(event.adjacency, (event,)),
-        unit="user" if by_user else "row",
+        unit=unit.name,
         scope={
             "setting": "central differential privacy with semi-sensitive features.",
             "neighbours": f"two logs of {rows:,} rows that differ in the labels and sensitive "
-            f"columns of {differ}.",
+            f"columns of {unit.rows}.",
             "protected": f"{names}.",
             "output": "this evaluation's metrics, intervals and reliability curves.",
         },
-        assumptions=["The model is taken as given. If it read these rows, its cost comes on top."],
+        assumptions=[
+            "The model is taken as given. If it read these rows, its cost comes on top.",
+            *unit.assumptions(),
+        ],
         not_covered=[
             "The public columns, the presence of a row, and the number of rows.",
-            "Which rows belong to one user, and how many a user has."
-            if by_user
-            else "A user with several rows: the guarantee is for one row, and weakens with more.",
+            *unit.not_covered(),
         ],
         seeded=seeded,
     )

@@ -16,9 +16,13 @@ _GROUPS = 10  # Of the reliability curve.
 
 
 def histograms(
-    schema: Schema, rows: ScoredRows, mu: float, key: Key, most_rows: int, ranking_only: bool
+    schema: Schema, rows: ScoredRows, mu: float, key: Key, most_rows: float, ranking_only: bool
 ) -> Iterator[tuple[Column, ScoreHistogram]]:
-    """A histogram for each label. Together they are `mu`-GDP for a unit of `most_rows` rows."""
+    """A histogram for each label. Together they are `mu`-GDP for a unit of `most_rows` rows.
+
+    With a balance, it is their factors that must add up to no more.
+    """
+    factors = rows.balance.factors if rows.balance else None
     weights = np.ones(len(rows)) if rows.table.weights is None else rows.table.weights
     labels = rows.table.require_labels().reshape(len(rows), -1)
     predictions = rows.predictions.reshape(len(rows), -1)
@@ -26,10 +30,13 @@ def histograms(
         budget = GaussianBudget(mu / math.sqrt(len(schema.labels)), key.derive("label", head))
         shares = labels[:, head] / label.bound
         predicted = predictions[:, head] / label.bound
-        yield label, release_histogram(budget, shares, predicted, weights, most_rows, ranking_only)
+        histogram = release_histogram(
+            budget, shares, predicted, weights, most_rows, ranking_only, factors
+        )
+        yield label, histogram
 
 
-def private_score(schema: Schema, rows: ScoredRows, mu: float, key: Key, most_rows: int) -> float:
+def private_score(schema: Schema, rows: ScoredRows, mu: float, key: Key, most_rows: float) -> float:
     """The mean AUC of the labels, where a value or a count is a positive by its share of `max`."""
     released = histograms(schema, rows, mu, key, most_rows, ranking_only=True)
     aucs = [binned_auc(histogram.labels.sums)[0].clip(0, 1) for _, histogram in released]
@@ -37,14 +44,14 @@ def private_score(schema: Schema, rows: ScoredRows, mu: float, key: Key, most_ro
 
 
 def private_figures(
-    schema: Schema, rows: ScoredRows, mu: float, key: Key, most_rows: int
+    schema: Schema, rows: ScoredRows, mu: float, key: Key, most_rows: float
 ) -> dict[str, Any]:
     """`metrics`, `reliability`, and two kinds of interval from a parametric bootstrap.
 
     `noise_intervals` are for the exact figure of these rows. `intervals` add their sampling.
     """
     by_label = {
-        label.name: _figures(label, histogram, len(rows), most_rows)
+        label.name: _figures(label, histogram, rows)
         for label, histogram in histograms(schema, rows, mu, key, most_rows, ranking_only=False)
     }
     by_label = _rounded(by_label)
@@ -63,19 +70,21 @@ def _rounded(figures: Any) -> Any:
     return float(f"{figures:.6g}") if isinstance(figures, float) else figures
 
 
-def _figures(label: Column, histogram: ScoreHistogram, rows: int, most_rows: int) -> dict[str, Any]:
+def _figures(label: Column, histogram: ScoreHistogram, rows: ScoredRows) -> dict[str, Any]:
     parts: Any = histogram.labels, histogram.positions, histogram.loss
     sums = [part.sums for part in parts]
     found = _metrics(label, histogram.edges, *sums)
     rng = np.random.default_rng(0)
     redrawn = [part.redrawn(rng, _DRAWS) for part in parts]
-    resampled = _sampling_errors(histogram.edges, sums[0], sums[1], most_rows, rng)
+    of_sampling, of_balance = rows.balance.variances() if rows.balance else (1.0, 0.0)
+    errors = _sampling_errors(histogram.edges, sums[0], sums[1], rng)
     # A sum of labels that the noise could have made from nothing supports no ratio to it.
     is_clear = sums[0].sum(1) > 5 * parts[0].stddev * math.sqrt(sums[0].shape[1])
     unclear = {"auc": not is_clear.all(), "calibration": not is_clear[0]}
     known = [name for name in found if is_clear.any() and not unclear.get(name)]
 
-    def intervals(draws: list[np.ndarray]) -> dict[str, Any]:
+    def intervals(variance: float) -> dict[str, Any]:
+        draws = [a + math.sqrt(variance) * b for a, b in zip(redrawn, errors, strict=True)]
         spread = _metrics(label, histogram.edges, *draws)
         bounds = dict.fromkeys(found)
         for name in known:
@@ -85,9 +94,10 @@ def _figures(label: Column, histogram: ScoreHistogram, rows: int, most_rows: int
         return bounds
 
     return {
-        "metrics": {"rows": rows} | {n: float(found[n]) if n in known else None for n in found},
-        "intervals": intervals([a + b for a, b in zip(redrawn, resampled, strict=True)]),
-        "noise_intervals": intervals(redrawn),
+        "metrics": {"rows": len(rows)}
+        | {n: float(found[n]) if n in known else None for n in found},
+        "intervals": intervals(max(of_sampling, of_balance)),
+        "noise_intervals": intervals(of_balance),
         "reliability": _reliability(label, histogram.edges, sums[0], sums[1]) if known else [],
     }
 
@@ -139,11 +149,10 @@ def _sampling_errors(
     edges: np.ndarray,
     labels: np.ndarray,
     positions: np.ndarray,
-    most_rows: int,
     rng: np.random.Generator,
 ) -> list[np.ndarray]:
-    """Draws of how the three sums would differ on other rows. A user's rows count as one."""
-    errors = rng.normal(0, np.sqrt(most_rows * np.maximum(labels, 0)), (_DRAWS, *labels.shape))
+    """Draws of how the three sums would differ on other rows, if those are independent."""
+    errors = rng.normal(0, np.sqrt(np.maximum(labels, 0)), (_DRAWS, *labels.shape))
     means = _mean_predictions(edges, labels.sum(0), positions)
     places = (means - edges[:-1]) / np.maximum(np.diff(edges), 1e-300) - 0.5
     losses = np.array([log_losses(1, means), log_losses(0, means)])

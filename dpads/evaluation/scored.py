@@ -10,17 +10,17 @@ import numpy as np
 from scipy import stats
 
 from dpads.data.ads.reader import columns_for, read_blocks, read_tables
-from dpads.data.encoding import encode
+from dpads.data.ads.units import require_units, with_unit_columns
+from dpads.data.encoding import encode, fingerprints
 from dpads.data.formats.cells import to_tokens
-from dpads.data.formats.header import Wanted
 from dpads.data.repeats import SeenRows
 from dpads.data.schema import Schema
-from dpads.data.selection import Lottery, bound_users
 from dpads.data.storage.sources import Data, has_store
 from dpads.data.table import Table, digest_of
-from dpads.data.users import user_ids
 from dpads.errors import InputError
+from dpads.evaluation.balance import Balance
 from dpads.metrics import metrics_of
+from dpads.privacy.units import Unit
 from dpads.runs.scorer import Scorer
 
 MOST_SLICES = 200
@@ -35,13 +35,17 @@ _SIGNED = ("calibration_slope", "deviance_explained", "r2")
 
 @dataclass(frozen=True)
 class ScoredRows:
-    """`slices` holds each row's index in `values`, and `id_parts` its `KnownIds.parts`."""
+    """`slices` holds each row's index in `values`, and `id_parts` its `KnownIds.parts`.
+
+    With a `balance`, private figures count the rows as that says.
+    """
 
     table: Table
     predictions: np.ndarray
     slices: np.ndarray | None = None
     values: tuple[str, ...] = ()
     id_parts: Any = None
+    balance: Balance | None = None
 
     def __len__(self) -> int:
         return len(self.predictions)
@@ -50,7 +54,8 @@ class ScoredRows:
         slices = None if self.slices is None else self.slices[rows]
         id_parts = None if self.id_parts is None else self.id_parts[rows]
         table = self.table.take(rows)
-        return ScoredRows(table, self.predictions[rows], slices, self.values, id_parts)
+        balance = self.balance.take(rows) if self.balance else None
+        return ScoredRows(table, self.predictions[rows], slices, self.values, id_parts, balance)
 
     def at(self, times: np.ndarray | None) -> "ScoredRows":
         """With these times, if there are any."""
@@ -58,6 +63,8 @@ class ScoredRows:
 
     def digest(self) -> str:
         arrays = [self.predictions, self.slices, *self.table.fields.values()]
+        if self.balance:
+            arrays += [self.balance.owners, self.balance.factors]
         return digest_of(a for a in arrays if a is not None and a.size) + repr(self.values)
 
     def blocks(self) -> Iterator[tuple[Table, np.ndarray]]:
@@ -73,10 +80,6 @@ class ScoredRows:
             if rows.size:
                 yield value, self.take(rows)
 
-    def bounded(self, most_rows: int, lottery: Lottery) -> "ScoredRows":
-        """With at most so many rows of each user."""
-        return self.take(np.flatnonzero(bound_users(self.table, most_rows, lottery)[0]))
-
 
 def score(
     data: Data,
@@ -84,12 +87,15 @@ def score(
     scorer: Scorer,
     id_parts: Callable[[Table], np.ndarray],
     by: str | None = None,
-    user_column: str | None = None,
+    unit: Unit | None = None,
     optional: tuple[str, ...] = (),
     private: bool = False,
 ) -> ScoredRows:
     """Reads and predicts. If `private`, a prediction of NaN raises nothing, as that would tell."""
     wanted = replace(columns_for(schema, sensitive=scorer.sensitive), optional=optional)
+    user_column = unit.user_column if unit else None
+    if unit:
+        wanted = with_unit_columns(wanted, unit, schema)
     spelling: Any = {"missing": schema.markers, "rules": schema.token_rules}
     indices: dict[str, int] = {}
     slices: list[np.ndarray] = []
@@ -99,7 +105,8 @@ def score(
             raise InputError("A prepared store holds no text to slice by. Give the raw files.")
         needed = dict.fromkeys([*wanted.required, by, *filter(None, [user_column])])
         more = tuple(name for name in optional if name not in needed)
-        for block in read_blocks(data, schema, Wanted(tuple(needed), more, user=user_column)):
+        with_slices = replace(wanted, required=tuple(needed), optional=more, user=user_column)
+        for block in read_blocks(data, schema, with_slices):
             texts = block.convert(by, partial(to_tokens, **spelling))
             texts = texts.dictionary_encode()
             own = [indices.setdefault(text, len(indices)) for text in texts.dictionary.to_pylist()]
@@ -111,7 +118,7 @@ def score(
             table = encode(block.select(n for n in wanted.names if n in block.columns), schema)
             seen.add_block(block, list(table.fields.values()))
             if user_column:
-                users = block.convert(user_column, partial(user_ids, **spelling))
+                users = block.convert(user_column, partial(fingerprints, **spelling))
                 table = replace(table, users=users)
             yield table
 
@@ -126,6 +133,8 @@ def score(
             tables.append(replace(table, public=none, sensitive=none))
     of_rows = np.concatenate(slices) if by else None
     whole = Table.concatenate(tables)
+    if unit:
+        require_units(whole, unit, data, schema)
     scores = np.concatenate(predictions)
     return ScoredRows(whole, scores, of_rows, (*indices,), np.concatenate(parts))
 

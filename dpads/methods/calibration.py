@@ -37,6 +37,8 @@ def calibrate(
     *,
     validation_data: Data | None = None,
     holdout: str | float | None = None,
+    unit: str | None = None,
+    period: str | None = None,
     user_column: str | None = None,
     max_rows_per_user: int | None = None,
     negative_rate: float | None = None,
@@ -57,7 +59,7 @@ def calibrate(
     Args:
         run: a `Run`, or its folder.
         epsilon: the cost of this refresh alone. A budget that plans its runs can set it.
-        user_column, max_rows_per_user: by default those of `run`.
+        unit, period, user_column, max_rows_per_user: by default those of `run`.
         negative_rate: the share of negatives that `data` kept; by default that of `run`.
         model: a newly made Keras model to take the weights, if `run` has layers of your own.
     """
@@ -70,15 +72,19 @@ def calibrate(
             f"The data is taken to keep {negative_rate:g} of its negatives, as the run's did. For "
             "a whole log, pass --negative-rate 1."
         )
+    if unit != "row":  # Also where the run's data is declared public.
+        user_column = earlier.get("user_column") if user_column is None else user_column
+        if max_rows_per_user is None:
+            max_rows_per_user = earlier.get("max_rows_per_user")
     return _Calibration(release, model, epsilon, delta, seed).fit(
         data,
         validation_data,
         holdout=holdout,
         verbose=verbose,
-        user_column=earlier.get("user_column") if user_column is None else user_column,
-        max_rows_per_user=(
-            earlier.get("max_rows_per_user") if max_rows_per_user is None else max_rows_per_user
-        ),
+        unit=unit,
+        period=period,
+        user_column=user_column,
+        max_rows_per_user=max_rows_per_user,
         negative_rate=negative_rate,
         init_from=run,
         init_data=init_data,
@@ -92,6 +98,7 @@ class _Calibration(Trainer):
     """Its plan is one stage of Gaussian sums."""
 
     method = "calibration"
+    keeps_features = True
 
     def __init__(
         self,

@@ -209,6 +209,7 @@ class _Progress:
         self._identity = self._identify(bool(watching.callbacks))
         self._secret = start.key
         self._kept = dict(start.saved.progress) if start.saved else {}
+        self._kept["unit"] = rows.options.unit_record()
         if trainer.seed is not None and not start.saved:
             self._secret = Key.new(trainer.seed).derive(*learner.first_state())
             self._kept["seed inputs"] = self._seed_inputs()
@@ -319,7 +320,7 @@ class _Progress:
             "rows": len(rows.train),
             "reads_sensitive": scorer.sensitive,
             **stored_dict(rows.options),
-            "user_column": rows.user_column,
+            **rows.unit.settings(),
             **self._plan.settings(),
         }
         run = Run(learner.model, rows.schema, statement, settings, metrics, list(learner.history))

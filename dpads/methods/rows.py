@@ -11,17 +11,25 @@ from typing import Any
 import numpy as np
 
 from dpads.data.ads.reader import columns_for, read_evaluation, read_table
+from dpads.data.ads.units import require_units, with_unit_columns
 from dpads.data.schema import TRAINING_KINDS, Schema, name_key
 from dpads.data.selection import Holdout, Lottery, bound_users
 from dpads.data.storage.sources import Data
 from dpads.data.table import BLOCK_ROWS, Table, digest_of
 from dpads.data.users import MOST_ROWS_PER_USER, UserRows
-from dpads.errors import InputError, require_between, require_count, require_positive
+from dpads.errors import (
+    InputError,
+    require_between,
+    require_choice,
+    require_count,
+    require_positive,
+)
 from dpads.linear.features import Tally
 from dpads.linear.timeline import Timeline, oldest_if_missing
 from dpads.privacy.accounting.composition import Period
 from dpads.privacy.randomness import Key
-from dpads.runs.charge import period_covered, public_time
+from dpads.privacy.units import UNITS, Periods, Unit
+from dpads.runs.charge import period_charged, public_time
 
 log = logging.getLogger(__name__)
 
@@ -92,12 +100,21 @@ class RowWeights:
 
 @dataclass(frozen=True)
 class DataOptions:
-    """How a log is read. See `Trainer.fit`."""
+    """How a log is read. See `Trainer.fit`, and `unit_choice.settled` for the default unit.
+
+    Attributes:
+        keeps_features: the model reads the features that its schema says, whatever the unit.
+            Otherwise a model that protects users does not read their ids.
+    """
 
     holdout: str | float | None = None
     user_column: str | None = None
     max_rows_per_user: int | None = None
     negative_rate: float | None = None
+    period: str | None = None
+    # These two are no part of an identity, since the user column and the schema show them.
+    unit: str | None = field(default=None, repr=False, compare=False)
+    keeps_features: bool = field(default=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.max_rows_per_user is not None:
@@ -107,6 +124,25 @@ class DataOptions:
             raise InputError("The user column's name is empty.")
         if self.negative_rate is not None:
             require_between("negative_rate", self.negative_rate, 1e-6, 1)
+        if self.period is not None:
+            Periods.parse(self.period)
+        if self.unit is not None:
+            require_choice("The unit", self.unit, UNITS)
+        if self.unit == "row" and self.asks_for_users:
+            raise InputError(
+                "--user-column, --max-rows-per-user and --period are about users, and --unit row "
+                "protects single rows. Leave out one or the other."
+            )
+
+    @property
+    def asks_for_users(self) -> bool:
+        return self.unit == "user" or any((self.user_column, self.max_rows_per_user, self.period))
+
+    def unit_record(self) -> dict[str, Any]:
+        """What a checkpoint or a sweep keeps, so that it goes on with its unit unasked."""
+        return {
+            name: getattr(self, name) for name in ("user_column", "period", "max_rows_per_user")
+        }
 
     def read(
         self,
@@ -119,23 +155,24 @@ class DataOptions:
         weights: RowWeights | None = None,
         timed: bool = False,
     ) -> "TrainingData":
-        """With `timed`, a row-level log also gets its `period`, if it has a public time."""
+        """With `timed`, rows with a public time get their `period`, as user-periods always do."""
         if (self.negative_rate or 1) < 1:
             downsampled_head(schema)
         if validation_data is not None and self.holdout is not None:
             raise InputError("Give either evaluation data or a holdout, not both.")
         holdout = None if self.holdout is None else Holdout.parse(self.holdout)
-        user = self._user_column(schema)
+        unit = self.unit_in(schema)
+        user = unit.user_column
         also = holdout.columns(schema) if holdout and not (user and holdout.by == "user") else ()
         wanted = columns_for(schema, sensitive=sensitive, also=also)
-        timed = timed and user is None
         if not (holdout and holdout.by == "time"):
             wanted = replace(wanted, optional=public_time(schema), uncompared=public_time(schema))
-        table = read_table(data, schema, wanted, scratch, user)
+        table = read_table(data, schema, with_unit_columns(wanted, unit, schema), scratch, user)
+        require_units(table, unit, data, schema)
         weight = schema.find("weight")
         ids = (c.name for c in schema.features if user and (c.kind == "user" or c.name == user))
         rows = TrainingData(
-            replace(schema, unread=tuple(ids)),
+            schema if self.keeps_features else replace(schema, unread=tuple(ids)),
             self,
             weights.applied_to(table, schema) if weights else table,
             user_column=user,
@@ -148,23 +185,32 @@ class DataOptions:
         elif validation_data is not None:
             held_out = read_evaluation(validation_data, schema, rows.train, sensitive, scratch)
             rows = replace(rows, held_out=held_out)
-        if user is None:
-            return replace(rows, period=period_covered(schema, rows.train.times) if timed else None)
-        kept, users = bound_users(rows.train, self.max_rows_per_user, lottery)
-        log.info(f"{len(users):,} users; {kept.sum():,} of {kept.size:,} rows are kept.")
-        train = rows.train if kept.all() else rows.train.select(kept)
+        if timed or unit.periods:
+            rows = replace(rows, period=period_charged(unit, schema, rows.train.times))
+        if user:
+            kept, users = bound_users(rows.train, self.max_rows_per_user, lottery, unit.periods)
+            if not kept.all():
+                log.info(f"{kept.sum():,} of {kept.size:,} rows are kept.")
+            train = rows.train if kept.all() else rows.train.select(kept)
+            rows = replace(rows, train=train, users=users)
         test = rows.held_out and rows.held_out.as_read(rows.schema)
-        return replace(rows, train=train.as_read(rows.schema), held_out=test, users=users)
+        return replace(rows, train=rows.train.as_read(rows.schema), held_out=test)
 
-    def _user_column(self, schema: Schema) -> str | None:
+    def unit_in(self, schema: Schema) -> Unit:
+        """The unit that these options ask for. It is the row unless one of them is about users."""
+        periods = None if self.period is None else Periods.parse(self.period)
+        return Unit(self._user_column(schema) if self.asks_for_users else None, periods)
+
+    def _user_column(self, schema: Schema) -> str:
+        """As the schema spells it; by default the one that it declares."""
         if self.user_column is None:
-            if self.max_rows_per_user is None:
-                return None
-            if (column := schema.find("user")) is None:
+            declared = schema.find("user")
+            if declared is None:
                 raise InputError(f"The schema {schema.name} names no user. Pass --user-column.")
-            return column.name
+            return declared.name
         known = {name_key(column.name): column for column in schema.columns}
-        if (column := known.get(name_key(self.user_column))) and column.kind in TRAINING_KINDS:
+        column = known.get(name_key(self.user_column))
+        if column and column.kind in TRAINING_KINDS:
             raise InputError(
                 f"The {column.kind} cannot be the user column: who shares a value is not hidden."
             )
@@ -177,7 +223,8 @@ class TrainingData:
 
     Attributes:
         masked_rate: the public share of training rows that were held out and have no label.
-        users: at user level, which rows belong together.
+        users: which rows belong to one user or, with periods, to one user's period.
+        period: the stretch of time that the run is charged to, if not all of it.
         source_digests: recognize the log in a later run. They are never released.
         lottery: that chose the rows.
     """
@@ -195,9 +242,20 @@ class TrainingData:
     lottery: Lottery = field(default_factory=lambda: Lottery(Key.new()))
 
     @property
+    def unit(self) -> Unit:
+        return Unit.of({"user_column": self.user_column, "period": self.options.period})
+
+    @property
     def units(self) -> int:
-        """The number of rows or, at user level, of users."""
+        """The number of rows, of users, or of users' periods."""
         return len(self.users or self.train)
+
+    def announce_unit(self) -> None:
+        counted = self.unit.counted(self.units)
+        if self.users:
+            log.info(f"Protecting {self.unit.rows}, by {self.user_column}: {counted}.")
+        else:
+            log.info(f"Protecting {self.unit.rows}, not a person's several rows: {counted}.")
 
     @property
     def public_times(self) -> np.ndarray | None:

@@ -13,18 +13,13 @@ def semi_sensitive_statement(
 ) -> Statement:
     schema = rows.schema
     public = [c for c in schema.columns if c.role == "public" and c.kind != "ignored"]
+    unit = rows.unit
     if rows.users:
-        differ = "the labels and sensitive columns of all rows of one user"
+        differ = f"the labels and sensitive columns of {unit.rows}"
         shared = "all public columns and which rows belong together"
-        units = [
-            f"Which rows belong to one user (by {rows.user_column}), how many a user has, and the "
-            "number of users. A user's public columns can therefore be linked to each other.",
-            "A person with several user ids.",
-        ]
     else:
         labels = "labels" if len(schema.labels) > 1 else "label"
         differ, shared = f"one row's {labels} and sensitive columns", "all public columns"
-        units = ["A user with several rows: the guarantee is for one row, and weakens with more."]
     protected = [*schema.labels, *schema.sensitive]
     protected += [c for c in schema.columns if (c.kind, c.role) == ("weight", "sensitive")]
     scope = {
@@ -45,6 +40,8 @@ def semi_sensitive_statement(
             f"{rows.units:,}, each with at most {rows.most_rows} rows, chosen without "
             "regard to labels and sensitive columns."
         )
+        if unit.periods:
+            scope["users"] += " Each period of a user counts as a user of its own."
         if plan:
             scope["users"] += " DP-SGD samples users and clips the sum of each one's gradients."
     if any(isinstance(event, GaussianSums | GaussianSumsAndSgd) for event in ledger.events):
@@ -61,17 +58,18 @@ def semi_sensitive_statement(
         )
     return Statement.of(
         ledger,
-        unit="user" if rows.users else "row",
+        unit=unit.name,
         scope=scope,
         assumptions=[
             "The schema, the settings and the model's first weights were chosen without looking at "
             "labels or sensitive columns.",
             "No public column gives away a label or a sensitive value.",
             *rows.lottery.assumptions,
+            *unit.assumptions(),
             "Each event appears in one row only.",
         ],
         not_covered=[
-            *units,
+            *unit.not_covered(),
             f"The public columns, which the model may reveal: {_names(public)}.",
             "The presence of a row, and the number of rows.",
             downsampling(rows.options.negative_rate),

@@ -21,8 +21,9 @@ _FEWEST_UNITS, _FEWEST_OF_A_CLASS = 100, 5
 def warn_unless_teachable(data: TrainingData) -> None:
     schema = data.schema
     if data.units < _FEWEST_UNITS:
-        unit = ("user" if data.users else "row") + "s" * (data.units != 1)
-        log.warning(f"Training has only {data.units} {unit}: too few to learn from. Add more data.")
+        counted = data.unit.counted(data.units)
+        remedy = ", or pass --unit row to protect single rows" if data.users else ""
+        log.warning(f"Training has only {counted}: too few to learn from. Add more data{remedy}.")
     for index, label in enumerate(schema.labels):
         if problem := _problem(label, _counted(data.train, schema, index)):
             log.warning(

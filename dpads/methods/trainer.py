@@ -16,6 +16,7 @@ from dpads.methods.job import central_job
 from dpads.methods.learner import Watching
 from dpads.methods.plan import Plan, PublicFacts
 from dpads.methods.rows import DataOptions, RowWeights, TrainingData
+from dpads.methods.unit_choice import settled
 from dpads.neural.schedule import Optimization
 from dpads.privacy.accounting.calibration import Allowance
 from dpads.privacy.accounting.guarantee import choose_delta, require_delta
@@ -43,6 +44,7 @@ class Trainer:
 
     method: ClassVar[str]
     private: ClassVar[bool] = True
+    keeps_features: ClassVar[bool] = False  # See `DataOptions`.
 
     def __init__(
         self,
@@ -117,6 +119,8 @@ class Trainer:
         holdout: str | float | None = None,
         verbose: bool = True,
         *,
+        unit: str | None = None,
+        period: str | None = None,
         user_column: str | None = None,
         max_rows_per_user: int | None = None,
         negative_rate: float | None = None,
@@ -139,8 +143,11 @@ class Trainer:
             callbacks: Keras's, which may watch the towers' training but not steer it.
             holdout: take those rows from `data` instead: 0.1, "time:0.1" or "user:0.1".
             verbose: show a progress bar on standard error.
-            user_column: protect all rows that share a value of this column together.
-            max_rows_per_user: keep at most this many of them; by default 8.
+            unit: "user" or "row". By default it is that of the checkpoint, the budget or the
+                earlier run; and else, for a private run, the user if the schema declares one.
+            period: protect one user's rows within one period: "7d", "12h" or "7d@2024-01-07".
+            user_column: tells the users apart; by default the schema's `user` column.
+            max_rows_per_user: keep at most this many rows of each; by default all.
             negative_rate: the share of negatives that `data` kept. Predictions are corrected.
             init_from: a `Run`, or its folder, to start from. The statement carries its cost.
             init_data: "same" if that run's data may overlap with `data`, "public" if it is public,
@@ -157,7 +164,7 @@ class Trainer:
                 With "none", the run may build on one that was charged to a budget, outside it.
         """
         refuse_keywords(f"{type(self).__name__}.fit", unknown)
-        reading = DataOptions(holdout, user_column, max_rows_per_user, negative_rate)
+        reading = DataOptions(holdout, user_column, max_rows_per_user, negative_rate, period, unit)
         if is_dataset(data) and sample_weight is not None:
             raise InputError("A Dataset brings its own weights, as (columns, labels, weights).")
         data, of_dataset = read_dataset(data, self.schema)
@@ -193,7 +200,15 @@ class Trainer:
             schema = migrations.as_started(latest, start.identity, start.is_upgraded)
             coins = (start.key if self.seed is None else Key.new(self.seed)).derive("rows")
             lottery = migrations.lottery_of(start.saved.progress if start.saved else {}, coins)
-            rows = reading.read(
+            chosen = settled(
+                replace(reading, keeps_features=self.keeps_features or start.is_upgraded),
+                schema,
+                private=self.private,
+                begun=start.begun,
+                budget=start.budget,
+                parent=start.parent,
+            )
+            rows = chosen.read(
                 data,
                 validation_data,
                 schema,
@@ -203,6 +218,8 @@ class Trainer:
                 weights,
                 timed=start.budget is not None,
             )
+            if self.private:
+                rows.announce_unit()
             watching = Watching(callbacks or (), workers, warns=True)
             return self._job(rows, start, allowance, watching)
 

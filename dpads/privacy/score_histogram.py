@@ -65,17 +65,21 @@ def release_histogram(
     labels: np.ndarray,
     predictions: np.ndarray,
     weights: np.ndarray,
-    most_rows: int = 1,
+    most_rows: float = 1,
     ranking_only: bool = False,
+    factors: np.ndarray | None = None,
 ) -> ScoreHistogram:
     """Spends all of `budget`. The number of rows is public, and all else may differ for a unit.
 
     Args:
         labels, predictions, weights: from 0 to 1. A row whose label is NaN counts for nothing.
-        most_rows: of one unit.
+        most_rows: of one unit, each counted by its factor.
         ranking_only: leave out what AUC does not need.
+        factors: public, and not negative. By default all are 1.
     """
     weights = np.where(np.isnan(labels), 0, _within_unit(weights))
+    factors = np.ones(labels.size) if factors is None else factors
+    weights = weights * factors
     labels = _within_unit(labels)
     predictions = _within_unit(predictions)
 
@@ -83,7 +87,7 @@ def release_histogram(
         bound = sensitivity * most_rows
         return Noisy(budget.release(sums, bound, share), budget.stddev(bound, share))
 
-    signal = labels.size / budget.stddev(math.sqrt(2) * most_rows, 0.35)
+    signal = factors.sum() / budget.stddev(math.sqrt(2) * most_rows, 0.35)
     count = 10 << sum(signal > least for least in _MORE_BINS)
     logits = special.logit(predictions)
     edges = np.linspace(-_LARGEST_LOGIT, _LARGEST_LOGIT, _EDGE_CELLS + 1)

@@ -63,7 +63,7 @@ def _card(release: Release) -> Iterator[str]:
 
     yield page.heading("2. Unit of privacy")
     yield page.bullets(line for line in scope if line.startswith(_OF_THE_UNIT))
-    if release.task == "ads" and privacy.unit in ("row", "user"):
+    if release.task == "ads" and privacy.unit not in ("none", "device"):
         yield page.facts(page.columns_by_role(release.schema()))
     elif privacy.unit == "device":
         yield page.paragraph("No column is public in a federated run.")

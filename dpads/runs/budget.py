@@ -25,6 +25,7 @@ from dpads.privacy.accounting.composition import (
     loss_of,
     overlapping,
     period_of,
+    require_one_time_column,
 )
 from dpads.privacy.accounting.filter import Cost, PrivacyFilter
 from dpads.privacy.accounting.loss import PrivacyLoss
@@ -36,6 +37,7 @@ from dpads.privacy.statements.statement import (
     Statement,
     round_up,
 )
+from dpads.privacy.units import Unit, periods_of
 from dpads.runs import migrations
 from dpads.runs.database import Database
 
@@ -157,6 +159,12 @@ class Budget:
         """The limit less `spent`. One more run can usually have a larger epsilon than this."""
         return self.epsilon - self.spent
 
+    @property
+    def unit(self) -> Unit | None:
+        """What its runs on logs protect. None before its first run, and if that was federated."""
+        entries = self._entries()
+        return Unit.parse(entries[0].protects.rpartition(" (")[0]) if entries else None
+
     def to_dict(self) -> dict[str, Any]:
         """What `dpads budget show` prints.
 
@@ -211,7 +219,7 @@ class Budget:
         """What the limit rests on, for the statement of a run that was charged."""
         entries = self._entries()
         lines = [ONE_BUDGET_FILE]
-        if entries[0].protects.startswith("row"):
+        if entries[0].protects.startswith("row") or entries[0].period:
             lines.append(BUDGET_PERIODS)
         if not entries[0].protects.startswith("device"):
             lines.append(SAME_COLUMNS if all(e.roles for e in entries) else UNRECORDED_COLUMNS)
@@ -281,6 +289,8 @@ class Budget:
             )
         self._require_same_roles(entries, new)
         after = [*entries, new]
+        if periods_of(new.protects.partition(" by ")[0]):
+            require_one_time_column([entry.period for entry in after])
         if self.runs and any(sum(e.is_share for e in g) > self.runs for g in _sharing_rows(after)):
             raise OverspendError(
                 f"All {self.runs} planned runs of the budget {self.path} have been used on these "

@@ -16,6 +16,7 @@ from dpads.data.schema import Schema, name_key
 from dpads.errors import InputError
 from dpads.privacy.accounting.composition import Period
 from dpads.privacy.statements.statement import Statement
+from dpads.privacy.units import Unit
 from dpads.runs.budget import Budget, Entry, OverspendError, protected_unit
 from dpads.runs.checkpoint import Checkpoint, OpenRun
 
@@ -77,10 +78,12 @@ class Charge:
 
 def marked(statement: Statement, budget: Budget | None, period: Period | None = None) -> Statement:
     """A run's own statement, whose phases say what budget and what period they are charged to."""
-    if budget is None:
-        return statement
-    protected_unit(statement, None)  # Refuses a run without privacy.
-    marks = {"budget": budget.id, **({"period": list(period)} if period else {})}
+    marks: dict[str, Any] = {}
+    if budget:
+        protected_unit(statement, None)  # Refuses a run without privacy.
+        marks["budget"] = budget.id
+    if period:
+        marks["period"] = list(period)
     return replace(statement, phases=tuple({**phase, **marks} for phase in statement.phases))
 
 
@@ -90,8 +93,20 @@ def public_time(schema: Schema) -> tuple[str, ...]:
     return (column.name,) if column and column.role == "public" else ()
 
 
-def period_covered(schema: Schema, *times: np.ndarray | None) -> Period | None:
-    """Of the rows with these times, for a row-level guarantee."""
+def period_charged(unit: Unit, schema: Schema, *times: Any) -> Period | None:
+    """The stretch of time that holds every unit with a row at one of these times; None for all.
+
+    A run that reads a part of a user's week spends on that whole week, so that another run, which
+    reads the rest of it, is composed with this one.
+    """
+    if not unit.periods:
+        return None if unit.user_column else _period_covered(schema, *times)
+    start = min(own.min() for own in times)
+    end = max(own.max() for own in times)
+    return Period(name_key(public_time(schema)[0]), *unit.periods.widened(start, end))
+
+
+def _period_covered(schema: Schema, *times: np.ndarray | None) -> Period | None:
     if not (names := public_time(schema)):
         return None
     known = [own for own in times if own is not None and np.isfinite(own).all()]

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from dpads.data.schema import Schema
+from dpads.data.schema import Schema, name_key
 from dpads.data.selection import Lottery
 from dpads.data.table import Table
 from dpads.errors import InputError
@@ -37,6 +37,31 @@ def as_started(schema: Schema, identity: Mapping[str, str], is_upgraded: bool) -
         schema = replace(schema, null_words=False, strict=False)
     earlier = (replace(schema, token_rules=rules) for rules in range(1, schema.token_rules))
     return next((s for s in earlier if identity_text(s) == identity.get("schema")), schema)
+
+
+# Units
+
+_ROWS_PER_USER = 8
+_READING = re.compile(r"Reading\(holdout=.*?, negative_rate=[^)]*\)")
+
+
+def _reading(text: str, schema: str) -> dict[str, Any]:
+    """The data options in an identity's `text`, with the unit spelled out as it is today.
+
+    A run was by row unless an option was about users, and then kept 8 rows of each by default.
+    """
+    reading = _parsed(_READING.findall(text)[0])
+    name = reading["user_column"]
+    if name is None and reading["max_rows_per_user"] is None:
+        return reading
+    for column in _parsed(schema)["columns"]:
+        if name_key(column["name"]) == name_key(name) if name else column["kind"] == "user":
+            reading["user_column"] = column["name"]
+    return {**reading, "max_rows_per_user": reading["max_rows_per_user"] or _ROWS_PER_USER}
+
+
+def _unit_record(reading: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: reading.get(name) for name in ("user_column", "period", "max_rows_per_user")}
 
 
 # Budgets and sweeps
@@ -63,7 +88,15 @@ def upgrade_sweep(stored: dict[str, Any]) -> dict[str, Any]:
         result.setdefault("id", hashlib.sha256(known_by.encode()).hexdigest()[:16])
         if mechanisms == ["gaussian-sums"] or (is_usual_reference and has_id):
             result["settings"]["model"] = "linear"
-    return {**stored, "identity": {**stored["identity"], "times": None}, "is_upgraded": True}
+    identity: dict[str, Any] = {**stored["identity"], "times": None}
+    unit = {}
+    if stored["task"] == "train":
+        text = identity["users or downsampling"]
+        reading = _reading(text, identity["schema"])
+        options = ", ".join(f"{name}={value!r}" for name, value in reading.items())
+        identity["users or downsampling"] = _READING.sub(lambda _: f"Reading({options})", text)
+        unit = _unit_record(reading)
+    return {**stored, "identity": identity, "unit": unit, "is_upgraded": True}
 
 
 @dataclass(frozen=True)
@@ -173,16 +206,20 @@ def upgrade_checkpoint(header: dict[str, Any], arrays: list[np.ndarray]) -> dict
     fields = {"identity": identity, "secret": secret, "history": header["history"]}
     is_tuning = "evaluation data" in identity
     is_central = "scale" in progress
+    reading = {}
+    if is_tuning or is_central:
+        reading = _reading(identity["settings"], identity["schema"])
+        progress["unit"] = _unit_record(reading)
     if is_tuning or (is_central and not progress["steps"] and identity["callbacks"] == "False"):
         # Nothing of it can have been seen. It starts again with new noise, and keeps its charge.
-        charge = {"charge": progress["charge"]} if "charge" in progress else {}
+        kept = {name: progress[name] for name in ("charge", "unit") if name in progress}
         new_secret = Key(secret).derive("version 2").secret
         return {
             "identity": {},
             "secret": new_secret,
             "history": [],
             "arrays": [],
-            "progress": charge,
+            "progress": kept,
         }
     if "frozen weights" in identity:
         return _simulation({**fields, "arrays": arrays, "progress": progress})
@@ -196,7 +233,7 @@ def upgrade_checkpoint(header: dict[str, Any], arrays: list[np.ndarray]) -> dict
         return {**fields, "arrays": arrays, "progress": progress}
 
     weights, named = _without_wide_layers(arrays)
-    reading, texts = _parsed(identity["settings"])
+    _, texts = _parsed(identity["settings"])
     stages = {"linear" if name == "wide" else name: _stage(name, text) for name, text in texts}
     if identity["callbacks"] == "True" and _is_before_a_fit(progress["steps"], stages):
         raise InputError(

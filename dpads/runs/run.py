@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from dpads.data.schema import Schema
 from dpads.errors import InputError, costing, require_between
@@ -63,6 +63,7 @@ class Start:
     Attributes:
         key: the checkpoint's, or a new one.
         saved: the checkpoint to go on from.
+        kept: the progress of a checkpoint whose run starts again, and so is not `saved`.
     """
 
     key: Key
@@ -70,6 +71,12 @@ class Start:
     parent: Parent | None = None
     folder: OpenRun | None = None
     saved: Checkpoint | None = None
+    kept: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def begun(self) -> Mapping[str, Any]:
+        """The record of the unit that the run began with. It is empty for a new run."""
+        return (self.saved.progress if self.saved else self.kept).get("unit", {})
 
     @property
     def identity(self) -> Mapping[str, str]:
@@ -151,9 +158,10 @@ def run(prepare: Callable[[Start], Job[Released]], options: RunOptions) -> Relea
         if folder and saved:
             folder = replace(folder, is_upgraded=saved.is_upgraded)
         key = Key(saved.secret) if saved else options.key or Key.new()
-        job = prepare(
-            Start(key, budget, parent, folder, saved if saved and saved.identity else None)
-        )
+        start = Start(key, budget, parent, folder, saved)
+        if saved and not saved.identity:
+            start = replace(start, saved=None, kept=saved.progress)
+        job = prepare(start)
         charge = None
         if budget and options.is_chief:
             note = f"{options.note} {folder.path}" if folder else options.note

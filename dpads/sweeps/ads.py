@@ -189,7 +189,6 @@ class AdsSweep:
             "privacy": run.privacy.to_dict(),
             "facts": facts,
             "reliability": getattr(run.metrics, "reliability", []),
-            "user_column": run.settings["user_column"],
         }
 
     def _terms(self, point: Point, repeat: int) -> tuple[Allowance | None, RunOptions]:

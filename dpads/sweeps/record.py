@@ -68,6 +68,7 @@ class Sweep:
         key: from which the noise of runs under a budget is derived.
         lottery: that chose the rows. It is stored, so that later runs get the same rows.
         is_upgraded: it began under version 1, and so reads its data as it did then.
+        unit: of an ads sweep, as `DataOptions.unit_record` gives it.
     """
 
     path: Path
@@ -78,6 +79,7 @@ class Sweep:
     key: Key = field(default_factory=Key.new)
     lottery: Lottery = field(default_factory=lambda: Lottery(Key.new()))
     is_upgraded: bool = False
+    unit: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> "Sweep":
@@ -98,15 +100,6 @@ class Sweep:
             else:
                 sweep.lottery = migrations.PlaceLottery()
             return sweep
-
-    @property
-    def user_column(self) -> str | None:
-        """By which an ads sweep tells users apart."""
-        named = (result.get("user_column") for result in self.results)
-        if found := next(filter(None, named), None):
-            return found
-        is_named = self.task == "train" and "--user-column" in self.command
-        return self.command[self.command.index("--user-column") + 1] if is_named else None
 
     def id_of(self, result: Result) -> str:
         return result["id"]
@@ -164,7 +157,7 @@ class Sweep:
                 with staged(self.path / "private" / name) as draft:
                     draft.write_bytes(key.secret)
                     sync(draft)
-        names = ("task", "command", "identity", "results", "is_upgraded")
+        names = ("task", "command", "identity", "results", "is_upgraded", "unit")
         stored = {name: getattr(self, name) for name in names}
         with staged(self.path / _FILE) as draft:
             write_json(draft, {"format_version": FORMAT_VERSION, **stored})

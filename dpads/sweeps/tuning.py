@@ -12,6 +12,7 @@ from dpads.data.schema import Schema
 from dpads.data.selection import Holdout, Lottery, bound_users
 from dpads.data.storage.sources import Data, find_sources
 from dpads.data.table import Table
+from dpads.data.users import UserRows
 from dpads.errors import (
     DivergedError,
     InputError,
@@ -20,6 +21,7 @@ from dpads.errors import (
     require_choice,
     require_positive,
 )
+from dpads.evaluation.balance import Balance
 from dpads.evaluation.noisy import private_score
 from dpads.evaluation.scored import ScoredRows
 from dpads.methods.catalog import LABEL_SETTINGS, TUNABLE
@@ -28,13 +30,14 @@ from dpads.methods.job import LINEAR_ALGORITHM
 from dpads.methods.plan import PublicFacts
 from dpads.methods.rows import DataOptions, TrainingData
 from dpads.methods.statement import semi_sensitive_statement
+from dpads.methods.unit_choice import settled
 from dpads.privacy.accounting.composition import Ledger
 from dpads.privacy.accounting.filter import Tuning
 from dpads.privacy.accounting.guarantee import choose_delta
 from dpads.privacy.randomness import Key
 from dpads.privacy.statements.statement import Statement
 from dpads.runs.budget import Budget, BudgetSource, open_budget
-from dpads.runs.charge import marked, period_covered
+from dpads.runs.charge import marked, period_charged
 from dpads.runs.checkpoint import Checkpoint, seed_check
 from dpads.runs.identity import identity_text
 from dpads.runs.migrations import as_started
@@ -72,6 +75,8 @@ def tune(
     schema: Schema | str | PathLike[str] | None = None,
     validation_data: Data | None = None,
     holdout: str | float | None = None,
+    unit: str | None = None,
+    period: str | None = None,
     user_column: str | None = None,
     max_rows_per_user: int | None = None,
     negative_rate: float | None = None,
@@ -101,7 +106,7 @@ def tune(
     data = find_sources(data, stores=True)
     latest = following_inputs(choose_schema(data, schema), data)
     unnamed = _candidates(latest, grid)
-    options = DataOptions(None, user_column, max_rows_per_user, negative_rate)
+    asked = DataOptions(None, user_column, max_rows_per_user, negative_rate, period, unit)
 
     def prepare(start: Start) -> Job[Run]:
         chosen = as_started(latest, start.identity, start.is_upgraded)
@@ -112,7 +117,14 @@ def tune(
         if holdout is None and validation_data is None:
             began = start.identity.get("settings", "")
             held = SHARE if start.is_upgraded else default_holdout(data, chosen, began)
+        options = settled(
+            replace(asked, keeps_features=start.is_upgraded),
+            chosen,
+            begun=start.begun,
+            budget=start.budget,
+        )
         rows = _Rows.read(data, validation_data, held, chosen, options, lottery, timed)
+        rows.whole.announce_unit()
         points = _require_choice(with_models(unnamed, rows.whole))
         event = _event(epsilon, delta, start.budget, rows.whole, points)
         ledger = Ledger(event.adjacency, (event,))
@@ -130,7 +142,9 @@ def tune(
             start.saved.require_same(identity, out)
         elif seed is not None:  # Other inputs must get other noise, or it cancels.
             key = root.derive("tune", LINEAR_ALGORITHM, *identity.values())
-        first = start.saved or Checkpoint(identity, key.secret, [], [])
+        first = start.saved or Checkpoint(
+            identity, key.secret, [], [], {"unit": options.unit_record()}
+        )
         trials = _Trials(rows, points, event, first)
         return Job(
             marked(statement, start.budget, rows.whole.period),
@@ -203,12 +217,13 @@ def _starts_with_labels(points: Sequence[Point], rows: TrainingData, epsilon: fl
 class _Rows:
     """For the last run, for the trials, and for their scores.
 
-    A user may have rows in all three, each time up to the bound. Their costs are added.
+    A user may have rows in all three, each time up to any bound. Their costs are added.
     """
 
     whole: TrainingData
     trials: TrainingData
     validation: Table
+    validation_users: UserRows | None
 
     @classmethod
     def read(
@@ -231,17 +246,21 @@ class _Rows:
         if validation_data is not None:
             other = options.read(validation_data, None, schema, lottery, timed=timed)
             times = whole.train.times, other.train.times
-            period = whole.period and other.period and period_covered(schema, *times)
-            return cls(replace(whole, held_out=other.train, period=period), whole, other.train)
+            period = whole.period and other.period and period_charged(whole.unit, schema, *times)
+            last = replace(whole, held_out=other.train, period=period)
+            return cls(last, whole, other.train, other.users)
         trials: Any = replace(options, holdout=holdout).read(data, None, schema, lottery)
         held = trials.held_out
+        users = None
         if trials.users:
-            held = held.select(bound_users(held, trials.most_rows, lottery)[0])
-        return cls(whole, replace(trials, held_out=None), held)
+            kept, users = bound_users(held, options.max_rows_per_user, lottery, whole.unit.periods)
+            held = held.select(kept)
+        return cls(whole, replace(trials, held_out=None), held, users)
 
     @property
     def users_digest(self) -> list[str]:
-        return [rows.users.digest() for rows in (self.whole, self.trials) if rows.users]
+        every = (self.whole.users, self.trials.users, self.validation_users)
+        return [users.digest() for users in every if users]
 
 
 @dataclass
@@ -309,7 +328,13 @@ class _Trials:
             return {"score": None, "phases": error.privacy.phases}
         table = self.rows.validation
         scored = ScoredRows(table, run._scorer(public_only=False).unchecked(table))
-        most_rows = self.rows.whole.most_rows
+        most_rows: float = 1
+        if self.rows.validation_users:
+            mu = self._score_mu / math.sqrt(len(run.schema.labels))
+            is_bounded = self.rows.whole.options.max_rows_per_user is not None
+            balance = Balance.of(self.rows.validation_users, math.inf if is_bounded else mu)
+            scored = replace(scored, balance=balance)
+            most_rows = balance.most_rows
         score = private_score(run.schema, scored, self._score_mu, key.derive("score"), most_rows)
         return {"score": score, "phases": run.privacy.phases}
 

@@ -23,7 +23,7 @@ from dpads.data.ads.store import (
     with_rules_of,
     write_store,
 )
-from dpads.data.encoding import NumberCheck, encode
+from dpads.data.encoding import NumberCheck, encode, fingerprints
 from dpads.data.formats import header
 from dpads.data.formats.block import Block
 from dpads.data.formats.records import find_schema, read_records
@@ -64,8 +64,9 @@ def read_tables(
 ) -> Iterator[Table]:
     """Blocks of encoded rows, from raw sources and prepared stores alike.
 
-    `user_column` gives the tables' `users`, and a row that has no value in it is refused. If the
-    labels are wanted, so are sources that repeat each other's rows, after the last block.
+    `user_column` gives the tables' `users`, and a row that has no value in it is refused unless
+    `wanted` allows that. If the labels are wanted, so are sources that repeat each other's rows,
+    after the last block.
     """
     return _Found.find(data).tables(schema, wanted, user_column)
 
@@ -160,7 +161,7 @@ def read_blocks(data: Data, schema: Schema, wanted: header.Wanted) -> Iterator[B
     try:
         yield from read_records(data, wanted, schema)
     except header.MissingColumnsError as error:
-        raise InputError(f"{error}{_remedy(error.names, schema)}") from None
+        raise InputError(f"{error}{_remedy(error.names, schema, wanted)}") from None
 
 
 def choose_schema(data: Data, schema: Schema | str | PathLike[str] | None) -> Schema:
@@ -226,7 +227,7 @@ class _Found:
                             yield table
                     continue
                 for block in prefetched(read_blocks(Sources(sources), schema, wanted)):
-                    table = _encoded(block, schema, user_column)
+                    table = _encoded(block, schema, wanted, user_column)
                     seen.add_block(block, _compared(table, schema, wanted))
                     if for_training and table.labels is not None and not self.stores:
                         numbers.add(block, table)
@@ -238,11 +239,12 @@ def _loaded(schema: Schema | str | PathLike[str]) -> Schema:
     return schema if isinstance(schema, Schema) else Schema.load(schema)
 
 
-def _encoded(block: Block, schema: Schema, user_column: str | None) -> Table:
+def _encoded(block: Block, schema: Schema, wanted: header.Wanted, user_column: str | None) -> Table:
     table = encode(block, schema)
     if not user_column:
         return table
-    ids = partial(user_ids, missing=schema.markers, rules=schema.token_rules)
+    read = fingerprints if wanted.allows_no_user else user_ids
+    ids = partial(read, missing=schema.markers, rules=schema.token_rules)
     return replace(table, users=block.convert(user_column, ids))
 
 
@@ -270,10 +272,15 @@ def _for_training(schema: Schema) -> list[Column]:
     return [column for column in schema.columns if column.kind in TRAINING_KINDS]
 
 
-def _remedy(missing: Sequence[str], schema: Schema) -> str:
+def _remedy(missing: Sequence[str], schema: Schema, wanted: header.Wanted) -> str:
     needed = [column for column in _for_training(schema) if column.name in missing]
     if needed:
         return f" Training and evaluation need the {needed[0].kind}; only prediction does without."
+    if wanted.allows_no_user and wanted.user in missing:
+        return (
+            f" {wanted.user} tells the users apart. To protect single rows instead, train with "
+            "--unit row, and with a schema that has no feature which the data lacks."
+        )
     if set(missing) <= {column.name for column in schema.sensitive}:
         return " To score traffic that has no sensitive columns, pass --public-only."
     return ""

@@ -190,7 +190,7 @@ def require_readable(
     for store in stores:
         store.verify()
         if user_column:
-            _require_users(store, schema, user_column)
+            _require_users(store, schema, user_column, wanted.allows_no_user)
 
 
 def with_rules_of(stores: Sequence[Store], schema: Schema) -> Schema:
@@ -252,7 +252,7 @@ def _require_fields(stores: Sequence[Store], schema: Schema, wanted: Wanted) -> 
             raise InputError(f"{problem}. Prepare it again from rows that have it.")
 
 
-def _require_users(store: Store, schema: Schema, user_column: str) -> None:
+def _require_users(store: Store, schema: Schema, user_column: str, allows_none: bool) -> None:
     user = schema.find("user")
     if user is None or user.name != user_column:
         raise InputError(
@@ -260,7 +260,7 @@ def _require_users(store: Store, schema: Schema, user_column: str) -> None:
             'or prepare them with a schema in which that column\'s kind is "user".'
         )
     users = store.map().users
-    if users is None or not users.all():
+    if users is None or not (allows_none or users.all()):
         raise InputError(
             f"A row of {store.path} has no {user_column}, so no user's guarantee covers it."
         )

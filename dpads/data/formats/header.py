@@ -20,6 +20,7 @@ class Wanted:
     Attributes:
         user: the one that groups rows by user, in which no user may have two ids.
         uncompared: a copy of a file is a copy also where it differs in these, or lacks them.
+        allows_no_user: a row may have no value in `user`, as where it is then a unit of its own.
     """
 
     required: tuple[str, ...]
@@ -27,6 +28,7 @@ class Wanted:
     other_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     user: str | None = None
     uncompared: tuple[str, ...] = ()
+    allows_no_user: bool = False
 
     @property
     def spellings(self) -> tuple[str, ...]:

@@ -133,6 +133,17 @@ def is_one_clock(times: np.ndarray, column: Column | None) -> bool:
     return finer_unit(times.min()) == finer_unit(times.max())
 
 
+def are_unix_seconds(times: np.ndarray, columns: Sequence[Column]) -> bool:
+    """Whether times that were read under these columns' settings count seconds.
+
+    Without a unit or a format, only times from 1990 to 2067 are taken to.
+    """
+    if all(column.unit or column.format for column in columns):
+        return finer_unit(np.abs(times).max()) is None
+    first, last = (datetime(year, 1, 1, tzinfo=UTC).timestamp() for year in _YEARS)
+    return bool(first <= times.min() and times.max() < last) and not digit_formats(times)
+
+
 def finer_unit(time: float) -> str | None:
     """The unit of a Unix time that is too large for seconds."""
     return (None, "ms", "us", "ns")[sum(time >= bound for bound in (1e11, 1e14, 1e17))]

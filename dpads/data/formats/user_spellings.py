@@ -1,7 +1,7 @@
 """Refuses a log in which one user has two ids, such as 1000 and 1,000.
 
-Such a user would count as two, and so have twice the rows that the guarantee allows for. Each id is
-brought to its plainest spelling, and no two ids may share one.
+Such a user would count as two, and so have twice the weight that the guarantee allows for. Each id
+is brought to its plainest spelling, and no two ids may share one.
 """
 
 import unicodedata
@@ -26,8 +26,9 @@ _TWO_USERS = (
 _ANY_NULL = "|".join(NULL_WORDS)
 _NO_USER = Doubt(
     rf"^({_ANY_NULL}|\\N|-|\((?i:not set|none|null|unknown)\)|\[deleted\])$",
-    "seems to stand for no user, so no user's guarantee covers its rows. Remove them.",
+    "seems to stand for no user, so no user's guarantee covers its rows.",
 )
+_AS_MISSING = "List it under missing in a TOML schema, or remove them."
 # Quotes, Excel's ="...", a GUID's braces, the mark of hex, padding and invisible signs.
 _AROUND_AN_ID = r"""^(b'|=?"|'|\{|\\x)|["'}]$|[\x00\p{Cf}]"""
 _GROUPED_ID = (
@@ -90,8 +91,8 @@ def _plainest(ids: pa.Array, schema: Schema | None, literal: bool) -> pa.Array:
     """Ids without all that tools add to them. Refuses those that name no one user."""
     cells.refuse(ROUNDED.among(ids), ids, ROUNDED.cause)
     if not literal:
-        cause = f"{_NO_USER.cause} {LITERAL}" if schema else _NO_USER.cause
-        cells.refuse(_NO_USER.among(ids), ids, cause)
+        remedy = f"{_AS_MISSING} {LITERAL}" if schema else "Remove them."
+        cells.refuse(_NO_USER.among(ids), ids, f"{_NO_USER.cause} {remedy}")
     ids = where_matching(ids, "[^[:alnum:]]", _without_marks)
     if not literal:
         ids = pc.replace_substring_regex(ids, r"^\+?0*([0-9]+)$", r"\1")

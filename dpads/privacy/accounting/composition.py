@@ -139,7 +139,7 @@ class Period(NamedTuple):
 
 
 def overlapping(periods: Sequence[Period | None]) -> list[tuple[int, ...]]:
-    """The sets of runs, by index, that one row can be in. Any other such set is within one.
+    """The sets of runs, by index, that one unit can be in. Any other such set is within one.
 
     A run without a period, or on another clock than the first period's, can hold every row.
     """
@@ -151,6 +151,16 @@ def overlapping(periods: Sequence[Period | None]) -> list[tuple[int, ...]]:
         return tuple(n for n in every if n not in timed or timed[n].start <= time <= timed[n].end)
 
     return list(dict.fromkeys(map(covering, [period.start for period in timed.values()] or [0])))
+
+
+def require_one_time_column(periods: Iterable[Period | None]) -> None:
+    """For runs whose unit is a user's period: another time would make other units of the rows."""
+    columns = sorted({period.column for period in periods if period})
+    if len(columns) > 1:
+        raise InputError(
+            f"These runs cut users' periods by different time columns, {' and '.join(columns)}, so "
+            "their epsilons cannot be composed. Use the same column, under the same name."
+        )
 
 
 def plain_total(phases: Phases) -> tuple[float, float]:

@@ -11,7 +11,7 @@ docs/budgets.md has the argument. `Tuning` is one filter for trials, their score
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
 from scipy import optimize, special
@@ -146,7 +146,10 @@ class Tuning:
     def allowance(self, share: float, pure_share: float) -> Allowance:
         """For one run that gets these shares of mu squared and of the pure epsilon."""
         own = Tuning(self.mu * math.sqrt(share), self.pure_epsilon * pure_share, 1, self.delta)
-        return Allowance(max(own.epsilon, 1e-3), self.delta, lambda loss: own.load([loss]))
+        # At a delta near mu, even an epsilon of 0 would stand for more than this share.
+        delta = min(self.delta, max(own.mu / 100, 1e-6))
+        epsilon = replace(own, delta=delta).epsilon
+        return Allowance(max(epsilon, 1e-3), delta, lambda loss: own.load([loss]))
 
     def describe(self) -> dict[str, Any]:
         return {

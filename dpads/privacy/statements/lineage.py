@@ -22,7 +22,9 @@ from dpads.privacy.accounting.composition import (
     by_unit,
     joint_epsilon,
     loss_of,
+    period_of,
     plain_total,
+    require_one_time_column,
 )
 from dpads.privacy.accounting.guarantee import Adjacency, warn_of_large_delta
 from dpads.privacy.statements.statement import (
@@ -33,6 +35,7 @@ from dpads.privacy.statements.statement import (
     Statement,
     round_up,
 )
+from dpads.privacy.units import periods_of
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,8 @@ def with_total(statement: Statement, phases: Phases, delta: float | None = None)
     Args:
         delta: at which to state the total; by default the largest of any one phase.
     """
+    if periods_of(statement.unit):
+        require_one_time_column(map(period_of, phases))
     epsilon_sum, delta_sum = plain_total(phases)
     at = max((phase["delta"] for phase in phases), default=0.0) if delta is None else delta
     joint = joint_epsilon(phases, at)

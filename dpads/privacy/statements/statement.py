@@ -11,6 +11,7 @@ from typing import Any, Self
 from dpads.errors import require_between
 from dpads.privacy.accounting.composition import Ledger, Period, true_positive_rates
 from dpads.privacy.accounting.guarantee import covers
+from dpads.privacy.units import SEVERAL_PERIODS, periods_of
 
 SEEDED = (
     "This run was seeded. The guarantee holds only while the seed is secret and cannot be "
@@ -64,7 +65,7 @@ BUDGET_TERMS = (ONE_BUDGET_FILE, BUDGET_PERIODS, SAME_COLUMNS, UNRECORDED_COLUMN
 _FALSE_POSITIVES = 0.01
 _OTHER_EXCLUSIONS = {
     "row": "public columns, whether a row exists, and a person's several rows together",
-    "user": "public columns, which rows are one user's, and a person's several ids together",
+    "user": "public columns, which rows are one user's, a person's several ids or rows without one",
     "device": "that a device exists, what stays on it, and a person's several devices together",
 }
 _OPTIONAL = ("accountant", "epsilon_sum", "delta_sum", "budget")  # Stored only where set.
@@ -238,6 +239,8 @@ def summary_sentences(statement: Statement) -> list[str]:
         others = "the run that this one started from, other runs"
     if CHOSEN in statement.not_covered:
         others = "the data that this model was chosen on, other runs"
+    periods = periods_of(statement.unit)
+    exclusions = _OTHER_EXCLUSIONS.get("user" if periods else statement.unit)
     sentences = [
         statement.headline,
         f"Protected: {_protected(statement)}",
@@ -246,9 +249,9 @@ def summary_sentences(statement: Statement) -> list[str]:
         f"{attack_rate(statement)} of the time. Blind guessing confirms {_FALSE_POSITIVES:.0%}.",
         *_totals(statement),
         f"Not covered: {others}, metrics without noise, "
-        f"{_OTHER_EXCLUSIONS.get(statement.unit, 'and what the full terms list')}.",
+        f"{exclusions or 'and what the full terms list'}.",
     ]
-    cautions = []
+    cautions = [SEVERAL_PERIODS] if periods else []
     if any(line.startswith(DOWNSAMPLING) for line in statement.not_covered):
         cautions.append(
             "Negatives were downsampled, so a row's presence leaks its label past that attack rate."
@@ -271,6 +274,8 @@ def _protected(statement: Statement) -> str:
     if statement.unit == "device":
         return "all the data on any one device."
     whose = "all rows of one user" if statement.unit == "user" else "any one row"
+    if periods_of(statement.unit):
+        whose = "one user's rows of one period"
     return f"in {whose}, {statement.scope.get('protected', 'the labels and sensitive columns.')}"
 
 
