@@ -52,7 +52,9 @@ class Checkout:
     def train(self, rows: Path, test: Path) -> None:
         shutil.rmtree(self.run, ignore_errors=True)
         files = ["--schema", rows.with_name("schema.toml"), "--eval-data", test, "--out", self.run]
-        self.command("train", rows, "--epsilon=4", *files)
+        # A checkout that cannot be told the unit trains by row too.
+        unit = ["--unit=row"] if (self.folder / "dpads/privacy/units.py").exists() else []
+        self.command("train", rows, "--epsilon=4", *unit, *files)
 
     def release_bytes(self) -> int:
         files = (path for path in (self.run / "release").rglob("*") if path.is_file())

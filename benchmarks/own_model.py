@@ -69,7 +69,7 @@ def main(data: Path, turns: int) -> None:
             began = time.perf_counter()
             model = make(schema)
             trainer = dpads.HybridPlus(model, 4, 1e-6, schema=schema, wide_share=wide_share)
-            metrics = trainer.fit(train, test, verbose=False).metrics
+            metrics = trainer.fit(train, test, verbose=False, unit="row").metrics
             weights = sum(weight.shape.num_elements() for weight in model.trainable_weights)
             runs[name].append((weights, time.perf_counter() - began, metrics["auc"]))
     print(f"{machine()}\n")

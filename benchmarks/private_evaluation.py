@@ -31,7 +31,7 @@ def main(data: Path, epsilon: float, repeats: int) -> None:
     mu = GaussianSums.calibrated(epsilon, DELTA).mu
     for log in (*RANDOM_LOGS, "sale"):
         train, test, schema = open_log(data, log)
-        run = dpads.HybridPlus(dpads.LinearModel(schema), 4).fit(train, verbose=False)
+        run = dpads.HybridPlus(dpads.LinearModel(schema), 4).fit(train, verbose=False, unit="row")
         rows = score(test, schema, run._scorer(public_only=False), KnownIds.of_training(run).parts)
         rows = rows.take(np.random.default_rng(0).permutation(len(rows))[:ROWS])
         exact = metrics_of(schema, rows.blocks())

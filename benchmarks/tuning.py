@@ -32,7 +32,7 @@ def alone(train: Path, test: Path, schema: dpads.Schema, point: dict) -> float:
     settings = {"method": "hybrid-plus", **point, "epsilon": EPSILON, "delta": DELTA}
     trainer = catalog.make_trainer(catalog.make_model(schema, settings), settings, schema)
     try:
-        return trainer.fit(train, test, verbose=False).metrics["auc"]
+        return trainer.fit(train, test, verbose=False, unit="row").metrics["auc"]
     except dpads.InputError:  # It diverged.
         return 0.5
 
@@ -48,7 +48,10 @@ def main(data: Path, logs: tuple[str, ...], grids: tuple[str, ...], repeats: int
         grid = GRIDS[name]
         points = [dict(zip(grid, own, strict=True)) for own in itertools.product(*grid.values())]
         each = [alone(train, test, schema, point) for point in points]
-        runs = (dpads.tune(train, EPSILON, DELTA, grid=grid, schema=schema) for _ in range(repeats))
+        runs = (
+            dpads.tune(train, EPSILON, DELTA, grid=grid, schema=schema, unit="row")
+            for _ in range(repeats)
+        )
         tuned = [run.evaluate(test)["auc"] for run in runs]
         click.echo(
             f"{log}, {name}: alone {np.round(each, 3).tolist()}; best {max(each):.4f}; tuned "

@@ -61,7 +61,7 @@ class Replay:
 
     def train(self, rows: pd.DataFrame, **start: object) -> dpads.Run:
         trainer = dpads.HybridPlus(dpads.LinearModel(self.schema), self.epsilon, DELTA)
-        return trainer.fit(rows, verbose=False, **start)
+        return trainer.fit(rows, verbose=False, unit="row", **start)
 
 
 # Each strategy takes the first model, and yields the model for each later week.

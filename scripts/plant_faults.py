@@ -215,6 +215,36 @@ FAULTS = [
         "tests/privacy/test_randomness.py -k last_bits",
     ),
     Fault(
+        "a user's week charged only from a run's first row to its last",
+        "runs/charge.py",
+        {"*unit.periods.widened(start, end)": "float(start), float(end)"},
+        "tests/runs/test_units.py -k share_one",
+    ),
+    Fault(
+        "periods that start at the log's first row",
+        "data/selection.py",
+        {"numbers(np.asarray(table.times))": "numbers(table.times - np.min(table.times))"},
+        "tests/runs/test_units.py -k calendar",
+    ),
+    Fault(
+        "periods of other lengths composed",
+        "privacy/units.py",
+        {'f"{self.periods} {USER_PERIOD}"': 'f"7d {USER_PERIOD}"'},
+        "tests/runs/test_units.py -k other_periods",
+    ),
+    Fault(
+        "a heavy user who counts in full in an evaluation",
+        "evaluation/balance.py",
+        {"most_rows / sizes, 1.0)": "1.0, 1.0)"},
+        "tests/runs/test_units.py -k 10000_rows",
+    ),
+    Fault(
+        "a heavy user who counts in full in a tuning's scores",
+        "sweeps/tuning.py",
+        {"scored = replace(scored, balance=balance)": "pass"},
+        "tests/runs/test_units.py -k scored_alone",
+    ),
+    Fault(
         "slices that cost nothing",
         "evaluation/evaluate.py",
         {"rest / math.sqrt(2) if by": "rest if by"},

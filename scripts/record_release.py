@@ -58,6 +58,7 @@ FINISHED = {
     "week-1": "train data/week-1.parquet --schema data/shop.toml --budget weekly-budget",
     "week-2": "train data/week-2.parquet --schema data/shop.toml --budget weekly-budget "
     "--init-from week-1",
+    "by-period": f"train {SHOP} --epsilon 8 --user-column uid --period 7d",
     "words": "federated vocabulary data/slang.jsonl --public-text data/public.txt --epsilon 8",
     "shop-store": f"prepare {LABELS}",
     "budgeted-sweep": f"sweep {SHOP} --epsilon 1,4 --budget later-budget",
@@ -65,7 +66,8 @@ FINISHED = {
     "ads-mlp": f"train data/clicks.tsv {MLP} --epsilon 4",
     "ads-retrained": "train data/log.tsv --init-from ads-fm --epsilon 1 --user-column uid",
     "ads-evaluated": "evaluate ads-mlp data/clicks.tsv --epsilon 1",
-    "ads-tuned": "tune data/log.tsv --model fm --buckets 16,32 --epsilon 4 --budget budget",
+    "ads-tuned": "tune data/log.tsv --model fm --buckets 16,32 --epsilon 4 --unit row "
+    "--budget budget",
     "apps": f"federated apps data/apps.parquet {SHORT}",
     "federated-ads": f"federated ads data/log.tsv {FM} {SHORT}",
     "gboard": f"federated gboard data/posts.jsonl --public-text data/public.txt {SHORT}",
@@ -102,7 +104,7 @@ INTERRUPTED = {
     ),
 }
 SEEDED = {
-    "seeded-hybrid": f"train data/log.tsv {MLP} --method hybrid {TWO_PHASES} --seed 7",
+    "seeded-hybrid": f"train data/log.tsv {MLP} --method hybrid {TWO_PHASES} --unit row --seed 7",
     "seeded-users": f"train data/log.tsv {FM} --method dp-sgd --epsilon 4 --user-column uid "
     "--seed 7",
 }

@@ -66,6 +66,7 @@ class Audit:
         level: the chance that it may refute correct code.
         by_user: a canary is a user with several rows.
         values: the label is an amount, which the coin sets to 0 or to its maximum.
+        by_period: with `by_user`, a canary is one of a user's two weeks.
     """
 
     epsilon: float
@@ -74,6 +75,7 @@ class Audit:
     seed: int | None = None
     by_user: bool = False
     values: bool = False
+    by_period: bool = False
 
     @property
     def label(self) -> Column:

@@ -38,6 +38,7 @@ from dpads.privacy.statements.statement import Statement
 from dpads.sweeps.tuning import TRIAL_SHARE, tune
 
 _ROW = Column("row", "categorical", "public")
+_WEEK = 7 * 86_400
 _WORD_BYTES = 10
 _OTHER_ROWS = 1000  # That an evaluation scores beside its canary.
 _MOST_ROWS = 4_000_000  # Of the log that an audit makes, and replays about 16 times.
@@ -55,6 +56,20 @@ def audit_linear(audit: Audit) -> Finding:
     def train(coins: np.ndarray) -> Statement:
         trainer = HybridPlus(LinearModel(schema), audit.epsilon, DELTA, seed=audit.seed)
         return trainer.fit(_log(audit, coins, rows), verbose=False, **users).privacy
+
+    return _in_one_run(audit, train, canaries=16_384)
+
+
+def audit_periods(audit: Audit) -> Finding:
+    """The default method by users' weeks. Each user is two canaries, in two weeks."""
+    schema = Schema((audit.label, _ROW, Column("time", "time", "public", unit="s")))
+    rows = _rows_to_keep_an_id(gaussian_mu(audit.epsilon, DELTA))
+
+    def train(coins: np.ndarray) -> Statement:
+        log = _log(audit, coins, rows)
+        log = log.assign(user=log.row // 2, time=log.row % 2 * _WEEK)
+        trainer = HybridPlus(LinearModel(schema), audit.epsilon, DELTA, seed=audit.seed)
+        return trainer.fit(log, verbose=False, user_column="user", period="7d").privacy
 
     return _in_one_run(audit, train, canaries=16_384)
 

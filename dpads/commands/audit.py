@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # Each target, with the most canaries that it takes.
-_OF_ROWS = ("hybrid-plus", "towers", "dp-sgd", "rr", "hybrid", "users", "values")
+_OF_ROWS = ("hybrid-plus", "towers", "dp-sgd", "rr", "hybrid", "users", "periods", "values")
 _TARGETS = {
     **dict.fromkeys(_OF_ROWS, 4_000_000),
     "tuning": 1_000_000,
@@ -88,7 +88,10 @@ def audit(
     found = {}
     for claim in sorted(set(epsilon)):  # The smallest needs most rows, so is refused first.
         log.info(f"Auditing {target} at epsilon {claim:g}.")
-        asked = Audit(claim, level, canaries, seed, target == "users", target == "values")
+        by_user = target in ("users", "periods")
+        asked = Audit(
+            claim, level, canaries, seed, by_user, target == "values", target == "periods"
+        )
         found[claim] = _run(method, mechanism, asked)
     findings = [found[claim] for claim in epsilon]
     if plot:
@@ -105,6 +108,7 @@ def _run(target: str, mechanism: str, asked: "Audit") -> "Finding":
 
     audits: dict[str, Callable[[Audit], Finding]] = {
         "hybrid-plus": sums.audit_linear,
+        "periods": sums.audit_periods,
         "towers": partial(central.audit_central, "hybrid-plus"),
         "tuning": sums.audit_tuning,
         "evaluation": sums.audit_evaluation,

@@ -100,13 +100,14 @@ def period_charged(unit: Unit, schema: Schema, *times: Any) -> Period | None:
     reads the rest of it, is composed with this one.
     """
     if not unit.periods:
-        return None if unit.user_column else _period_covered(schema, *times)
+        return None if unit.user_column else period_covered(schema, *times)
     start = min(own.min() for own in times)
     end = max(own.max() for own in times)
     return Period(name_key(public_time(schema)[0]), *unit.periods.widened(start, end))
 
 
-def _period_covered(schema: Schema, *times: np.ndarray | None) -> Period | None:
+def period_covered(schema: Schema, *times: np.ndarray | None) -> Period | None:
+    """Of the rows with these times, for a row-level guarantee."""
     if not (names := public_time(schema)):
         return None
     known = [own for own in times if own is not None and np.isfinite(own).all()]

@@ -37,6 +37,7 @@ def slow(*values):
         slow("hybrid-plus", 2.8),
         slow("towers --canaries 50000", 2.8),
         slow("users --canaries 2048", 1.5),
+        slow("periods --canaries 2048", 1.5),
         slow("users --method dp-sgd --canaries 20000", 2.8),
         slow("values --canaries 2048", 1.5),
         slow("values --method rr", 3.5),

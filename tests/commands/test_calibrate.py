@@ -23,7 +23,8 @@ HALVED = FRESH.assign(click=FRESH.click * (FRESH.index % 2))
 
 def linear(frame=FRAME, schema=SCHEMA, **options):
     trainer = dpads.HybridPlus(dpads.LinearModel(schema, crosses=2), 4, 1e-6, seed=0)
-    return trainer.fit(frame, verbose=False, **options)
+    unit = "user" if "user_column" in options else "row"
+    return trainer.fit(frame, verbose=False, unit=unit, **options)
 
 
 def calibrated(run, data=HALVED, epsilon=4, **options):
@@ -128,7 +129,7 @@ def test_a_linear_release_needs_no_tensorflow(folder, tmp_path):
 @pytest.mark.parametrize("kind", [dpads.HybridPlus, dpads.DPSGD, dpads.LabelDP])
 def test_towers_are_corrected_and_the_result_is_a_whole_run(cli, kind, tmp_path):
     model = dpads.TwoTowerMLP(SCHEMA, buckets=16)
-    parent = kind(model, 4, epochs=3, seed=0).fit(FRAME, verbose=False)
+    parent = kind(model, 4, epochs=3, seed=0).fit(FRAME, verbose=False, unit="row")
     fresh = HALVED.drop(columns=["age", "interests", "user"]) if kind is dpads.LabelDP else HALVED
     new = assert_corrects(parent, data=fresh, out=tmp_path / "new")
     np.testing.assert_array_equal(dpads.load(tmp_path / "new").predict(fresh), new.predict(fresh))

@@ -24,7 +24,17 @@ def folder(cli, tmp_path_factory):
     folder = tmp_path_factory.mktemp("retraining")
     cli("synth", "attribution", "--rows", 2000, "--out", log := folder / "log.tsv")
     cli("synth", "attribution", "--rows", 2000, "--seed=1", "--out", folder / "other.tsv")
-    cli("train", log, "--model=fm", "--epsilon=3", "--seed=1", *QUICK, "--out", folder / "first")
+    cli(
+        "train",
+        log,
+        "--model=fm",
+        "--epsilon=3",
+        "--seed=1",
+        "--unit=row",
+        *QUICK,
+        "--out",
+        folder / "first",
+    )
     cli(
         "train",
         log,
@@ -151,7 +161,7 @@ def test_the_parents_very_data_cannot_be_declared_disjoint(cli, folder, tmp_path
 def test_a_run_can_be_the_parent_and_knows_its_ancestors_data(folder, tmp_path):
     def fit(log, **options):
         trainer = dpads.DPSGD(dpads.FactorizationMachine(dpads.Schema.attribution()), 1, epochs=1)
-        return trainer.fit(folder / log, verbose=False, **options)
+        return trainer.fit(folder / log, verbose=False, unit="row", **options)
 
     child = fit("other.tsv", init_from=dpads.load(folder / "first"), init_data="disjoint")
     assert child.privacy.epsilon == pytest.approx(3, rel=1e-3)

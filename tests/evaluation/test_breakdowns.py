@@ -24,7 +24,7 @@ LOUD = 200  # An epsilon at which these few rows get private breakdowns.
 
 def fit(frame=TRAIN, schema=SCHEMA, **given):
     trainer = dpads.HybridPlus(dpads.LinearModel(schema, crosses=0), 8, seed=0)
-    return trainer.fit(frame, verbose=False, **given)
+    return trainer.fit(frame, verbose=False, unit="row", **given)
 
 
 def counts(found):
@@ -162,7 +162,7 @@ def test_a_sensitive_time_gives_periods_only_without_an_epsilon():
 @pytest.mark.slow
 def test_every_label_is_shown_in_the_terminal_and_on_the_card(cli, tmp_path):
     trainer = dpads.HybridPlus(dpads.TwoTowerMLP(EVERY_LABEL, buckets=16), 8)
-    trainer.fit(make_labelled_frame(300), out=tmp_path / "run", verbose=False)
+    trainer.fit(make_labelled_frame(300), out=tmp_path / "run", verbose=False, unit="row")
     test = make_labelled_frame(600, 1).replace({"site": {"s0": "new"}})
     test.assign(w=test.w * (test.when > 200)).to_parquet(tmp_path / "test.parquet")
     dpads.prepare(tmp_path / "test.parquet", tmp_path / "store", EVERY_LABEL)

@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("evaluate")
     columns = tuple(replace(c, name=SITE) if c.name == "site" else c for c in SCHEMA.columns)
     model = dpads.TwoTowerMLP(replace(SCHEMA, columns=columns), buckets=16)
-    dpads.HybridPlus(model, 2, 1e-6).fit(FRAME, out=folder / "run", verbose=False)
+    dpads.HybridPlus(model, 2, 1e-6).fit(FRAME, out=folder / "run", verbose=False, unit="row")
     FRAME.to_csv(folder / "log.csv", index=False)
     return folder
 
@@ -100,7 +100,7 @@ def test_every_kind_of_old_release_has_a_card(name, tmp_path):
 def test_the_sums_of_all_labels_and_slices_are_the_stated_mu(by_user, monkeypatch):
     frame, users = make_labelled_frame(600), {"user_column": "user", "max_rows_per_user": 3}
     trainer = dpads.HybridPlus(dpads.TwoTowerMLP(EVERY_LABEL, buckets=16), 8)
-    run = trainer.fit(frame, verbose=False, **users if by_user else {})
+    run = trainer.fit(frame, verbose=False, **users if by_user else {"unit": "row"})
     taken, release = [], GaussianBudget.release
 
     def record(budget, sums, sensitivity, share):

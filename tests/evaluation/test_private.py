@@ -1,6 +1,7 @@
 """Private metrics: what a neighbour can change, how much noise there is, and how good they are."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,14 +9,16 @@ from hypothesis import given, strategies as st
 from scipy import special
 from sklearn.metrics import log_loss, roc_auc_score
 
+from dpads.data.selection import bound_users
 from dpads.data.table import Table
+from dpads.evaluation.balance import Balance
 from dpads.evaluation.noisy import private_figures
 from dpads.evaluation.scored import ScoredRows, exact_figures
 from dpads.metrics import metrics_of
 from dpads.privacy.accounting.loss import gaussian_mu
 from dpads.privacy.randomness import GaussianBudget, Key
 from dpads.privacy.score_histogram import release_histogram
-from tests.helpers import SCHEMA
+from tests.helpers import LOTTERY, SCHEMA
 
 
 def scored(rows, seed=0, mean=-1.5, spread=1.2, squeeze=1.0, levels=None, users=None):
@@ -89,6 +92,30 @@ def test_private_metrics_are_near_the_exact_ones_and_their_intervals_cover(shape
         gaps = np.abs(np.array(points) - [list(point.values()) for point in curve])
         assert np.median(gaps.max((1, 2))) < 0.06
     assert all(float(f"{value:.6g}") == value for value in found[0]["metrics"].values())
+
+
+def test_figures_by_user_do_not_lean_towards_light_users():
+    rng = np.random.default_rng(0)
+    sizes = np.ceil(rng.lognormal(1.5, 1.3, 4000)).astype(int)
+    users = np.repeat(np.arange(1, 4001, dtype=np.uint64), sizes)
+    rates = np.repeat(np.where(sizes > 20, 0.1, 0.5), sizes)
+    rows = scored(users.size, users=users)
+    rows.table.labels[:] = rng.random(users.size) < rates
+    grouped = bound_users(rows.table, None, LOTTERY)[1]
+    rough, fine, exact = (Balance.of(grouped, mu) for mu in (0.25, 4, math.inf))
+    assert 8 < rough.most_rows < fine.most_rows <= exact.most_rows == sizes.max()
+    assert (exact.factors == 1).all()
+    assert rough.factors.sum() == pytest.approx(users.size)
+    assert np.bincount(rough.owners, rough.factors).max() == pytest.approx(rough.most_rows)
+    balanced = replace(rows, balance=rough)
+    found = [
+        private_figures(SCHEMA, balanced, 0.25, Key.new(n), rough.most_rows) for n in range(30)
+    ]
+    rate = rows.table.labels.mean()
+    mean = np.mean([each["metrics"]["positive_rate"] for each in found])
+    assert mean == pytest.approx(rate, rel=0.05)
+    low, high = np.transpose([each["noise_intervals"]["positive_rate"] for each in found])
+    assert np.mean((low <= rate) & (rate <= high)) > 0.85
 
 
 def test_what_the_noise_drowns_is_not_shown():

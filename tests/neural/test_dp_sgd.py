@@ -45,7 +45,7 @@ def expected_drift(run):
 def test_rows_that_no_example_touches_get_the_stated_noise(engine):
     model = dpads.FactorizationMachine(SCHEMA, 4, buckets=600)
     run = dpads.Hybrid(model, 2.0, split=0.5, engine=engine, seed=1, **PLAIN_SGD).fit(
-        FRAME, verbose=False
+        FRAME, verbose=False, unit="row"
     )
     table = model.sensitive_tower.list_tables[0].get_weights()[0]  # It starts at zero.
     ids = read_table(FRAME, SCHEMA).sensitive[:, 1:4].astype(int)
@@ -81,7 +81,7 @@ def test_a_users_own_model_trains_with_the_stated_noise(tmp_path, engine):
     model = own_model()
     run = dpads.Hybrid(
         model, 2.0, split=0.5, schema=SCHEMA, engine=engine, seed=2, **PLAIN_SGD
-    ).fit(FRAME)
+    ).fit(FRAME, unit="row")
     assert_noise(model.get_layer("idle").idle.numpy(), expected_drift(run))
     run.save(tmp_path / "run")
     with pytest.raises(dpads.InputError, match="model=model"):
@@ -96,7 +96,7 @@ def test_the_batches_that_run_are_the_poisson_samples_that_are_stated(monkeypatc
         dp_sgd, "take_batch", lambda table, rows, *_: seen.append(rows) or make_batch(table, rows)
     )
     trainer = dpads.DPSGD(dpads.FactorizationMachine(SCHEMA), 3.0, batch_size=20, epochs=60, seed=3)
-    privacy = trainer.fit(FRAME, verbose=False).privacy
+    privacy = trainer.fit(FRAME, verbose=False, unit="row").privacy
     (phase,) = privacy.phases
     assert (phase["sampling_rate"], phase["steps"]) == (0.1, len(seen))
     sizes, visits = np.array(list(map(len, seen))), np.bincount(np.concatenate(seen))
@@ -127,7 +127,9 @@ def test_every_step_divides_by_the_expected_size_and_an_empty_one_is_still_noisy
 
 
 def test_hybrid_adds_its_phases_up_to_the_budget():
-    run = dpads.Hybrid(dpads.FactorizationMachine(SCHEMA), 4, split=0.25, epochs=1).fit(FRAME)
+    run = dpads.Hybrid(dpads.FactorizationMachine(SCHEMA), 4, split=0.25, epochs=1).fit(
+        FRAME, unit="row"
+    )
     labels, gradients = run.privacy.phases
     assert (labels["mechanism"], labels["epsilon"]) == ("randomized-response", 1)
     assert labels["keep_probability"] == pytest.approx(math.e / (1 + math.e))
@@ -161,7 +163,7 @@ def test_samples_and_label_flips_are_secret(monkeypatch):
     one, other = (
         dpads.Hybrid(
             dpads.FactorizationMachine(SCHEMA), 1.0, split=0.5, batch_size=100, epochs=0.5
-        ).fit(FRAME)
+        ).fit(FRAME, unit="row")
         for _ in range(2)
     )
     assert not np.array_equal(*samples)
@@ -181,7 +183,7 @@ def test_the_data_reaches_a_dp_sgd_model_through_the_clipped_sum_alone(monkeypat
     weights = []
     for frame in (FRAME.assign(click=0), FRAME.assign(click=1, age=3, user="x", interests="")):
         keras.utils.set_random_seed(0)
-        run = dpads.DPSGD(dpads.TwoTowerMLP(SCHEMA), 1.0, epochs=1).fit(frame)
+        run = dpads.DPSGD(dpads.TwoTowerMLP(SCHEMA), 1.0, epochs=1).fit(frame, unit="row")
         weights.append(flat(run.model.get_weights()))
     np.testing.assert_array_equal(*weights)
 
@@ -191,6 +193,8 @@ def test_a_seed_gives_another_architecture_other_noise(tmp_path):
     for activation in ("elu", "tanh"):
         model = dpads.TwoTowerMLP(SCHEMA, activation=activation)
         settings = {**PLAIN_SGD, "batch_size": np.int64(50)}
-        dpads.DPSGD(model, 1.0, seed=0, **settings).fit(FRAME).save(tmp_path / activation)
+        dpads.DPSGD(model, 1.0, seed=0, **settings).fit(FRAME, unit="row").save(
+            tmp_path / activation
+        )
         tables.append(flat(model.sensitive_tower.table.get_weights()))
     assert abs(np.corrcoef(*tables)[0, 1]) < 0.1

@@ -24,7 +24,9 @@ class Snapshots(keras.callbacks.Callback):
 @pytest.mark.parametrize("make", MODELS)
 def test_an_rr_model_is_identical_whatever_the_sensitive_columns_hold(make):
     other = FRAME.assign(age="not even a number", interests="x", user=FRAME.click)
-    one, two = (dpads.LabelDP(make(SCHEMA), 2.0, seed=5).fit(frame) for frame in (FRAME, other))
+    one, two = (
+        dpads.LabelDP(make(SCHEMA), 2.0, seed=5).fit(frame, unit="row") for frame in (FRAME, other)
+    )
     np.testing.assert_array_equal(flat(one.model.get_weights()), flat(two.model.get_weights()))
     np.testing.assert_array_equal(
         one.predict(FRAME), one.predict(FRAME[["price", "site", "title"]])
@@ -34,7 +36,7 @@ def test_an_rr_model_is_identical_whatever_the_sensitive_columns_hold(make):
 
 @pytest.mark.parametrize("make", MODELS)
 def test_phase_two_starts_from_phase_ones_predictions(make):
-    run = dpads.LabelDP(make(SCHEMA), 2.0).fit(FRAME)
+    run = dpads.LabelDP(make(SCHEMA), 2.0).fit(FRAME, unit="row")
     whole = dpads.Run(run.model, SCHEMA, run.privacy, {"reads_sensitive": True})
     np.testing.assert_allclose(whole.predict(FRAME), run.predict(FRAME), atol=1e-6)
 
@@ -46,7 +48,7 @@ def test_phase_one_of_hybrid_never_sees_a_sensitive_column():
         trainer = dpads.Hybrid(
             dpads.TwoTowerMLP(SCHEMA), 4, label_phase=dpads.Optimization(epochs=1), epochs=1, seed=1
         )
-        trainer.fit(frame, callbacks=snapshots[-1:])
+        trainer.fit(frame, callbacks=snapshots[-1:], unit="row")
     (first, second), (other_first, other_second) = (s.weights for s in snapshots)
     np.testing.assert_array_equal(first, other_first)
     assert not np.array_equal(second, other_second)
@@ -62,7 +64,9 @@ def test_noisy_labels_are_drawn_once_for_all_epochs(monkeypatch):
         return batch
 
     monkeypatch.setattr(plain, "take_batch", spy)
-    run = dpads.LabelDP(dpads.FactorizationMachine(SCHEMA), 1.0, epochs=4, seed=0).fit(FRAME)
+    run = dpads.LabelDP(dpads.FactorizationMachine(SCHEMA), 1.0, epochs=4, seed=0).fit(
+        FRAME, unit="row"
+    )
     assert np.all(np.sort(seen) == [0, 4])
     np.testing.assert_array_equal(seen.argmax(1), run.noisy_labels)
     assert stats.binomtest(int(sum(seen.argmax(1) == FRAME.click)), 600, 0.731).pvalue > 1e-3
@@ -78,7 +82,9 @@ def test_the_labels_reach_an_rr_model_through_the_noisy_labels_alone(monkeypatch
     weights = []
     for click in (0, 1):
         keras.utils.set_random_seed(0)
-        run = dpads.LabelDP(dpads.TwoTowerMLP(SCHEMA), 1.0).fit(FRAME.assign(click=click))
+        run = dpads.LabelDP(dpads.TwoTowerMLP(SCHEMA), 1.0).fit(
+            FRAME.assign(click=click), unit="row"
+        )
         weights.append(flat(run.model.get_weights()))
     np.testing.assert_array_equal(*weights)
 
@@ -88,7 +94,9 @@ def test_rr_is_debiased(holdout):
     frame = make_frame(30_000)
     frame["click"] *= np.arange(30_000) % 2  # A rate of 0.2, whose noisy labels have 0.36.
     trainer = dpads.LabelDP(dpads.FactorizationMachine(SCHEMA), 1.0, epochs=6, seed=0)
-    assert trainer.fit(frame, holdout=holdout).metrics["calibration"] == pytest.approx(1, abs=0.12)
+    assert trainer.fit(frame, holdout=holdout, unit="row").metrics["calibration"] == pytest.approx(
+        1, abs=0.12
+    )
 
 
 @pytest.mark.parametrize("freeze", [True, False])
@@ -101,7 +109,7 @@ def test_freezing_keeps_the_public_tower_through_dp_sgd(freeze):
         label_phase=dpads.Optimization(epochs=1),
         epochs=1,
     )
-    run = trainer.fit(FRAME, validation_data=FRAME, callbacks=[watcher])
+    run = trainer.fit(FRAME, validation_data=FRAME, callbacks=[watcher], unit="row")
     assert np.array_equal(*watcher.weights) == freeze
     assert watcher.logs[-1]["val_auc"] == run.metrics["auc"]
 
@@ -111,7 +119,9 @@ def test_runs_differ_unless_seeded_and_a_seed_gives_other_inputs_other_noise():
 
     def noise(seed, frame=FRAME, epsilon=1.0):
         model = dpads.FactorizationMachine(SCHEMA, buckets=512)
-        run = dpads.DPSGD(model, epsilon, epochs=0.2, seed=seed).fit(frame, verbose=False)
+        run = dpads.DPSGD(model, epsilon, epochs=0.2, seed=seed).fit(
+            frame, verbose=False, unit="row"
+        )
         assert ("seed is secret" in run.privacy.assumptions[0]) == (seed is not None)
         return flat(model.sensitive_tower.get_weights())
 
@@ -129,7 +139,7 @@ def test_runs_differ_unless_seeded_and_a_seed_gives_other_inputs_other_noise():
 def test_hybrid_learns_from_the_sensitive_columns(optimizer):
     frame, test = make_frame(6000), make_frame(2000, seed=1)
     run = dpads.Hybrid(dpads.TwoTowerMLP(SCHEMA), 4, split=0.5, optimizer=optimizer, seed=0).fit(
-        frame, test
+        frame, test, unit="row"
     )
     assert run.metrics["auc"] > 0.72 > run.evaluate(test, public_only=True)["auc"] > 0.6
 
@@ -137,6 +147,6 @@ def test_hybrid_learns_from_the_sensitive_columns(optimizer):
 def test_a_log_without_public_columns_goes_to_dp_sgd():
     schema = dpads.Schema((dpads.Column("click", "label"), dpads.Column("age", "numeric")))
     for make in MODELS:
-        run = dpads.Hybrid(make(schema), 8, seed=0).fit(make_frame(3000), holdout=0.3)
+        run = dpads.Hybrid(make(schema), 8, seed=0).fit(make_frame(3000), holdout=0.3, unit="row")
         assert [phase["mechanism"] for phase in run.privacy.phases] == ["poisson-gaussian"]
         assert run.metrics["auc"] > 0.62

@@ -117,7 +117,9 @@ def test_keras_and_both_exports_predict_as_the_run_does(folder):
 @pytest.mark.slow
 def test_every_method_and_model_learns_every_type(cli, tmp_path, trainer, model, options):
     schema = labelled_schema("click", "sale", "spend", "visits")
-    run = trainer(model(schema), seed=0, **options).fit(FRAME, TEST, out=tmp_path / "run")
+    run = trainer(model(schema), seed=0, **options).fit(
+        FRAME, TEST, out=tmp_path / "run", unit="row"
+    )
     for own in run.metrics.values():
         assert own["deviance_explained"] > 0.03
         assert own["calibration"] == pytest.approx(1, abs=0.2)
@@ -154,7 +156,7 @@ def test_weights_give_the_weighted_rate(form, wide_share):
         columns = {c.name: frame[c.name] for c in schema.without_labels}
         data = tf.data.Dataset.from_tensor_slices((columns, frame.click, frame.w)).batch(1000)
     trainer = dpads.HybridPlus(dpads.TwoTowerMLP(schema), 20, wide_share=wide_share, seed=0)
-    predicted = trainer.fit(data, verbose=False, **given).predict(frame)
+    predicted = trainer.fit(data, verbose=False, unit="row", **given).predict(frame)
     rates = (np.average(each, weights=frame.w) for each in (predicted, frame.click))
     assert next(rates) == pytest.approx(next(rates), abs=0.02)
 
@@ -219,7 +221,7 @@ def test_a_run_shows_as_a_short_summary_with_its_text_escaped(capsys, monkeypatc
     monkeypatch.setattr(progress, "_NOTEBOOK_SECONDS", 0)
     schema = dpads.Schema((dpads.Column("<b>", "label"), *SCHEMA.without_labels))
     frame = FRAME[:500].rename(columns={"click": "<b>"})
-    run = dpads.LabelDP(dpads.FactorizationMachine(schema), 3).fit(frame, frame)
+    run = dpads.LabelDP(dpads.FactorizationMachine(schema), 3).fit(frame, frame, unit="row")
     assert "left\r" in capsys.readouterr().err
     assert repr(run).count("\n") == 2
     assert "for &lt;b&gt;, by rr on 500 rows" in run._repr_html_()

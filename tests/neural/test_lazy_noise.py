@@ -167,6 +167,6 @@ def test_callbacks_see_only_rows_that_have_their_noise(hook, caplog):
         **{hook: lambda *_: seen.append(flat(model.sensitive_tower.get_weights()))}
     )
     with caplog.at_level(logging.INFO, "dpads"):
-        dpads.DPSGD(model, 1.0, epochs=2).fit(make_frame(100), callbacks=[watcher])
+        dpads.DPSGD(model, 1.0, epochs=2).fit(make_frame(100), callbacks=[watcher], unit="row")
     assert all(np.mean(a != b) > 0.99 for a, b in zip([0, *seen], seen, strict=False))
     assert ("every embedding row is noised" in caplog.text) == ("batch" in hook)

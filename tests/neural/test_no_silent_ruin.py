@@ -50,7 +50,9 @@ def test_a_seed_gives_a_model_with_other_wiring_other_noise():
         parts = [keras.layers.Dense(1, kernel_initializer="zeros")(x[:, :1]) for x in inputs]
         joined = keras.layers.Lambda(lambda both: both[order] - both[1 - order])(parts)
         model = keras.Model(inputs, joined)
-        dpads.DPSGD(model, 0.01, schema=SCHEMA, epochs=0.1, seed=0).fit(make_frame(), verbose=False)
+        dpads.DPSGD(model, 0.01, schema=SCHEMA, epochs=0.1, seed=0).fit(
+            make_frame(), verbose=False, unit="row"
+        )
         return flat(model.get_weights())
 
     assert noise(0) == pytest.approx(noise(0))
@@ -61,5 +63,5 @@ def test_a_seed_gives_a_model_with_other_wiring_other_noise():
 def test_weights_that_would_overflow_are_not_released(rate, tmp_path):
     trainer = dpads.DPSGD(dpads.FactorizationMachine(SCHEMA), 1, learning_rate=rate, epochs=1)
     with pytest.raises(dpads.InputError, match="diverged"):
-        trainer.fit(make_frame(200), out=tmp_path / "run", verbose=False)
+        trainer.fit(make_frame(200), out=tmp_path / "run", verbose=False, unit="row")
     assert not (tmp_path / "run/release").exists()

@@ -41,7 +41,7 @@ def on_numbers(head, schema=SCHEMA):
 
 def fit(model, schema=SCHEMA, **options):
     trainer = dpads.DPSGD(model, 8.0, schema=schema, seed=0, epochs=1)
-    return trainer.fit(FRAME, verbose=False, **options)
+    return trainer.fit(FRAME, verbose=False, unit="row", **options)
 
 
 class Cross(layers.Layer):
@@ -68,7 +68,7 @@ def test_the_default_method_trains_own_layers_and_their_classes_load_the_run(cli
     hidden = layers.Dropout(0.1)(layers.LayerNormalization()(Cross(1e-4)(hidden)))
     frame, model = make_labelled_frame(5000), keras.Model(inputs, sigmoid(hidden))
     trainer = dpads.HybridPlus(model, 8, schema=SCHEMA, seed=0, epochs=8)
-    run = trainer.fit(frame, FRAME, out=tmp_path / "run")
+    run = trainer.fit(frame, FRAME, out=tmp_path / "run", unit="row")
     assert run.metrics["auc"] > 0.75
     with pytest.raises(dpads.InputError, match=r'custom_objects=."Cross": Cross.'):
         dpads.load(tmp_path / "run")
@@ -131,7 +131,7 @@ def test_outputs_are_matched_by_name():
     schema = labelled_schema("spend", "click")
     model = on_numbers(lambda x: {"click": sigmoid(x), "spend": layers.Dense(1)(x)}, schema)
     trainer = dpads.HybridPlus(model, 8.0, schema=schema, seed=0, epochs=1)
-    predicted, table = trainer.fit(FRAME).predict(FRAME), read_table(FRAME, schema)
+    predicted, table = trainer.fit(FRAME, unit="row").predict(FRAME), read_table(FRAME, schema)
     outputs = model([table.public, table.sensitive])
     np.testing.assert_allclose(predicted.click, outputs["click"][:, 0], atol=1e-5)
     np.testing.assert_allclose(predicted.spend, 50 * tf.sigmoid(outputs["spend"])[:, 0], rtol=1e-4)
@@ -215,7 +215,7 @@ def test_regularizers_and_weight_decay_give_keras_own_steps(private, monkeypatch
     ours, theirs = make(0.0), make(0.15)
     options = {"epochs": 5, "batch_size": 600, "learning_rate": 0.3, "weight_decay": 0.3}
     trainer = partial(dpads.DPSGD, epsilon=50, clip_norm=9) if private else dpads.NonPrivate
-    trainer(ours, schema=SCHEMA, **options).fit(FRAME, verbose=False)
+    trainer(ours, schema=SCHEMA, **options).fit(FRAME, verbose=False, unit="row")
     rate = keras.optimizers.schedules.CosineDecay(0.3, 5)
     theirs.compile(keras.optimizers.legacy.SGD(rate, 0.9), "binary_crossentropy")
     theirs.fit([TABLE.public, TABLE.sensitive], TABLE.labels, 600, epochs=5, verbose=0)

@@ -110,7 +110,9 @@ def test_protected_values_reach_the_model_through_noisy_sums_alone(monkeypatch):
     weights = []
     for frame in (FRAME, FRAME.assign(click=1, age=3, user="x", interests="")):
         keras.utils.set_random_seed(0)
-        run = dpads.HybridPlus(dpads.TwoTowerMLP(SCHEMA), 1.0, wide_share=0, epochs=1).fit(frame)
+        run = dpads.HybridPlus(dpads.TwoTowerMLP(SCHEMA), 1.0, wide_share=0, epochs=1).fit(
+            frame, unit="row"
+        )
         weights.append(flat(run.model.get_weights()))
     np.testing.assert_array_equal(*weights)
 
@@ -118,7 +120,9 @@ def test_protected_values_reach_the_model_through_noisy_sums_alone(monkeypatch):
 def test_counting_and_calibrating_take_fresh_steps_of_the_stated_event(monkeypatch):
     steps, sample = [], SgdPlan.sample
     monkeypatch.setattr(SgdPlan, "sample", lambda *a: steps.append(a[2]) or sample(*a))
-    run = dpads.HybridPlus(dpads.FactorizationMachine(SCHEMA), 2, wide_share=0, epochs=3).fit(FRAME)
+    run = dpads.HybridPlus(dpads.FactorizationMachine(SCHEMA), 2, wide_share=0, epochs=3).fit(
+        FRAME, unit="row"
+    )
     (phase,) = run.privacy.phases
     assert sorted(steps) == list(range(phase["steps"]))
     assert "30 sum gradients, 3 count sensitive values and 1 measure" in run.privacy.scope["steps"]
@@ -137,7 +141,9 @@ def test_hybrid_plus_beats_hybrid_on_skewed_ids():
     columns = [dpads.Column(name, "categorical", role) for name, role in roles]
     schema = dpads.Schema((dpads.Column("y", "label"), *columns))
     plain, plus = (
-        method(dpads.TwoTowerMLP(schema), 2, seed=0).fit(frame, holdout=0.3, verbose=False).metrics
+        method(dpads.TwoTowerMLP(schema), 2, seed=0)
+        .fit(frame, holdout=0.3, verbose=False, unit="row")
+        .metrics
         for method in (dpads.Hybrid, dpads.HybridPlus)
     )
     assert plus["auc"] > plain["auc"] + 0.005
@@ -151,7 +157,7 @@ def test_calibration_undoes_the_bias_of_a_tight_clip():
         dpads.DPSGD(
             dpads.FactorizationMachine(SCHEMA), 4, clip_norm=0.7, epochs=6, calibrate=on, seed=0
         )
-        .fit(frame, holdout=0.3, verbose=False)
+        .fit(frame, holdout=0.3, verbose=False, unit="row")
         .metrics["calibration"]
         for on in (False, True)
     ]
@@ -164,7 +170,9 @@ def test_a_model_without_tables_or_a_bias_trains_and_cannot_be_asked_to_calibrat
         inputs = [keras.Input((width,)) for width in SCHEMA.widths]
         return keras.Model(inputs, keras.layers.Dense(1, use_bias=False)(inputs[1][:, :1]))
 
-    run = dpads.HybridPlus(bare(), 2, schema=SCHEMA, batch_size=1, epochs=0.1).fit(FRAME)
+    run = dpads.HybridPlus(bare(), 2, schema=SCHEMA, batch_size=1, epochs=0.1).fit(
+        FRAME, unit="row"
+    )
     assert not run.settings["calibrate"]
     with pytest.raises(dpads.InputError, match="ends in a bias"):
-        dpads.HybridPlus(bare(), 2, schema=SCHEMA, calibrate=True).fit(FRAME)
+        dpads.HybridPlus(bare(), 2, schema=SCHEMA, calibrate=True).fit(FRAME, unit="row")

@@ -23,7 +23,9 @@ def fit(out, frame=FRAME, seed=None, resume=False, schema=SCHEMA, **options):
     kind = dpads.Hybrid if options.get("optimizer") == "adam" else dpads.HybridPlus
     label_phase = None if settings["split"] == "auto" else dpads.Optimization(epochs=2)
     trainer = kind(model, label_phase=label_phase, seed=seed, **settings)
-    return trainer.fit(frame, verbose=False, out=out, resume=resume, checkpoint_seconds=0)
+    return trainer.fit(
+        frame, verbose=False, out=out, resume=resume, checkpoint_seconds=0, unit="row"
+    )
 
 
 def fit_with_copies(folder, steps, monkeypatch, **options):
@@ -145,7 +147,7 @@ def test_a_model_is_told_by_its_graph_and_random_layers_are_not_replayed_in_view
         model = keras.Model(inputs, keras.layers.Dense(1)(hidden))
         failing = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
         trainer = dpads.DPSGD(model, 1, schema=SCHEMA)
-        trainer.fit(FRAME, callbacks=[failing], out=tmp_path / "run", resume=resume)
+        trainer.fit(FRAME, callbacks=[failing], out=tmp_path / "run", resume=resume, unit="row")
 
     with pytest.raises(ZeroDivisionError):
         fit_own(2.0, False)

@@ -39,7 +39,8 @@ def test_auto_says_why_costs_nothing_and_ignores_protected_values(caplog):
     frames = (make_frame(200), make_frame(200).assign(click=1, age=0, user="u"))
     with caplog.at_level(logging.INFO, "dpads"):
         runs = [
-            dpads.Hybrid(dpads.FactorizationMachine(SCHEMA), 2, epochs=0.1).fit(f) for f in frames
+            dpads.Hybrid(dpads.FactorizationMachine(SCHEMA), 2, epochs=0.1).fit(f, unit="row")
+            for f in frames
         ]
     assert runs[0].settings["split_reason"] == runs[1].settings["split_reason"]
     assert runs[0].settings["split_reason"] in caplog.text

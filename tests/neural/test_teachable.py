@@ -45,7 +45,7 @@ def test_the_warning_names_the_cause(caplog, frame, options, warnings):
 def fit(**options):
     model = dpads.FactorizationMachine(SCHEMA)
     return dpads.LabelDP(model, 1.0, seed=0, epochs=1).fit(
-        FRAME.assign(click=0), verbose=False, **options
+        FRAME.assign(click=0), verbose=False, unit="row", **options
     )
 
 

@@ -35,7 +35,8 @@ def fit(
     is_default = kind is dpads.HybridPlus
     model = dpads.LinearModel(schema) if is_default else dpads.TwoTowerMLP(schema, buckets=16)
     trainer = kind(model, epsilon, **dict(more))
-    return trainer.fit(frame, budget=budget, verbose=False, **options)
+    unit = "user" if "user_column" in options else "row"
+    return trainer.fit(frame, budget=budget, verbose=False, unit=unit, **options)
 
 
 def entries(budget):
@@ -149,8 +150,8 @@ def test_a_run_that_loses_a_race_leaves_nothing(budget, tmp_path, monkeypatch):
 def test_a_refused_model_can_still_be_trained(budget):
     model = dpads.TwoTowerMLP(SCHEMA, buckets=16)
     with pytest.raises(InputError, match="Nothing was spent"):
-        dpads.HybridPlus(model, 9).fit(FRAME, budget=budget)
-    assert dpads.HybridPlus(model, 1).fit(FRAME, budget=budget).privacy.epsilon <= 1
+        dpads.HybridPlus(model, 9).fit(FRAME, budget=budget, unit="row")
+    assert dpads.HybridPlus(model, 1).fit(FRAME, budget=budget, unit="row").privacy.epsilon <= 1
 
 
 def test_a_charged_evaluation_does_not_put_its_model_within_the_budget(budget):

@@ -32,7 +32,7 @@ ODD = pd.DataFrame(
 @pytest.fixture(scope="module", params=[dpads.TwoTowerMLP, dpads.FactorizationMachine])
 def saved(request, tmp_path_factory):
     model = request.param(replace(SCHEMA, missing=("-1",)))
-    run = dpads.Hybrid(model, 4, epochs=2, seed=SEED).fit(FRAME, holdout=0.2)
+    run = dpads.Hybrid(model, 4, epochs=2, seed=SEED).fit(FRAME, holdout=0.2, unit="row")
     folder = tmp_path_factory.mktemp("saved") / "run"
     run.save(folder)
     return run, folder
@@ -148,7 +148,7 @@ def test_a_model_of_stock_layers_loads_by_itself_and_a_lambda_is_never_run(tmp_p
     inputs = [keras.Input((1,)), keras.Input((1,))]
     dense = keras.layers.Dense(1, kernel_initializer=keras.initializers.HeNormal(SEED))
     model = keras.Model(inputs, dense(tf.concat([inputs[0][:, :1] * 0.5, inputs[1]], 1)))
-    run = dpads.DPSGD(model, 4, schema=schema, epochs=1).fit(FRAME)
+    run = dpads.DPSGD(model, 4, schema=schema, epochs=1).fit(FRAME, unit="row")
     run.save(tmp_path / "run")
     np.testing.assert_array_equal(dpads.load(tmp_path / "run").predict(FRAME), run.predict(FRAME))
     path = tmp_path / "run" / "release" / "model.json"

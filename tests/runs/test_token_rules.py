@@ -40,7 +40,9 @@ def files(tmp_path, monkeypatch):
 
 def fit(schema, data="log.csv", **options):
     model = dpads.FactorizationMachine(schema, embedding_dim=2, buckets=64)
-    return dpads.DPSGD(model, epsilon=8.0, epochs=2, seed=0).fit(data, verbose=False, **options)
+    return dpads.DPSGD(model, epsilon=8.0, epochs=2, seed=0).fit(
+        data, verbose=False, unit="row", **options
+    )
 
 
 def command(line):
@@ -153,7 +155,7 @@ def test_a_run_that_an_earlier_release_began_keeps_its_reading_to_the_end(killed
 
     def train(schema, **options):
         trainer = dpads.HybridPlus(dpads.LinearModel(schema), epsilon=8.0, seed=0)
-        return trainer.fit("log.csv", out="run", verbose=False, **options)
+        return trainer.fit("log.csv", out="run", verbose=False, unit="row", **options)
 
     with pytest.raises(InterruptedError):
         train(replace(NEW, strict=False))
@@ -179,7 +181,15 @@ def test_an_old_federated_checkpoint_resumes_under_its_rules(killed_once):
         task = AdsTask(dpads.FactorizationMachine(schema, embedding_dim=2, buckets=64))
         settings = FederatedSettings(rounds=3, clients_per_round=5, epsilon=8.0)
         trainer = FederatedTrainer(task, settings, seed=0)
-        trainer.fit("log.csv", holdout=0, out="run", checkpoint_seconds=0, verbose=False, **options)
+        trainer.fit(
+            "log.csv",
+            holdout=0,
+            out="run",
+            checkpoint_seconds=0,
+            verbose=False,
+            unit="row",
+            **options,
+        )
 
     with pytest.raises(InterruptedError):
         train(OLD)

@@ -92,7 +92,6 @@ def test_a_run_without_privacy_is_by_row_and_passes_on_no_unit():
         ({"unit": "row"}, {"unit": "user"}),
         ({"user_column": "account"}, {"user_column": "user"}),
         ({"period": "7d"}, {"unit": "user"}),
-        ({"period": "7d"}, {"period": "14d"}),
         ({"period": "7d@2024-01-07"}, {"period": "7d"}),
     ],
     ids=str,
@@ -223,10 +222,11 @@ def test_the_same_cuts_are_the_same_unit():
     assert Periods.parse("7d@2024-01-07") == Periods.parse("7d@1999-01-03") != Periods.parse("7d")
 
 
-def test_a_users_week_of_10000_rows_moves_no_sum_past_its_sensitivity(monkeypatch):
-    """In a fit and in an evaluation. The neighbour gets the first run's noisy answers."""
-    heavy = days(0, 6, 10_000).assign(user="u0", site=1)
-    model = fit(period="7d")
+def largest_move(mechanism, monkeypatch):
+    """Of any sum between `mechanism(0)` and `mechanism(1)`, over its sensitivity.
+
+    The second gets the first one's noisy answers, so that both ask for the same sums.
+    """
     release = GaussianBudget.release
     asked = [[], []]
     answers = []
@@ -238,14 +238,40 @@ def test_a_users_week_of_10000_rows_moves_no_sum_past_its_sensitivity(monkeypatc
             return answers[len(own) - 1].copy()
 
         monkeypatch.setattr(GaussianBudget, "release", replayed)
-        frame = pd.concat([FRAME, heavy.assign(click=label)])
-        fit(frame, period="7d")
-        dpads.evaluate(model, frame, epsilon=1)
+        mechanism(label)
     moved = []
     for (one, *terms), (other, *same) in zip(*asked, strict=True):
         assert terms == same
         moved.append(np.linalg.norm(one - other) / terms[0])
-    assert 0.5 < max(moved) <= 1 + 1e-6
+    return max(moved)
+
+
+def with_a_heavy_week(label):
+    return pd.concat([FRAME, days(0, 6, 10_000).assign(user="heavy", site=1, click=label)])
+
+
+def test_a_users_week_of_10000_rows_moves_no_sum_past_its_sensitivity(monkeypatch):
+    model = fit(period="7d")
+
+    def fit_and_evaluate(label):
+        fit(with_a_heavy_week(label), period="7d")
+        dpads.evaluate(model, with_a_heavy_week(label), epsilon=1, by="site")
+
+    assert 0.5 < largest_move(fit_and_evaluate, monkeypatch) <= 1 + 1e-6
+
+
+def test_a_heavy_user_who_is_scored_alone_moves_no_sum_of_a_tuning_past_it(monkeypatch):
+    def tune(label):
+        given = {"schema": SCHEMA, "validation_data": with_a_heavy_week(label)}
+        dpads.tune(FRAME, 1, 1e-6, grid={"model": ["linear"], "crosses": [0, 1]}, **given)
+
+    assert 0.5 < largest_move(tune, monkeypatch) <= 1 + 1e-6
+
+
+def test_releases_by_other_periods_have_no_total(cli, tmp_path):
+    for name, period in {"a": "7d", "b": "14d"}.items():
+        fit(period=period, out=tmp_path / name)
+    assert "cannot be added" in cli("account", "runs", *tmp_path.iterdir(), code=2).stderr
 
 
 def test_weeks_do_not_add_up_unless_two_runs_share_one(tmp_path):

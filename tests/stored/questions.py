@@ -112,7 +112,7 @@ def of_interrupted(name):
 
 def of_seeded(name):
     """A seeded command run afresh. If its key is as recorded, its weights must be too."""
-    line = stored_command(name)
+    line = stored_command(name)  # The row was the default once, and this is the upgrade step.
     command(line if "--user-column" in line or "--unit" in line else f"{line} --unit row")
     with np.load(f"{name}/private/checkpoint.npz") as stored:
         key = json.loads(stored["header"].tobytes())["secret"]

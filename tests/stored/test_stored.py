@@ -18,6 +18,7 @@ ANSWERS = sorted(HERE.glob("*/*.answers.json"))
 INTERFACES = sorted(HERE.glob("*/interface.json"))
 # These were stopped before a linear fit or a blend, whose sums and noise have changed since.
 WITH_NEW_NOISE = ("interrupted-default", "interrupted-default-towers")
+WITH_NEW_NOISE += ("seeded-users",)  # A new run by user does not read the id, and has another key.
 # Its own release refuses to resume it under another TensorFlow too.
 ON_ITS_OWN_TENSORFLOW = ("6f25934", "interrupted-personalized")
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")

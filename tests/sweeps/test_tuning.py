@@ -37,11 +37,11 @@ def test_it_chooses_the_good_setting_and_all_that_ran_is_within_epsilon(cli, tmp
     given = {"grid": grid, "schema": SCHEMA, "budget": budget, "out": tmp_path / "run"}
     frame = make_frame(15_000)  # Enough for the scores' noise never to choose a bad setting.
     with pytest.raises(ZeroDivisionError):
-        dpads.tune(frame, 4, **given)
+        dpads.tune(frame, 4, unit="row", **given)
     monkeypatch.setattr(tuning._Trials, "last_run", last_run)
     with pytest.raises(dpads.InputError, match="other settings"):
-        dpads.tune(frame, 3, resume=True, **given)
-    run = dpads.tune(frame, 4, resume=True, **given)
+        dpads.tune(frame, 3, resume=True, unit="row", **given)
+    run = dpads.tune(frame, 4, resume=True, unit="row", **given)
 
     assert run.settings["tuning"]["chosen"]["learning_rate"] == 0.1
     assert run.evaluate(make_frame(2000, 1))["auc"] > 0.7
@@ -81,7 +81,7 @@ def test_a_label_phase_that_the_auto_split_would_give_goes_to_the_last_run(
 ):
     monkeypatch.setitem(hybrid._LEAST_WORTH, False, 100)
     grid = {**SMALL, "method": ["hybrid"], "epochs": [0.5, 1]}
-    run = dpads.tune(FRAME, 4, grid=grid, schema=SCHEMA, out=tmp_path / "run")
+    run = dpads.tune(FRAME, 4, grid=grid, schema=SCHEMA, out=tmp_path / "run", unit="row")
     found = run.settings["tuning"]
     assert [len(trial["phases"]) for trial in found["trials"]] == [1, 1]
     # Both phases shrink until DP-SGD fits its share of mu, so some of the 1 stays unspent.
