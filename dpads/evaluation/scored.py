@@ -10,15 +10,17 @@ import numpy as np
 from scipy import stats
 
 from dpads.data.ads.reader import encode_wanted, read_blocks, read_tables
+from dpads.data.ads.units import require_units, with_unit_columns
+from dpads.data.encoding import fingerprints
 from dpads.data.formats.cells import to_tokens
 from dpads.data.repeats import SeenRows
 from dpads.data.schema import Schema
-from dpads.data.selection import Lottery, bound_users
 from dpads.data.storage.sources import Data, has_store
 from dpads.data.table import Table, digest_of
-from dpads.data.users import user_ids
 from dpads.errors import InputError
+from dpads.evaluation.balance import Balance
 from dpads.metrics import metrics_of
+from dpads.privacy.units import Unit
 from dpads.runs.personal import Past, columns_with, offsets_from
 from dpads.runs.scorer import Scorer
 
@@ -34,13 +36,17 @@ _SIGNED = ("calibration_slope", "deviance_explained", "r2")
 
 @dataclass(frozen=True)
 class ScoredRows:
-    """`slices` holds each row's index in `values`, and `id_parts` its `KnownIds.parts`."""
+    """`slices` holds each row's index in `values`, and `id_parts` its `KnownIds.parts`.
+
+    With a `balance`, private figures count the rows as that says.
+    """
 
     table: Table
     predictions: np.ndarray
     slices: np.ndarray | None = None
     values: tuple[str, ...] = ()
     id_parts: Any = None
+    balance: Balance | None = None
 
     def __len__(self) -> int:
         return len(self.predictions)
@@ -49,7 +55,8 @@ class ScoredRows:
         slices = None if self.slices is None else self.slices[rows]
         id_parts = None if self.id_parts is None else self.id_parts[rows]
         table = self.table.take(rows)
-        return ScoredRows(table, self.predictions[rows], slices, self.values, id_parts)
+        balance = self.balance.take(rows) if self.balance else None
+        return ScoredRows(table, self.predictions[rows], slices, self.values, id_parts, balance)
 
     def at(self, times: np.ndarray | None) -> "ScoredRows":
         """With these times, if there are any."""
@@ -57,6 +64,8 @@ class ScoredRows:
 
     def digest(self) -> str:
         arrays = [self.predictions, self.slices, *self.table.fields.values()]
+        if self.balance:
+            arrays += [self.balance.owners, self.balance.factors]
         return digest_of(a for a in arrays if a is not None and a.size) + repr(self.values)
 
     def blocks(self) -> Iterator[tuple[Table, np.ndarray]]:
@@ -72,10 +81,6 @@ class ScoredRows:
             if rows.size:
                 yield value, self.take(rows)
 
-    def bounded(self, most_rows: int, lottery: Lottery) -> "ScoredRows":
-        """With at most so many rows of each user."""
-        return self.take(np.flatnonzero(bound_users(self.table, most_rows, lottery)[0]))
-
 
 def score(
     data: Data,
@@ -83,7 +88,7 @@ def score(
     scorer: Scorer,
     id_parts: Callable[[Table], np.ndarray],
     by: str | None = None,
-    user_column: str | None = None,
+    unit: Unit | None = None,
     optional: tuple[str, ...] = (),
     private: bool = False,
     past: Past | None = None,
@@ -91,6 +96,9 @@ def score(
     """Reads and predicts. If `private`, a prediction of NaN raises nothing, as that would tell."""
     wanted = columns_with(past, scorer, label=True)
     wanted = replace(wanted, optional=(*wanted.optional, *optional))
+    user_column = unit.user_column if unit else None
+    if unit:
+        wanted = with_unit_columns(wanted, unit, schema)
     spelling: Any = {"missing": schema.markers, "rules": schema.token_rules}
     indices: dict[str, int] = {}
     slices: list[np.ndarray] = []
@@ -113,7 +121,7 @@ def score(
             table = encode_wanted(block, schema, wanted)
             seen.add_block(block, list(table.fields.values()))
             if user_column:
-                users = block.convert(user_column, partial(user_ids, **spelling))
+                users = block.convert(user_column, partial(fingerprints, **spelling))
                 table = replace(table, users=users)
             yield table
 
@@ -130,6 +138,8 @@ def score(
             tables.append(replace(table, public=none, sensitive=none))
     of_rows = np.concatenate(slices) if by else None
     whole = Table.concatenate(tables)
+    if unit:
+        require_units(whole, unit, data, schema)
     scores = np.concatenate(predictions)
     return ScoredRows(whole, scores, of_rows, (*indices,), np.concatenate(parts))
 

@@ -72,7 +72,7 @@ def test_a_users_later_history_gets_a_warning(run, caplog):
     assert f"{(NEXT.user == 'u3').sum()} of the 600 evaluated rows are earlier" in caplog.text
 
 
-@pytest.mark.parametrize("settings", [{"user_column": None}, {"period": 604_800}])
+@pytest.mark.parametrize("settings", [{"user_column": None}, {"period": "7d"}])
 def test_a_private_evaluation_of_a_smaller_unit_takes_no_history(run, settings):
     smaller = replace(run, settings=run.settings | settings)
     with pytest.raises(InputError, match="protects whole users"):
