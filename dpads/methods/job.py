@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
+from dpads.data.labels import downsampled_head
 from dpads.data.shards import LocalShards
 from dpads.errors import InputError
 from dpads.linear.calibration import blend
@@ -32,7 +33,7 @@ from dpads.methods.plan import (
     SumsStage,
     linear_sample_rate,
 )
-from dpads.methods.rows import TrainingData, downsampled_head
+from dpads.methods.rows import TrainingData
 from dpads.methods.statement import semi_sensitive_statement
 from dpads.methods.teachable import warn_unless_teachable
 from dpads.methods.warm_start import has_same_inputs, require_continuable, with_dropped_columns
@@ -213,6 +214,7 @@ class _Progress:
         self._identity = self._identify(bool(watching.callbacks))
         self._secret = start.key
         self._kept = dict(start.saved.progress) if start.saved else {}
+        self._kept["unit"] = rows.options.unit_record()
         if trainer.seed is not None and not start.saved:
             self._secret = Key.new(trainer.seed).derive(*learner.first_state())
             self._kept["seed inputs"] = self._seed_inputs()
@@ -339,7 +341,7 @@ class _Progress:
             "rows": len(rows.train),
             "reads_sensitive": scorer.sensitive,
             **stored_dict(rows.options),
-            "user_column": rows.user_column,
+            **rows.unit.settings(),
             **self._plan.settings(),
         }
         if "offsets" in self._kept:

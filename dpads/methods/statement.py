@@ -13,24 +13,26 @@ from dpads.privacy.accounting.events import (
 from dpads.privacy.plans import SgdPlan
 from dpads.privacy.statements.statement import DOWNSAMPLING, Statement
 
+_OFFSETS = (
+    "a user's predictions may be adjusted by an offset from that user's own rows and this release. "
+    "That costs no epsilon, and everyone else's data stays protected from those predictions. The "
+    "offset holds that user's own labels without noise, so it and those predictions serve that "
+    "user alone, and must not be shared. The release holds no user's offset."
+)
+
 
 def semi_sensitive_statement(
     ledger: Ledger, rows: TrainingData, plan: SgdPlan | None, seeded: bool
 ) -> Statement:
     schema = rows.schema
     public = [c for c in schema.columns if c.role == "public" and c.kind != "ignored"]
+    unit = rows.unit
     if rows.users:
-        differ = "the labels and sensitive columns of all rows of one user"
+        differ = f"the labels and sensitive columns of {unit.rows}"
         shared = "all public columns and which rows belong together"
-        units = [
-            f"Which rows belong to one user (by {rows.user_column}), how many a user has, and the "
-            "number of users. A user's public columns can therefore be linked to each other.",
-            "A person with several user ids.",
-        ]
     else:
         labels = "labels" if len(schema.labels) > 1 else "label"
         differ, shared = f"one row's {labels} and sensitive columns", "all public columns"
-        units = ["A user with several rows: the guarantee is for one row, and weakens with more."]
     protected = [*schema.labels, *schema.sensitive]
     protected += [c for c in schema.columns if (c.kind, c.role) == ("weight", "sensitive")]
     scope = {
@@ -48,6 +50,9 @@ def semi_sensitive_statement(
         )
     if rows.users:
         scope["users"] = _users(ledger, rows, plan)
+        if unit.periods:
+            scope["users"] += " Each period of a user counts as a user of its own."
+        scope["personal_offsets"] = _OFFSETS
     if any(isinstance(event, GaussianSums | GaussianSumsAndSgd) for event in ledger.events):
         scope["composition"] = (
             "the linear fit's noisy sums, which bound each unit's part, are together one Gaussian "
@@ -62,17 +67,18 @@ def semi_sensitive_statement(
         )
     return Statement.of(
         ledger,
-        unit="user" if rows.users else "row",
+        unit=unit.name,
         scope=scope,
         assumptions=[
             "The schema, the settings and the model's first weights were chosen without looking at "
             "labels or sensitive columns.",
             "No public column gives away a label or a sensitive value.",
             *rows.lottery.assumptions,
+            *unit.assumptions(),
             "Each event appears in one row only.",
         ],
         not_covered=[
-            *units,
+            *unit.not_covered(),
             f"The public columns, which the model may reveal: {_names(public)}.",
             "The presence of a row, and the number of rows.",
             downsampling(rows.options.negative_rate),

@@ -23,7 +23,7 @@ from dpads.data.ads.store import (
     with_rules_of,
     write_store,
 )
-from dpads.data.encoding import NumberCheck, encode
+from dpads.data.encoding import NumberCheck, encode, fingerprints
 from dpads.data.formats import header
 from dpads.data.formats.block import Block
 from dpads.data.formats.records import find_schema, read_records
@@ -64,8 +64,9 @@ def read_tables(
 ) -> Iterator[Table]:
     """Blocks of encoded rows, from raw sources and prepared stores alike.
 
-    `user_column` gives the tables' `users`, and a row that has no value in it is refused. If the
-    labels are wanted, so are sources that repeat each other's rows, after the last block.
+    `user_column` gives the tables' `users`, and a row that has no value in it is refused unless
+    `wanted` allows that. If the labels are wanted, so are sources that repeat each other's rows,
+    after the last block.
     """
     return _Found.find(data).tables(schema, wanted, user_column)
 
@@ -156,11 +157,40 @@ def columns_for(
     return header.Wanted((*(column.name for column in columns), *also))
 
 
+def columns_to_score(
+    schema: Schema, label: bool, sensitive: bool, owner: str | None = None
+) -> header.Wanted:
+    """What a trained model needs, and the `owner` column. It does without its unread features.
+
+    With `label` those are read where they are present, since an evaluation groups rows by user.
+    """
+    names = columns_for(schema, label=label, sensitive=sensitive).required
+    read = [name for name in names if name not in schema.unread]
+    required = tuple(dict.fromkeys([*read, *filter(None, [owner])])) or names
+    optional = tuple(name for name in names if label and name not in required)
+    return header.Wanted(required, optional, owner=owner)
+
+
+def encode_wanted(block: Block, schema: Schema, wanted: header.Wanted) -> Table:
+    """Encodes those of the block's columns that are wanted, and no others."""
+    table = encode(block.select(name for name in wanted.names if name in block.columns), schema)
+    user = schema.find("user")
+    if wanted.owner is None or (user and user.name == wanted.owner):
+        return table
+    return replace(table, users=owners_of(block, wanted.owner, schema))
+
+
+def owners_of(block: Block, column: str, schema: Schema) -> np.ndarray:
+    """The fingerprint of each row's id in this column, or 0."""
+    prints = partial(fingerprints, missing=schema.markers, rules=schema.token_rules)
+    return block.convert(column, prints)
+
+
 def read_blocks(data: Data, schema: Schema, wanted: header.Wanted) -> Iterator[Block]:
     try:
         yield from read_records(data, wanted, schema)
     except header.MissingColumnsError as error:
-        raise InputError(f"{error}{_remedy(error.names, schema)}") from None
+        raise InputError(f"{error}{_remedy(error.names, schema, wanted)}") from None
 
 
 def choose_schema(data: Data, schema: Schema | str | PathLike[str] | None) -> Schema:
@@ -226,7 +256,7 @@ class _Found:
                             yield table
                     continue
                 for block in prefetched(read_blocks(Sources(sources), schema, wanted)):
-                    table = _encoded(block, schema, user_column)
+                    table = _encoded(block, schema, wanted, user_column)
                     seen.add_block(block, _compared(table, schema, wanted))
                     if for_training and table.labels is not None and not self.stores:
                         numbers.add(block, table)
@@ -238,11 +268,12 @@ def _loaded(schema: Schema | str | PathLike[str]) -> Schema:
     return schema if isinstance(schema, Schema) else Schema.load(schema)
 
 
-def _encoded(block: Block, schema: Schema, user_column: str | None) -> Table:
-    table = encode(block, schema)
+def _encoded(block: Block, schema: Schema, wanted: header.Wanted, user_column: str | None) -> Table:
+    table = encode_wanted(block, schema, wanted)
     if not user_column:
         return table
-    ids = partial(user_ids, missing=schema.markers, rules=schema.token_rules)
+    read = fingerprints if wanted.allows_no_user else user_ids
+    ids = partial(read, missing=schema.markers, rules=schema.token_rules)
     return replace(table, users=block.convert(user_column, ids))
 
 
@@ -250,7 +281,7 @@ def _compared(table: Table, schema: Schema, wanted: header.Wanted) -> list[np.nd
     """The fields that tell rows apart. A store has them all, but a file only those wanted."""
     time = schema.find("time")
     arrays = [table.public, table.labels, table.weights]
-    if schema.sensitive and schema.sensitive[0].name in wanted.names:
+    if schema.sensitive and all(column.name in wanted.names for column in schema.sensitive):
         arrays.append(table.sensitive)
     if time and time.name in wanted.names and time.name not in wanted.uncompared:
         # By the day, so that a copy whose times were rounded is still one.
@@ -270,10 +301,17 @@ def _for_training(schema: Schema) -> list[Column]:
     return [column for column in schema.columns if column.kind in TRAINING_KINDS]
 
 
-def _remedy(missing: Sequence[str], schema: Schema) -> str:
+def _remedy(missing: Sequence[str], schema: Schema, wanted: header.Wanted) -> str:
     needed = [column for column in _for_training(schema) if column.name in missing]
     if needed:
         return f" Training and evaluation need the {needed[0].kind}; only prediction does without."
+    if wanted.owner in missing:
+        return " Personal offsets need each row's user, in the history and in the rows."
+    if wanted.allows_no_user and wanted.user in missing:
+        return (
+            f" {wanted.user} tells the users apart. To protect single rows instead, train with "
+            "--unit row, and with a schema that has no feature which the data lacks."
+        )
     if set(missing) <= {column.name for column in schema.sensitive}:
         return " To score traffic that has no sensitive columns, pass --public-only."
     return ""
