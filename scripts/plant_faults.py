@@ -278,10 +278,40 @@ FAULTS = [
         "tests/federated/test_rounds.py -k does_not_reach",
     ),
     Fault(
-        "a user's sensitive features not clipped in the linear fit",
-        "linear/sums.py",
-        {"room / np.max": "1e9 / np.max"},
-        "tests/linear/test_privacy.py -k moves_no_sum",
+        "a user's gradient not clipped in the linear fit",
+        "linear/user_clip.py",
+        {"1 / max(sizes[user], 1)": "1.0"},
+        "tests/linear/test_users.py -k ten_thousand",
+    ),
+    Fault(
+        "a user's clip whose radii leave two users more than 1 apart",
+        "linear/user_sums.py",
+        {"math.sqrt(2) * math.hypot(": "1.2 * math.hypot("},
+        "tests/linear/test_users.py -k at_most_1_apart",
+    ),
+    Fault(
+        "a heavy user's rows counted past the cap",
+        "linear/user_sums.py",
+        {"shard.weights * self._cap.factors(_sizes(shard))[shard.owners]": "shard.weights"},
+        "tests/linear/test_users.py -k ten_thousand",
+    ),
+    Fault(
+        "a user who pays for one part of a timed fit, and is in all",
+        "linear/user_sums.py",
+        {"share / sum(shares) for": "share for"},
+        "tests/linear/test_users.py -k ten_thousand",
+    ),
+    Fault(
+        "a user's small sums not clipped",
+        "linear/user_sums.py",
+        {"np.linalg.norm(by_user, axis=1)": "0 * by_user[:, 0]"},
+        "tests/linear/test_users.py -k small_sums",
+    ),
+    Fault(
+        "the offsets' rule learned outside the budget",
+        "methods/job.py",
+        {"budget = budget.take(budget.remaining)": "budget = GaussianBudget(budget.mu, key)"},
+        "tests/linear/test_privacy.py -k add_up",
     ),
     Fault(
         "a row's gradient not clipped in the linear fit",
@@ -310,7 +340,7 @@ FAULTS = [
     Fault(
         "exposures summed without the rows' weights",
         "linear/sums.py",
-        {"shard.public.weights @ clipped": "clipped.sum()"},
+        {"self._weights(shard.public) @ clipped": "clipped.sum()"},
         "tests/linear/test_privacy.py -k by_its_weight",
     ),
     Fault(
@@ -375,8 +405,8 @@ FAULTS = [
                 "counts / np.maximum(norms, 1))\n\n"
                 "        return Noisy(self._shards.sum(query), self._noisy("
             ),
-            "math.sqrt(2) * self.most_rows, share)\n\n    def gradient": (
-                "math.sqrt(2) * self.most_rows, share).stddev)\n\n    def gradient"
+            "math.sqrt(2) * self.most_weight, share)\n\n    def gradient": (
+                "math.sqrt(2) * self.most_weight, share).stddev)\n\n    def gradient"
             ),
         },
         "tests/linear/test_privacy.py -k moves_no_sum",
@@ -406,7 +436,7 @@ FAULTS = [
     Fault(
         "crosses chosen with too little noise",
         "linear/sums.py",
-        {"most_rows * math.sqrt(len(candidates))": "most_rows / len(candidates)"},
+        {"most_weight * math.sqrt(len(candidates))": "most_weight / len(candidates)"},
         "tests/linear/test_privacy.py -k moves_no_sum",
     ),
     Fault(
@@ -418,7 +448,7 @@ FAULTS = [
     Fault(
         "calibration that takes a user for a row",
         "linear/sums.py",
-        {"self.most_rows * math.sqrt(1.25)": "math.sqrt(1.25)"},
+        {"self.most_weight * math.sqrt(1.25)": "math.sqrt(1.25)"},
         "tests/linear/test_privacy.py -k moves_no_sum",
     ),
     Fault(

@@ -35,10 +35,13 @@ _OF_TOWERS = Expected(shift=0.4, factor=0.5, spread=0.5, width=0.1)
 
 
 def calibration_share(sums: Sums, labels: Labels) -> float:
-    """Enough of the budget for the mean prediction to be within about 4%, within bounds."""
+    """Enough of the budget for the mean prediction to be within about 4%, within bounds.
+
+    Users get more, since this alone undoes the weights that favour light ones.
+    """
+    error, most = (0.04, 0.04) if sums.units == sums.rows else (0.015, 0.08)
     rarer_labels = min(labels.rate, 1 - labels.rate) * labels.count
-    wanted = sums.balanced().stddev(1 / (0.04 * rarer_labels), 1) ** 2
-    most = 0.04 if sums.units == sums.rows else 0.08  # This alone undoes the weights of users.
+    wanted = sums.balanced().stddev(1 / (error * rarer_labels), 1) ** 2
     return float(np.clip(wanted, 0.015, most))
 
 

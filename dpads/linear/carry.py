@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dpads.data.encoding import ID_COUNT
-from dpads.data.schema import Column, name_key
+from dpads.data.schema import Column, Schema, name_key
 from dpads.linear.model import ColumnTable, Cross, Head
 
 
@@ -27,6 +27,12 @@ def carried(head: Head, before: Sequence[Column], after: Sequence[Column]) -> He
             axes = np.argsort([column for column, _ in parts])
             crosses.append(Cross(tuple(sorted(parts)), cross.weights.transpose(axes)))
     return Head(tables, crosses, head.intercept)
+
+
+def without_unread(head: Head, schema: Schema) -> Head:
+    """Without what an earlier run learned of the features that this one does not read."""
+    read = [column for column in schema.features if column.name not in schema.unread]
+    return carried(carried(head, schema.features, read), read, schema.features)
 
 
 def blank_head(features: Sequence[Column]) -> Head:

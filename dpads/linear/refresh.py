@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from dpads.linear.calibration import Expected, calibrate, calibrated
-from dpads.linear.carry import blank_head
+from dpads.linear.carry import blank_head, without_unread
 from dpads.linear.check import check, evidence
 from dpads.linear.labels import measure_labels
 from dpads.linear.model import Fitted, Head
@@ -29,6 +29,7 @@ def refresh(sums: Sums, head: Head | None, is_warm: bool = False) -> Fitted:
     """
     labels = measure_labels(sums, None)
     most = 1.0 if is_warm else math.inf
+    head = head and without_unread(head, sums.schema)
     model = Fitted(head or blank_head(sums.schema.features))
     if head and evidence(sums) >= _LEAST_EVIDENCE:
         found = check(sums.take(_CHECK_SHARE), model, model, labels)

@@ -1,6 +1,6 @@
 """The linear fit's sums where the unit is a user, all of whose rows count.
 
-A user's rows are weighted so that together they weigh at most k, the cap of `UserWeights`. So every
+A user's rows are weighted so that together they weigh at most k, their `UserCap`. So every
 sum of `Sums` has its stated sensitivity.
 
 That bound is for rows that all pull one way. In the sums of this module they mostly cancel, and
@@ -32,8 +32,8 @@ from dpads.linear.sums import (
     probes,
 )
 from dpads.linear.timeline import Timeline
+from dpads.linear.user_cap import UserCap
 from dpads.linear.user_clip import Clipped, clipped_by_user
-from dpads.linear.user_weights import UserWeights
 from dpads.privacy.randomness import GaussianBudget
 
 # The cap leaves the weight of so many users over mu, or of this share of them if that is less.
@@ -57,30 +57,30 @@ class UserSums(Sums):
         towers: Logits | None = None,
     ) -> None:
         self._sizes = shards.sum(lambda shard: Tally.of(np.ceil(_sizes(shard.public))))
-        self._by_size = _weights_for(self._sizes, budget.mu, *_TO_FIT)
+        self._cap = _cap_for(self._sizes, budget.mu, *_TO_FIT)
         super().__init__(shards, budget, schema, head, towers)
 
     def balanced(self) -> "UserSums":
         other = copy.copy(self)
-        capped = _weights_for(self._sizes, self.budget.mu, *_TO_CALIBRATE)
-        other._by_size = capped.balanced(self._sizes)
+        capped = _cap_for(self._sizes, self.budget.mu, *_TO_CALIBRATE)
+        other._cap = capped.balanced(self._sizes)
         other._growth = other._growth_needed()
         return other
 
     @property
     def most_weight(self) -> float:
-        return self._by_size.cap
+        return self._cap.rows
 
     def _parts(self, shares: Sequence[float]) -> list[GaussianBudget]:
         """A user may have rows in every part, and so pays for all."""
         return super()._parts([share / sum(shares) for share in shares])
 
     def _weights(self, shard: PublicShard) -> np.ndarray:
-        return shard.weights * self._by_size.factors(_sizes(shard))[shard.owners]
+        return shard.weights * self._cap.factors(_sizes(shard))[shard.owners]
 
     def _gradient_weights(self, shard: PublicShard) -> np.ndarray:
         """Residuals that cancel grow as the root of their number."""
-        return shard.weights * np.sqrt(self._by_size.factors(_sizes(shard)))[shard.owners]
+        return shard.weights * np.sqrt(self._cap.factors(_sizes(shard)))[shard.owners]
 
     def repeats(self, kept: KeptTerm) -> np.ndarray:
         """A sensitive feature is taken to be the same in all rows of a user."""
@@ -233,8 +233,8 @@ def radii(residuals: Residuals) -> tuple[float, float]:
     return (1 - residuals.a) / width, residuals.a / width
 
 
-def _weights_for(sizes: Tally, mu: float, ample: float, share: float) -> UserWeights:
-    return UserWeights.leaving(sizes, min(ample / mu, share * sizes.counts.sum()))
+def _cap_for(sizes: Tally, mu: float, ample: float, share: float) -> UserCap:
+    return UserCap.leaving(sizes, min(ample / mu, share * sizes.counts.sum()))
 
 
 def _clipped_sum(by_user: np.ndarray, radius: float) -> np.ndarray:

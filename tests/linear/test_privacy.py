@@ -20,8 +20,9 @@ from dpads.linear.features import Features
 from dpads.linear.fit import fit_head
 from dpads.linear.model import ColumnTable, Fitted, Head
 from dpads.linear.settings import LinearSettings
-from dpads.linear.sums import Point, Residuals, Sums, row_clip
+from dpads.linear.sums import Chance, Point, Residuals, Sums, row_clip
 from dpads.linear.timeline import Timeline
+from dpads.linear.user_sums import UserSums
 from dpads.methods import plan
 from dpads.methods.rows import DataOptions
 from dpads.privacy.accounting.events import GaussianSums, GaussianSumsAndSgd, SampledGaussian
@@ -88,7 +89,9 @@ def fitted(frame, transcript, by_user, start, general=False, shard_rows=1600, ti
     times = frame.when.to_numpy(float) if timed else None
     shards = LocalShards(table, users, times=times, shard_rows=shard_rows)
     with transcript.budget() as budget:
-        sums = Sums(shards, budget, VALUES if general else SCHEMA, 0, towers)
+        sums = (UserSums if by_user else Sums)(
+            shards, budget, VALUES if general else SCHEMA, 0, towers
+        )
         head, _ = fit_head(sums, SHORT, None if general else 1.0, start)
     assert budget.remaining == pytest.approx(0, abs=1e-9)
     return head
@@ -190,13 +193,11 @@ def test_a_row_moves_the_first_sums_by_its_weight_times_their_sensitivity():
     assert moved == pytest.approx([0.25, 0.25**2, 0.24, 0.25], abs=0.002)
 
 
-def test_users_cannot_be_split_by_time():
-    table = read_table(FRAME[:30], SCHEMA)
+def test_the_sums_of_rows_refuse_users():
     users = UserRows(np.arange(30), np.arange(0, 31, 3), 3)
-    shards = LocalShards(table, users, times=np.arange(30.0))
-    sums = Sums(shards, GaussianBudget(1, Key.new(0)), SCHEMA, 0)
-    with pytest.raises(RuntimeError, match="would pay for"):
-        sums.by_time(sums.timeline(), 0.8, 0.3)
+    shards = LocalShards(read_table(FRAME[:30], SCHEMA), users)
+    with pytest.raises(RuntimeError, match="a unit has several"):
+        Sums(shards, GaussianBudget(1, Key.new(0)), SCHEMA, 0).total(np.ones_like, 1)
 
 
 def test_a_sensitive_time_changes_nothing_even_where_a_store_holds_it(tmp_path):
@@ -307,7 +308,7 @@ def test_a_row_moves_the_score_of_a_cross_by_its_bound_at_most(role):
     """Other rows tilt their cells, so that what the first row changes there adds up."""
     schema = dpads.Schema((Column("y", "label"), Column("x", "categorical", role)))
     grouped = replace(ColumnTable.of(4, np.arange(4)), groups=np.tile(np.arange(5), (3, 1)))
-    point = Point(Features((), np.zeros(0)), np.zeros(0), 0.0, Residuals.around(-6.0))
+    point = Point(Features((), np.zeros(0), np.zeros(0)), np.zeros(0), 0.0, Residuals.around(-6.0))
 
     def transcript(label, logit, cell):
         ids = np.array([[cell], [1], *[[2]] * 30], "f")
@@ -317,7 +318,7 @@ def test_a_row_moves_the_score_of_a_cross_by_its_bound_at_most(role):
         with heard.budget() as budget:
             sums = Sums(LocalShards(table), budget, schema, 0)
             sums._logits = lambda *_: np.array([logit, -9.0, *[9.0] * 30])
-            sums.cross_scores(point, [grouped], [((0, 2),)], lambda n: 0.001 * n, 1.0)
+            sums.cross_scores(point, [grouped], [((0, 2),)], Chance(2e-6, 1e-3), 1.0)
         return heard
 
     cells = (1,) if role == "public" else (1, 2)

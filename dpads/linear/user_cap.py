@@ -19,10 +19,10 @@ _MOST_POWER = 4.0
 
 
 @dataclass(frozen=True)
-class UserWeights:
-    """All rows of a user of the size n weigh cap min(n / cap, 1)^power together."""
+class UserCap:
+    """All rows of a user of the size n weigh rows min(n / rows, 1)^power together."""
 
-    cap: float
+    rows: float
     power: float = 1.0
 
     @classmethod
@@ -41,7 +41,7 @@ class UserWeights:
         The weighted mean of log n is then that of the rows, and so is that of whatever changes
         evenly with log n.
         """
-        logs = np.log(sizes.values / self.cap)
+        logs = np.log(sizes.values / self.rows)
         wanted = np.average(logs, weights=sizes.values * sizes.counts)
 
         def excess(power: float) -> float:
@@ -51,9 +51,9 @@ class UserWeights:
         if excess(1) >= -1e-9:
             return self
         if excess(_MOST_POWER) <= 0:
-            return type(self)(self.cap, _MOST_POWER)
-        return type(self)(self.cap, optimize.brentq(excess, 1, _MOST_POWER))
+            return type(self)(self.rows, _MOST_POWER)
+        return type(self)(self.rows, optimize.brentq(excess, 1, _MOST_POWER))
 
     def factors(self, sizes: np.ndarray) -> np.ndarray:
-        """For each user, what multiplies their rows' weights. It is at most 1, and cap / n."""
-        return self.cap / sizes * np.minimum(sizes / self.cap, 1) ** self.power
+        """For each user, what multiplies their rows' weights. It is at most 1, and rows / n."""
+        return self.rows / sizes * np.minimum(sizes / self.rows, 1) ** self.power
