@@ -1,4 +1,4 @@
-"""Log loss, information kept, AUC and calibration on real logs, with default settings.
+"""Log loss, information kept, AUC and calibration on real logs, at row level.
 
     python -m benchmarks.real_logs DATA results.jsonl
 
@@ -61,10 +61,10 @@ Cell = tuple[str, float | None]  # A method and its epsilon.
 
 
 class Log:
-    """One of the benchmark's logs, such as retail or "retail by user", and the runs on it."""
+    """One of the benchmark's logs, and the runs on it."""
 
     def __init__(self, data: Path, name: str) -> None:
-        self.name, _, self.unit = name.partition(" by ")
+        self.name = name
         self.train, self.test, self.schema = open_log(data, self.name)
 
     def run(self, method: str, epsilon: float | None) -> dict[str, Any]:
@@ -79,10 +79,9 @@ class Log:
         """Trains from the files with `Trainer.fit`, as `dpads train` does."""
         budget = {"epsilon": epsilon, "delta": DELTA} if epsilon else {}
         settings = {**(METHODS | REFERENCES)[method], **budget}
-        user = self.schema.find("user").name if self.unit else None
         began = time.perf_counter()
         trainer = catalog.make_trainer(catalog.make_model(self.schema, settings), settings)
-        run = trainer.fit(self.train, self.test, verbose=False, user_column=user)
+        run = trainer.fit(self.train, self.test, verbose=False, unit="row")
         result = {"seconds": round(time.perf_counter() - began, 1), **run.metrics}
         if self.name in CHANGING_IDS:
             result["unseen"] = self.unseen_ratios(run.predict(self.test))
@@ -122,13 +121,12 @@ class Log:
 
 
 def cells_of(log: str, epsilons: Sequence[float]) -> list[Cell]:
-    """All that can be run on a log. The peers take one binary label, and protect no whole user."""
+    """All that can be run on a log. The peers take one binary label."""
     peers = log_peers.installed() if log in LOGS else []
     cells: list[Cell] = [(method, epsilon) for method in METHODS for epsilon in epsilons]
     if "DP-EBM" in peers:
         cells += [("DP-EBM", epsilon) for epsilon in epsilons]
-    if " by " not in log:
-        cells += [(reference, None) for reference in REFERENCES]
+    cells += [(reference, None) for reference in REFERENCES]
     if "LightGBM" in peers:
         cells.append(("LightGBM", None))
     return cells
@@ -172,13 +170,12 @@ def information_kept(
     """Each run's 100 (constant - model) / (constant - best), in test log loss."""
     of = partial(values, results, log=log, method=method, epsilon=epsilon)
     losses = np.array(of("log_loss"))
-    whole = log.partition(" by ")[0]
-    if not (losses.size and whole in best):
+    if not (losses.size and log in best):
         return np.array([])
     rate = of("positive_rate")[0]
-    guess = of("training_rate")[0] if whole in TIMED_LOGS else rate
+    guess = of("training_rate")[0] if log in TIMED_LOGS else rate
     constant = -special.xlogy([rate, 1 - rate], [guess, 1 - guess]).sum()
-    return 100 * (constant - losses) / (constant - best[whole])
+    return 100 * (constant - losses) / (constant - best[log])
 
 
 def shown(numbers: Sequence[float], form: str) -> str:
@@ -207,9 +204,8 @@ def cells_in(results: list[dict]) -> list[Cell]:
 
 
 def logs_in(results: list[dict]) -> list[str]:
-    """In the order of `LOGS`, with the runs by user last."""
     found = {r["log"] for r in results}
-    return [log for log in (*LOGS, *(f"{name} by user" for name in LOGS)) if log in found]
+    return [log for log in LOGS if log in found]
 
 
 def report_kept(results: list[dict], best: dict[str, float]) -> None:
@@ -289,9 +285,7 @@ def plot(results: list[dict], best: dict[str, float], path: Path) -> None:
 @click.command(help=__doc__)
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.argument("results", type=click.Path(path_type=Path))
-@click.option(
-    "--log", "logs", multiple=True, help='Such as retail, or "retail by user". [default: all]'
-)
+@click.option("--log", "logs", multiple=True, help="Such as retail. [default: all]")
 @click.option("--method", "methods", type=click.Choice(ALL_METHODS), multiple=True)
 @click.option("--epsilon", "epsilons", type=float, multiple=True, default=EPSILONS)
 @click.option("--repeats", default=3, show_default=True)
@@ -311,7 +305,7 @@ def main(
     def read() -> list[dict]:
         return [json.loads(line) for line in results.read_text().splitlines()]
 
-    for log in logs or (*LOGS, "movielens by user", "retail by user", *OTHER_LABELS):
+    for log in logs or (*LOGS, *OTHER_LABELS):
         cells = [cell for cell in cells_of(log, epsilons) if not methods or cell[0] in methods]
         for result in run_log(data, log, cells, repeats, read()):
             with results.open("a") as file:

@@ -154,13 +154,25 @@ def test_every_benchmark_has_a_case_here_and_a_command_in_the_manual():
 def test_real_logs_scores_against_the_best_reference_and_resumes(run, data, tmp_path):
     results = tmp_path / "results.jsonl"
     methods = ["--method=default", "--method=non-private towers", "--method=LightGBM"]
-    arguments = [data, results, "--log=adkdd", "--log=adkdd by user", *methods, "--epsilon=4"]
+    arguments = [data, results, "--log=adkdd", *methods, "--epsilon=4"]
     printed = run("real_logs", *arguments, "--repeats=1")
-    by_row, by_user = printed.split("on the other logs")
-    assert 80 < number(row(by_row, "default", "4")[1]) < 120
-    assert 70 < number(row(by_user, "default", "4")[1]) < 120
+    assert 80 < number(row(printed, "default", "4")[1]) < 120
     assert number(row(printed, "adkdd", "default", "4")[1]) > GOOD_AUC
     assert run("real_logs", *arguments, "--repeats=1") == printed
+
+
+def test_whole_users_scores_against_both_references_and_resumes(run, data, tmp_path):
+    shutil.copytree(data / "logs" / "retail", tmp_path / "logs" / "retail")
+    given = {"constant_log_loss": 1.0, "best_log_loss": 0.0, "no_user_log_loss": 0.5}
+    (tmp_path / "logs" / "reference.json").write_text(json.dumps({"retail": given}))
+    results = tmp_path / "results.jsonl"
+    arguments = [tmp_path, results, "--log=retail", "--epsilon=4", "--repeats=1"]
+    printed = run("whole_users", *arguments)
+    result = json.loads(results.read_text())
+    for score, factor in (("with history", 100), ("without", 200)):
+        kept = factor * (1 - result[score]["log_loss"])
+        assert number(row(printed, score, "4")[1]) == pytest.approx(kept, abs=0.06)
+    assert run("whole_users", *arguments) == printed
 
 
 def test_real_logs_scores_timed_logs_against_the_training_rate(run, tmp_path):
