@@ -18,7 +18,10 @@ from dpads.data.users import UserRows
 
 # A sum's noise is about K / mu rows, and a row that is moved to another user errs by about
 # 1 / _NOISE_PER_MOVED_ROW as much as a row of that noise.
-_NOISE_PER_MOVED_ROW = 100.0
+_NOISE_PER_MOVED_ROW = 150.0
+# How far the users who give up rows differ on average from those who take them, in a row's standard
+# deviations. Both numbers were set on the training rows of real logs.
+_TREND = 0.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +54,14 @@ class Balance:
         """Of a sum over these rows, in those of independent rows, if a user's rows are all alike.
 
         Returns:
-            That from sampling the users, and that of the difference from the sum without factors.
+            That of its difference from the sum on other users; and that of its difference from
+            the sum on these users without factors. Both allow for a trend with the users' size.
         """
         counted = np.bincount(self.owners, self.factors)
         moved = counted - np.bincount(self.owners)
-        return counted @ counted / counted.sum(), moved @ moved / counted.sum()
+        of_trend = (_TREND * np.abs(moved).sum() / 2) ** 2
+        total = counted.sum()
+        return (counted @ counted + of_trend) / total, (moved @ moved + of_trend) / total
 
 
 def _heavy_users(sizes: np.ndarray, mu: float) -> tuple[int, float]:

@@ -143,10 +143,11 @@ def test_a_downsampled_log_predicts_the_whole_logs_rate(cli, tmp_path):
     assert result["metrics"]["calibration"] == pytest.approx(1, abs=0.15)
 
 
-def test_a_refused_start_does_not_leave_the_parents_weights_as_new(folder):
+def test_a_refused_start_does_not_leave_the_parents_weights_as_new(folder, tmp_path):
     model = dpads.FactorizationMachine(dpads.Schema.attribution())
-    with pytest.raises(dpads.InputError, match="cannot be added"):
-        dpads.DPSGD(model, 1).fit(folder / "log.tsv", init_from=folder / "first", user_column="uid")
+    budget = dpads.Budget.create(tmp_path / "budget", 0.1, 1e-6)
+    with pytest.raises(dpads.InputError, match="past its limit"):
+        dpads.DPSGD(model, 1).fit(folder / "log.tsv", init_from=folder / "first", budget=budget)
     with pytest.raises(dpads.InputError, match="trained before"):
         dpads.DPSGD(model, 1).fit(folder / "log.tsv")
 

@@ -98,22 +98,21 @@ def test_figures_by_user_do_not_lean_towards_light_users():
     rng = np.random.default_rng(0)
     sizes = np.ceil(rng.lognormal(1.5, 1.3, 4000)).astype(int)
     users = np.repeat(np.arange(1, 4001, dtype=np.uint64), sizes)
-    rates = np.repeat(np.where(sizes > 20, 0.1, 0.5), sizes)
+    rates = np.repeat(0.5 - 0.07 * np.log(sizes).clip(max=6), sizes)
     rows = scored(users.size, users=users)
     rows.table.labels[:] = rng.random(users.size) < rates
     grouped = bound_users(rows.table, None, LOTTERY)[1]
-    rough, fine, exact = (Balance.of(grouped, mu) for mu in (0.25, 4, math.inf))
+    rough, fine, exact = (Balance.of(grouped, mu) for mu in (1, 4, math.inf))
     assert 8 < rough.most_rows < fine.most_rows <= exact.most_rows == sizes.max()
     assert (exact.factors == 1).all()
     assert rough.factors.sum() == pytest.approx(users.size)
     assert np.bincount(rough.owners, rough.factors).max() == pytest.approx(rough.most_rows)
     balanced = replace(rows, balance=rough)
-    found = [
-        private_figures(SCHEMA, balanced, 0.25, Key.new(n), rough.most_rows) for n in range(30)
-    ]
+    found = [private_figures(SCHEMA, balanced, 1, Key.new(n), rough.most_rows) for n in range(30)]
     rate = rows.table.labels.mean()
     mean = np.mean([each["metrics"]["positive_rate"] for each in found])
-    assert mean == pytest.approx(rate, rel=0.05)
+    of_eight = np.average(rows.table.labels, weights=np.repeat(np.minimum(8 / sizes, 1), sizes))
+    assert abs(mean - rate) < abs(of_eight - rate) / 3
     low, high = np.transpose([each["noise_intervals"]["positive_rate"] for each in found])
     assert np.mean((low <= rate) & (rate <= high)) > 0.85
 

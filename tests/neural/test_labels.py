@@ -36,7 +36,7 @@ def folder(cli, tmp_path_factory):
     schema = write_schema(path / "schema.toml", EVERY_LABEL)
     cli("prepare", path / "log.csv", "--schema", schema, "--out", path / "store")
     options = ("--epsilon", 8, "--seed", 0, "--eval-data", path / "test.parquet", "--json")
-    printed = cli("train", path / "store", "--out", path / "run", *options)
+    printed = cli("train", path / "store", "--unit=row", "--out", path / "run", *options)
     (path / "printed.json").write_text(json.dumps(printed))
     return path
 

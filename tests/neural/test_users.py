@@ -282,14 +282,11 @@ def test_workers_slices_keep_users_whole():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"user_column": "user"}, "row 8, column user: the row has no user"),
-        ({"max_rows_per_user": 2}, "row 8, column user"),
         ({"user_column": "click"}, "label cannot"),
         ({"user_column": "nobody"}, "no column named nobody"),
         ({"max_rows_per_user": 0}, "max_rows_per_user"),
     ],
 )
-def test_a_row_without_a_user_and_bad_settings_are_refused(options, message):
-    frame = FRAME.assign(user=FRAME.user.where(FRAME.index != 7))
+def test_bad_settings_are_refused(options, message):
     with pytest.raises(dpads.InputError, match=message):
-        dpads.DPSGD(dpads.FactorizationMachine(SCHEMA), 1).fit(frame, **options)
+        dpads.DPSGD(dpads.FactorizationMachine(SCHEMA), 1).fit(FRAME, **options)

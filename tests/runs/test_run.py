@@ -63,7 +63,7 @@ def test_a_release_holds_no_seed_and_no_figure_from_raw_data(saved):
     assert set(settings) == {
         "negative_rate", "calibrate", "split_reason", "max_rows_per_user", "user_column",
         "method", "rows", "holdout", "reads_sensitive", "epsilon", "split", "freeze", "clip_norm",
-        "engine", "phases", "model",
+        "engine", "phases", "model", "unit", "period",
     }  # fmt: skip
     assert (folder / "private").stat().st_mode & 0o777 == 0o700
     assert json.loads((folder / "private" / "figures.json").read_text())["metrics"]["rows"] == 60

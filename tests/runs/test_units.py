@@ -10,6 +10,7 @@ import pytest
 
 import dpads
 from dpads import Column, InputError, Schema
+from dpads.data.ads.reader import read_by_user
 from dpads.methods.rows import DataOptions
 from dpads.privacy.randomness import GaussianBudget
 from dpads.privacy.units import Periods, Unit
@@ -188,6 +189,8 @@ def test_a_row_without_an_id_is_a_unit_of_its_own(tmp_path, caplog):
     for data in (frame, tmp_path / "store"):
         rows = DataOptions(unit="user").read(data, None, SCHEMA, LOTTERY)
         assert groups(rows) == [[0, 4, 7], [1], [2, 6], [3], [5]]
+        with pytest.raises(InputError, match="no user"):  # As a federated run reads them.
+            read_by_user(data, SCHEMA)
     assert "3 of 8 rows (37.5%) have no user" in caplog.text
     run = fit(frame)
     assert "or pass --unit row" in caplog.text
