@@ -25,7 +25,7 @@ def changed(name, **settings):
 
 def fit(schema, frame=FRAME[:200], epsilon=1, **options):
     trainer = dpads.HybridPlus(dpads.LinearModel(schema, crosses=2), epsilon, 1e-6, seed=0)
-    return trainer.fit(frame, verbose=False, **options)
+    return trainer.fit(frame, verbose=False, unit="row", **options)
 
 
 @pytest.fixture(scope="module")

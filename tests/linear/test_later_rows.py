@@ -49,7 +49,8 @@ def train(frame, schema=TIMED, epsilon=4.0, seed=0, **options):
     trainer = dpads.NonPrivate(model)
     if epsilon < math.inf:
         trainer = dpads.HybridPlus(model, epsilon, 1e-6, seed=seed)
-    return trainer.fit(frame, verbose=False, **options)
+    unit = "user" if "user_column" in options else "row"
+    return trainer.fit(frame, verbose=False, unit=unit, **options)
 
 
 def loss(predicted, later):

@@ -42,7 +42,7 @@ def make_log(rows, seed=0, base=-1.0, drift=0.0):
 def fit(log, epsilon=1.0, options=None, **settings):
     """The model of `dpads train`: a linear one, unless the settings are for towers."""
     trainer = dpads.HybridPlus(None, epsilon, seed=0, schema=SCHEMA, **settings)
-    return trainer.fit(log, verbose=False, **options or {})
+    return trainer.fit(log, verbose=False, **options or {"unit": "row"})
 
 
 def kept(run, log):

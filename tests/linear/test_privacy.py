@@ -217,7 +217,7 @@ def test_under_one_seed_other_times_get_other_noise(monkeypatch):
     monkeypatch.setattr(Sums, "__init__", lambda *a: keys.add(a[2]._key.secret) or make(*a))
     for times in (FRAME.when, 3000 - FRAME.when):
         trainer = dpads.HybridPlus(dpads.LinearModel(SCHEMA), 1, seed=0)
-        trainer.fit(FRAME.assign(when=times)[:100], verbose=False)
+        trainer.fit(FRAME.assign(when=times)[:100], verbose=False, unit="row")
     assert len(keys) == 2
 
 
@@ -433,6 +433,6 @@ def test_a_long_log_is_sampled_by_secret_coins_and_not_by_place(monkeypatch):
     monkeypatch.setattr(plan, "MOST_VALUES", 1000 * len(SCHEMA.features))
     monkeypatch.setattr(LocalShards, "__init__", lambda *a: taken.append(set(a[3])) or make(*a))
     for _ in range(2):
-        dpads.HybridPlus(dpads.LinearModel(SCHEMA), 1).fit(FRAME, verbose=False)
+        dpads.HybridPlus(dpads.LinearModel(SCHEMA), 1).fit(FRAME, verbose=False, unit="row")
     assert all(850 < len(rows) < 1150 for rows in taken)
     assert 250 < len(taken[0] & taken[1]) < 420

@@ -15,6 +15,7 @@ from dpads.data.users import UserRows
 from dpads.linear.carry import blank_head
 from dpads.linear.refresh import refresh
 from dpads.linear.sums import Sums
+from dpads.linear.user_sums import UserSums
 from dpads.privacy.accounting.events import GaussianSums
 from dpads.privacy.randomness import GaussianBudget, Key
 from tests.helpers import SCHEMA
@@ -87,7 +88,9 @@ def test_a_neighbour_moves_no_sum_past_its_sensitivity_and_nothing_else(start, b
             table = replace(table, weights=np.minimum(frame.age.fillna(0).to_numpy() / 20, 1))
         users = UserRows(np.arange(900), np.arange(0, 901, 3), 3) if by_user else None
         with transcript.budget() as budget:
-            sums = Sums(LocalShards(table, users), budget, schema, 0, towers)
+            sums = (UserSums if by_user else Sums)(
+                LocalShards(table, users), budget, schema, 0, towers
+            )
             head, factor = refresh(sums, start)
         return np.append(contents(head), factor)
 

@@ -109,7 +109,7 @@ def train(frame=FRAME, schema=SCHEMA, epsilon=8.0, **options):
     trainer = dpads.NonPrivate(model, seed=0, epochs=1)
     if epsilon < math.inf:
         trainer = dpads.HybridPlus(model, epsilon, 1e-6, seed=0, epochs=1)
-    return trainer.fit(frame, verbose=False, **options)
+    return trainer.fit(frame, verbose=False, unit="row", **options)
 
 
 @pytest.fixture

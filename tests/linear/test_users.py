@@ -169,7 +169,7 @@ def trained(log, schema, epsilon=4):
 def test_the_mean_prediction_is_that_of_the_rows_and_not_of_light_users():
     log = users_log(2000, by_size=-0.5)
     assert log.groupby("user").y.mean().mean() > 1.25 * log.y.mean()
-    assert trained(log, PLAIN).predict(log).mean() == pytest.approx(log.y.mean(), rel=0.06)
+    assert trained(log, PLAIN, 16).predict(log).mean() == pytest.approx(log.y.mean(), rel=0.05)
 
 
 @pytest.mark.slow
