@@ -689,6 +689,18 @@ FAULTS = [
         "tests/data/test_doubts.py -k same_period",
     ),
     Fault(
+        "other rows of the same users as disjoint",
+        "methods/job.py",
+        {"parent.require_other_units(rows.unit_fingerprints())": "pass"},
+        "tests/runs/test_units.py -k same_units",
+    ),
+    Fault(
+        "the offsets' rule checked on rows that their place chooses",
+        "linear/offsets.py",
+        {"row_hashes([rows.public[:], rows.sensitive[:]])": "np.arange(len(rows))"},
+        "tests/linear/test_users.py -k ten_thousand",
+    ),
+    Fault(
         "personal offsets centred on all users' labels",
         "runs/personal.py",
         {"History(owners, logits, labels,": "History(owners, logits + labels.mean(), labels,"},

@@ -143,8 +143,8 @@ def init_data(default: str) -> Callable[[Any], Any]:
     return click.option(
         "--init-data",
         type=click.Choice(["same", "disjoint", "public"]),
-        help="The earlier run's data: same adds its cost; disjoint must hold for its ancestors' "
-        f"too. [default: {default}]",
+        help="The earlier run's data: same adds its cost; disjoint shares no row, or by user no "
+        f"user, with this run's, and nor does its ancestors'. [default: {default}]",
     )
 
 

@@ -18,6 +18,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from dpads.data.repeats import row_hashes
+from dpads.data.table import Table
 from dpads.errors import require_between
 
 USUAL_RIDGE = 2.0
@@ -38,13 +40,15 @@ class History:
         logits: the model's, with any exposure.
         labels: as shares of the label's bound, from 0 to 1. None is NaN.
         counted: how much each row counts, from 0 to 1.
-        times: None if the rows have none.
+        is_drawn: `drawn_by_features`.
+        times: NaN where a row has none; None if no row has.
     """
 
     owners: np.ndarray
     logits: np.ndarray
     labels: np.ndarray
     counted: np.ndarray
+    is_drawn: np.ndarray
     times: np.ndarray | None = None
 
 
@@ -60,12 +64,16 @@ class OffsetRule:
         require_between("The offsets' trust", self.trust, 0, 1)
 
 
+def drawn_by_features(rows: Table) -> np.ndarray:
+    """A third of the rows, each by its own inputs alone. Rows that look alike stay together."""
+    return row_hashes([rows.public[:], rows.sensitive[:]]) % 3 == 0
+
+
 def personal_offsets(history: History, rule: OffsetRule | None) -> np.ndarray:
     """Each user's offset. Without a rule, it is trusted as far as their own rows bear it out."""
     if rule:
         return rule.trust * _fitted(history, rule.ridge)
-    is_held = _by_features(history) if history.times is None else _own_later_half(history)
-    found, expected = _checked(history, USUAL_RIDGE, is_held).T
+    found, expected = _checked(history, USUAL_RIDGE, _own_later_half(history)).T
     return np.clip(found / (expected + _DOUBT), 0, 1) * _fitted(history, USUAL_RIDGE)
 
 
@@ -77,7 +85,7 @@ def foresight(history: History, ridges: Sequence[float], periods: np.ndarray | N
     falls by a trust of 1. So the ratio of their sums is about the best trust. Each user's numbers
     are scaled to about 1, by a factor that none of those rows' labels enters.
     """
-    is_held = _by_features(history) if periods is None else _after_a_cut(history.owners, periods)
+    is_held = history.is_drawn if periods is None else _after_a_cut(history.owners, periods)
     checked = np.stack([_checked(history, ridge, is_held) for ridge in ridges], 1)
     size = np.maximum(checked[:, :, 1].max(1), 0.01)
     return checked / np.sqrt(size * (1 + size))[:, None, None]
@@ -108,11 +116,6 @@ def _derivatives(history: History, offsets: np.ndarray) -> tuple[np.ndarray, np.
     return history.counted * (history.labels - p), history.counted * p * (1 - p)
 
 
-def _by_features(history: History) -> np.ndarray:
-    """A third of the rows, whatever their order. Rows that look alike stay together."""
-    return pd.util.hash_array(history.logits) % 3 == 0
-
-
 def _after_a_cut(owners: np.ndarray, periods: np.ndarray) -> np.ndarray:
     """Cuts each user's rows at one of a few times that all users share.
 
@@ -128,8 +131,14 @@ def _after_a_cut(owners: np.ndarray, periods: np.ndarray) -> np.ndarray:
 
 
 def _own_later_half(history: History) -> np.ndarray:
-    """The rows after the middle of their user's span of time, if that is more than a session."""
+    """The rows after the middle of their user's span of time, if that is more than a session.
+
+    A user without any time has the drawn rows instead, whatever other users have.
+    """
+    if history.times is None:
+        return history.is_drawn
     times = pd.Series(history.times).groupby(history.owners)
     first = times.transform("min").to_numpy()
     last = times.transform("max").to_numpy()
-    return (history.times > (first + last) / 2) & (last - first > _LEAST_SPAN)
+    is_later = (history.times > (first + last) / 2) & (last - first > _LEAST_SPAN)
+    return np.where(np.isnan(first), history.is_drawn, is_later)

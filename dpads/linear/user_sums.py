@@ -1,7 +1,7 @@
 """The linear fit's sums where the unit is a user, all of whose rows count.
 
-A user's rows are weighted so that together they weigh at most k, their `UserCap`. So every
-sum of `Sums` has its stated sensitivity.
+A user's rows are weighted so that together they weigh at most k, their `UserCap`. So every sum of
+`Sums` has its stated sensitivity.
 
 That bound is for rows that all pull one way. In the sums of this module they mostly cancel, and
 each user's own sum is clipped instead. Whatever is computed before that clip, from that user's rows
@@ -19,7 +19,7 @@ from scipy import sparse
 from dpads.data.schema import Schema
 from dpads.data.shards import PublicShard, Shard, Shards
 from dpads.linear.features import KeptTerm, Tally
-from dpads.linear.offsets import History, foresight
+from dpads.linear.offsets import History, drawn_by_features, foresight
 from dpads.linear.sums import (
     Gains,
     Logits,
@@ -190,7 +190,10 @@ class UserSums(Sums):
         def query(shard: Shard) -> np.ndarray:
             target = self._target(shard)
             counted = target.counted / self._weights(shard.public)
-            history = History(shard.public.owners, target.fixed_logits, target.labels, counted)
+            drawn = drawn_by_features(shard.rows)
+            history = History(
+                shard.public.owners, target.fixed_logits, target.labels, counted, drawn
+            )
             periods = timeline.periods(shard.public) if timeline else None
             by_user = foresight(history, ridges, periods)
             return _clipped_sum(by_user.reshape(len(by_user), -1), radius).reshape(-1, 2)

@@ -46,6 +46,7 @@ from dpads.privacy.statements.statement import Statement
 from dpads.runs.charge import marked
 from dpads.runs.checkpoint import Checkpoint, seed_check
 from dpads.runs.identity import identity_text, stored_dict
+from dpads.runs.parent import unit_sample
 from dpads.runs.provenance import mark_trained, require_untrained
 from dpads.runs.released.ad_model import Run, linear_model_of
 from dpads.runs.run import Job, Start
@@ -152,6 +153,7 @@ def _require_parent(start: Start, rows: TrainingData) -> None:
         )
     if parent.relation == "disjoint":
         parent.require_relation([*rows.source_digests, rows.train.digest()])
+        parent.require_other_units(rows.unit_fingerprints())
 
 
 def _public_facts(
@@ -350,7 +352,11 @@ class _Progress:
         if "label-dp" in self._keys:
             run.noisy_labels = learner.phase("label-dp").noisy_labels(self._keys["label-dp"])
         inherited = self._start.parent.inherited_digests() if self._start.parent else ()
-        run._data_digests = (*rows.source_digests, *inherited)
+        run._data_digests = (
+            *rows.source_digests,
+            *unit_sample(rows.unit_fingerprints()),
+            *inherited,
+        )
         seen = SeenIds.of(rows.train, rows.schema)
         run._seen_ids = seen.after(self._start.parent.seen_ids) if self._start.parent else seen
         return run
@@ -422,4 +428,6 @@ class _Progress:
             table = self._rows.train if is_sums else self._learner.phase(stage.name).table
             key = key.derive("inputs", table.digest(), own)
             keys[stage.name] = key.derive(stage.name)
+            if is_sums:  # A checkpoint's seed inputs may be those of an earlier algorithm.
+                keys[stage.name] = keys[stage.name].derive(LINEAR_ALGORITHM)
         return keys

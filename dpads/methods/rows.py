@@ -13,6 +13,7 @@ import numpy as np
 from dpads.data.ads.reader import columns_for, read_evaluation, read_table
 from dpads.data.ads.units import require_units, with_unit_columns
 from dpads.data.labels import downsampled_head
+from dpads.data.repeats import row_hashes
 from dpads.data.schema import TRAINING_KINDS, Schema, name_key
 from dpads.data.selection import Holdout, Lottery, bound_users
 from dpads.data.storage.sources import Data
@@ -275,6 +276,17 @@ class TrainingData:
         if times is None:
             return None
         return Timeline.of(Tally.of(oldest_if_missing(times)))
+
+    def unit_fingerprints(self) -> np.ndarray:
+        """Of the user, or the user's period, of each row that has an id and is learned from."""
+        if not self.users:
+            return np.zeros(0, np.uint64)
+        users = np.asarray(self.train.users)
+        is_known = (users != 0) & self.train.is_labelled()
+        periods = self.unit.periods
+        if periods:
+            users = row_hashes([users, periods.numbers(np.asarray(self.train.times))])
+        return users[is_known]
 
     def is_latest(self) -> np.ndarray:
         """For each training row. Without a timeline, none is."""

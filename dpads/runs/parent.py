@@ -9,6 +9,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
+
 from dpads.errors import InputError, require_choice
 from dpads.privacy.statements import lineage
 from dpads.privacy.statements.statement import Statement
@@ -18,6 +20,14 @@ from dpads.runs.released.base import ReleasedModel
 from dpads.runs.seen_ids import SeenIds
 
 ParentSource: TypeAlias = str | PathLike[str] | ReleasedModel
+
+_UNIT = "unit "
+_SAMPLED_UNITS = 512  # An overlap with 1% of them is then nearly always seen.
+
+
+def unit_sample(units: np.ndarray) -> list[str]:
+    """Data digests that name some of these units, which are given by their fingerprints."""
+    return [f"{_UNIT}{unit:x}" for unit in np.unique(units)[:_SAMPLED_UNITS].tolist()]
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,17 @@ class Parent:
             raise InputError(
                 "The earlier run, or one before it, was trained on this very data, so the two are "
                 "not disjoint. Pass --init-data same, which adds its cost."
+            )
+
+    def require_other_units(self, units: np.ndarray) -> None:
+        """Refuses the claim that the data is disjoint where one of its `unit_sample` is here."""
+        marked = (each for each in self.data_digests if each.startswith(_UNIT))
+        sample = np.array([int(each.removeprefix(_UNIT), 16) for each in marked], np.uint64)
+        if self.relation == "disjoint" and np.isin(sample, units).any():
+            raise InputError(
+                "The earlier run, or one before it, has users of this data (with --period, in the "
+                "same period), so the two are not disjoint. Pass --init-data same, which adds its "
+                "cost. To retrain on each week's rows at one week's cost, start with --period 7d."
             )
 
     def inherited_digests(self) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ from dpads.data.schema import Column, Schema, name_key
 from dpads.data.storage.sources import Data
 from dpads.data.table import Table
 from dpads.errors import InputError, naming_damage, require_between
-from dpads.linear.offsets import History, OffsetRule, personal_offsets
+from dpads.linear.offsets import History, OffsetRule, drawn_by_features, personal_offsets
 from dpads.runs.scorer import Scorer
 
 log = logging.getLogger(__name__)
@@ -55,10 +55,9 @@ class _Trace(NamedTuple):
 
     @classmethod
     def of(cls, rows: Table, scorer: Scorer) -> "_Trace":
-        """Only what the model reads is hashed, so that a store equals its source."""
         users = np.array(rows.users)
-        read = rows.as_read(scorer.schema)
-        inputs = [read.public[:], *([read.sensitive[:]] if scorer.sensitive else [])]
+        read = _as_scored(rows, scorer)
+        inputs = read.public, read.sensitive
         times = np.full(len(rows), np.nan) if rows.times is None else np.array(rows.times)
         return cls(users, row_hashes([users, rows.require_labels(), *inputs]), times)
 
@@ -109,10 +108,12 @@ class Past:
         wanted = _with_time(columns_to_score(schema, True, scorer.sensitive, user_column), schema)
         traces = []
         blocks = []
+        drawn = []
         # As in training, an id such as "(not set)" is refused: it would pool people's labels.
         for rows in read_tables(history, schema, replace(wanted, user=user_column)):
             traces.append(_Trace.of(rows, scorer))
             blocks.append(_targets(rows, scorer.logits(rows) + shift, schema))
+            drawn.append(drawn_by_features(_as_scored(rows, scorer)))
         trace = _Trace.joined(traces)
         has_id = trace.users != 0
         if not has_id.any():
@@ -121,11 +122,12 @@ class Past:
             )
         owners, users = pd.factorize(trace.users[has_id])
         times = trace.times[has_id] if trace.is_timed else None
+        is_drawn = np.concatenate(drawn)[has_id]
         offsets = np.zeros((users.size, len(rules)), np.float32)
         for head, rule in enumerate(rules):
             targets = np.concatenate([block[:, :, head] for block in blocks], 1)[:, has_id]
             logits, labels, counted = np.ascontiguousarray(targets, float)
-            own = History(owners, logits, labels, counted, times)
+            own = History(owners, logits, labels, counted, is_drawn, times)
             offsets[:, head] = personal_offsets(own, rule)
         return cls(scorer, user_column, pd.Index(users), offsets, trace)
 
@@ -162,12 +164,11 @@ class Past:
                 "The history repeats rows that are evaluated, so their offsets would know their "
                 "labels. Give as history only rows from before the evaluated ones."
             )
-        twins = unexplained_twins(past[self.trace.users != 0], present[evaluated.users != 0])
-        if twins:
+        if unexplained_twins(past[self.trace.users != 0], present[evaluated.users != 0]):
             log.warning(
-                f"{twins:,} evaluated rows equal a row of the history, which is more than the "
-                "history's own repeats explain. If they are the same events, their offsets know "
-                "their labels, and the figures are too good."
+                "More evaluated rows equal a row of the history than the history's own repeats "
+                "explain. If they are the same events, their offsets know their labels, and the "
+                "figures are too good."
             )
 
 
@@ -203,6 +204,12 @@ def offsets_from(past: Past | None) -> Iterator[Callable[[Table], np.ndarray | N
             f"No row has a {past.user_column} of the history, so all offsets are 0. Do both spell "
             "the ids alike?"
         )
+
+
+def _as_scored(rows: Table, scorer: Scorer) -> Table:
+    """Only what the model reads, so that a store equals its source."""
+    read = rows.as_read(scorer.schema)
+    return Table(read.public[:], read.sensitive[:][:, : None if scorer.sensitive else 0])
 
 
 def _with_time(wanted: Wanted, schema: Schema) -> Wanted:
@@ -246,13 +253,7 @@ def _rules(schema: Schema, settings: Mapping[str, Any]) -> Sequence[OffsetRule |
 
     def rule_of(label: Column) -> OffsetRule | None:
         entry = settings.get("offsets", {}).get(label.name)
-        if entry is None:
-            return None
-        rule = OffsetRule(**entry)
-        one_row = History(np.zeros(1, np.intp), np.zeros(1), np.ones(1), np.ones(1))
-        if not np.isfinite(personal_offsets(one_row, rule)).all():
-            raise ValueError(f"it gives {label.name} no finite offset")
-        return rule
+        return None if entry is None else OffsetRule(**entry)
 
     with naming_damage("The rule for personal offsets in release.json", passing=()):
         return [rule_of(label) for label in schema.labels]

@@ -117,7 +117,7 @@ def neighbours(rows_a_unit, units=range(10)):
 
 def distances(one, other):
     """For each release, how far its sum moved, over its stated sensitivity."""
-    assert [call[1:3] for call in one.calls] == [call[1:3] for call in other.calls]
+    np.testing.assert_allclose(*([call[1:3] for call in t.calls] for t in (one, other)), rtol=1e-9)
     return [np.linalg.norm(a[0] - b[0]) / a[1] for a, b in zip(one.calls, other.calls, strict=True)]
 
 

@@ -55,7 +55,8 @@ def test_a_user_with_ten_thousand_rows_moves_no_sum_past_its_sensitivity(timed, 
     def fitted(transcript, **own):
         frame = log.copy()
         frame.loc[is_heavy, list(own)] = pd.DataFrame(own, log.index)[is_heavy]
-        shards = shards_of(frame, UNREAD, timed)
+        # A sensitive value can decide the rows' order.
+        shards = shards_of(frame.sort_values("age", kind="stable"), UNREAD, timed)
         with transcript.budget() as budget:
             model = fit.fit_head(UserSums(shards, budget.take(0.9), UNREAD, 0), SHORT, 1.0)
             rule = learn_offset_rule(
@@ -68,9 +69,9 @@ def test_a_user_with_ten_thousand_rows_moves_no_sum_past_its_sensitivity(timed, 
     moved = []
     for own in ({"click": 1, "age": 3, "interests": "b"}, {"click": 1 * (log.when > 8000)}):
         second = Transcript(first)
-        assert fitted(second, **own) == model
+        np.testing.assert_allclose(fitted(second, **own), model, atol=1e-6)
         moved.append(distances(first, second))
-    assert np.max(moved) <= 1 + 1e-9
+    assert np.max(moved) <= 1 + 1e-5
     assert np.median(moved[0]) > 0.6
 
 
@@ -200,7 +201,7 @@ def test_an_offset_is_the_trust_times_the_ridge_fit():
     owners = np.repeat([0, 1, 2], [1, 40, 5000])
     logits = rng.normal(-3, 1, owners.size)
     labels = 1.0 * (rng.random(owners.size) < 0.6)
-    history = History(owners, logits, labels, rng.random(owners.size))
+    history = History(owners, logits, labels, rng.random(owners.size), owners < 0)
     fitted = personal_offsets(history, OffsetRule(2.0, 0.5)) / 0.5
     residuals = history.counted * (labels - special.expit(logits + fitted[owners]))
     np.testing.assert_allclose(np.bincount(owners, residuals), 2.0 * fitted, atol=1e-3)

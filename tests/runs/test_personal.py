@@ -82,12 +82,29 @@ def test_a_users_logits_move_by_the_offset_of_their_own_rows(run, public_only):
     for user in NEXT.user[:3]:
         own = PAST[PAST.user == user]
         logits = special.logit(run.predict(own, public_only).astype(float))
-        numbers = own.click.to_numpy(float), np.ones(len(own)), own.when.to_numpy(float)
+        numbers = (
+            own.click.to_numpy(float),
+            np.ones(len(own)),
+            own.click < 0,
+            own.when.to_numpy(float),
+        )
         (expected,) = personal_offsets(
             History(np.zeros(len(own), int), logits, *numbers), SOME_RULE
         )
         assert abs(expected) > 1e-3
         np.testing.assert_allclose(found[NEXT.user == user], expected, atol=1e-5)
+
+
+def test_whether_another_user_has_times_changes_nothing_of_mine():
+    """Also without a rule, where each user's own rows are split by time if they have any."""
+    rng = np.random.default_rng(0)
+    owners = np.arange(400) // 100
+    rows = owners, np.zeros(400), 1.0 * (rng.random(400) < 0.8), np.ones(400), rng.random(400) < 0.3
+    untimed = personal_offsets(History(*rows), None)
+    timed = personal_offsets(History(*rows, np.where(owners, np.nan, 1e4 * np.arange(400))), None)
+    assert timed[0] != untimed[0]
+    assert untimed.all()
+    np.testing.assert_array_equal(timed[1:], untimed[1:])
 
 
 def test_another_users_history_changes_nothing_of_mine(run):
@@ -186,7 +203,8 @@ def test_the_user_is_the_column_that_the_run_protected(kind, run, tmp_path):
 
 def test_a_release_without_a_unit_or_a_rule_takes_the_schemas_user(run, given):
     older = replace(run, settings={}, schema=HABITS)
-    assert added(older, NEXT, history=PAST).all()
+    assert added(older, NEXT, history=PAST.assign(when=1000 * PAST.when)).any()
+    assert not added(older, NEXT, history=PAST).any()  # Under a day may be one session.
     assert given[0][1] is None
     nobodys = replace(older, schema=Schema(HABITS.columns[:-1]))
     with pytest.raises(InputError, match="names no user column"):

@@ -342,3 +342,15 @@ def test_every_command_works_by_users_periods(cli, tmp_path, monkeypatch):
         json.loads((tmp_path / "sweep/sweep.json").read_text())["command"]
     )
     assert "begun in --out" in cli(*lines[5].split(), "--unit=row", code=2).stderr
+
+
+@pytest.mark.parametrize("period", [None, "7d"])
+def test_other_rows_of_the_same_units_are_not_disjoint(period, tmp_path):
+    fit(days(0, 2), period=period, out=tmp_path / "first")
+    strangers = days(3, 5).assign(user=lambda rows: "new " + rows.user)
+    second = fit(strangers, init_from=tmp_path / "first", init_data="disjoint")
+    one_returns = days(5, 6).assign(user=["u7", *[f"v{n}" for n in range(119)]])
+    with pytest.raises(InputError, match="has users of this data"):
+        fit(one_returns, init_from=second, init_data="disjoint")
+    if period:
+        assert fit(days(7, 9), init_from=second, init_data="disjoint").privacy.epsilon <= 1
