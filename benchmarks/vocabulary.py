@@ -75,7 +75,7 @@ def words(data: Path, repeats: int) -> None:
 )
 @click.option("--discovery-epsilon", default=2.0, show_default=True)
 def ids(data: Path, repeats: int, epsilon: float, discovery_epsilon: float) -> None:
-    """On MovieLens, at one total epsilon: hashed rows, more hashed rows, and discovered ids."""
+    """MovieLens towers at one total epsilon: hashed rows, more hashed rows, and discovered ids."""
     log = data / "logs" / "movielens" / "train.parquet"
     schema = dpads.Schema.load(log.with_name("schema.toml"))
     whole, part = (gaussian_mu(each, DELTA) for each in (epsilon, discovery_epsilon))
@@ -91,8 +91,10 @@ def ids(data: Path, repeats: int, epsilon: float, discovery_epsilon: float) -> N
         found = discover_ids(log, schema, epsilon=discovery_epsilon, delta=DELTA, seed=seed)
         sizes = {name: len(own) for name, own in found.ids.items()}
         click.echo(f"found {sizes}, {found.metrics}")
-        train("discovered ids", AdsTask(schema=schema, vocabulary_from=found), rest, seed)
-        train("default", AdsTask(schema=schema), epsilon, seed)
+        train(
+            "discovered ids", AdsTask(dpads.TwoTowerMLP(schema), vocabulary_from=found), rest, seed
+        )
+        train("usual tables", AdsTask(dpads.TwoTowerMLP(schema)), epsilon, seed)
         train("4,096 buckets", AdsTask(dpads.TwoTowerMLP(schema, buckets=4096)), epsilon, seed)
 
 

@@ -593,6 +593,18 @@ FAULTS = [
         "tests/federated/test_mechanism.py -k clipped_by_itself",
     ),
     Fault(
+        "a device's sparse update not clipped",
+        "federated/aggregation/mechanism.py",
+        {"multiply_no_nan(updates.values, own)": "multiply_no_nan(updates.values, tf.sign(own))"},
+        "tests/federated/test_linear.py -k like_rows",
+    ),
+    Fault(
+        "a linear model's totals outside the device's norm",
+        "federated/linear/client.py",
+        {"owners=tf.repeat(tf.range(tf.size(sizes)),": "owners=tf.repeat(0 * sizes,"},
+        "tests/federated/test_linear.py -k like_rows",
+    ),
+    Fault(
         "a tree whose inner nodes have no noise",
         "federated/aggregation/noise.py",
         {"+ right) + node, source": "+ right) + 0 * node, source"},

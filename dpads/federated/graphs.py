@@ -15,12 +15,14 @@ from dpads.errors import InputError
 from dpads.federated.aggregation.mechanism import Mechanism, Tensors, flatten, unflatten
 from dpads.federated.clients.base import ClientUpdate, Device, LocalSGD, LocalWork, Personalized
 from dpads.federated.clients.lockstep import Lockstep, count_alike
+from dpads.federated.linear.client import LinearGradient
 from dpads.federated.population import Pack, Population
 from dpads.federated.task import Task
 from dpads.privacy.round_plan import RoundPlan
 
 _CHUNK_FLOATS = 2**19  # Devices run side by side while their weights fit in about this many,
 _LEAST_CHUNK = 16  # unless that is so few that a plain loop is faster.
+_CHUNK_ROWS = 2**13  # Of the devices that send sparse updates together.
 
 
 class RoundGraphs:
@@ -31,7 +33,7 @@ class RoundGraphs:
         task: Task,
         population: Population,
         plan: RoundPlan,
-        client: ClientUpdate | Personalized,
+        client: ClientUpdate | Personalized | LinearGradient,
         server: Any,
         work: LocalWork,
         vectorize: bool | None,
@@ -55,7 +57,9 @@ class RoundGraphs:
         is_ours = type(client).__module__.startswith("dpads.")
         self._one_batch = is_ours and bool(population.sizes.max(initial=0) <= work.batch_size)
         fitting = _CHUNK_FLOATS // self.size
-        if vectorize is None:
+        if isinstance(client, LinearGradient):
+            vectorize = False  # It takes many devices at once by itself.
+        elif vectorize is None:
             vectorize = task.vectorizable and fitting >= _LEAST_CHUNK
         self.vectorized = vectorize
         self._chunk = max(fitting, 2) if vectorize else 1
@@ -116,17 +120,16 @@ class RoundGraphs:
         """Trains a pack in chunks. Returns the sum of what devices send, and what each keeps.
 
         Nothing is padded, which would let one device's size reach another's loss. So a chunk's
-        devices have one size, unless they train in lockstep.
+        devices have one size, unless they train in lockstep or send sparse updates.
         """
         sizes = pack["sizes"]
         bounds = tf.cumsum(tf.pad(sizes, [(1, 0)]))
 
         def add_chunk(first: tf.Tensor, total: Tensors, kept: tf.TensorArray) -> tuple:
-            following = sizes[first:][: self._chunk]
-            end = first + (tf.size(following) if self._lockstep else count_alike(following))
+            end = first + self._chunk_length(sizes[first:])
             arrays = [array[bounds[first] : bounds[end]] for array in pack["examples"]]
             updates, losses, keep = self._train_chunk(
-                weights, arrays, pack["kept"][first:end], sizes[first:end]
+                weights, public["round"], arrays, pack["kept"][first:end], sizes[first:end]
             )
             reports = self._mechanism.report(public, updates)
             reports["loss"] = tf.reduce_sum(tf.where(tf.math.is_finite(losses), losses, 0.0))
@@ -149,10 +152,25 @@ class RoundGraphs:
         metrics["loss"] = tf.math.divide_no_nan(reports["loss"], reports["devices"])
         return OrderedDict(weights=weights, optimizer=optimizer, mechanism=mechanism), metrics
 
+    def _chunk_length(self, sizes: tf.Tensor) -> tf.Tensor:
+        """How many of these devices, from the first on, train together."""
+        if isinstance(self._client, LinearGradient):
+            return tf.searchsorted(tf.cumsum(sizes, exclusive=True), [_CHUNK_ROWS])[0]
+        following = sizes[: self._chunk]
+        return tf.size(following) if self._lockstep else count_alike(following)
+
     def _train_chunk(
-        self, weights: tf.Tensor, arrays: list[tf.Tensor], kept: tf.Tensor, sizes: tf.Tensor
-    ) -> tuple[tf.Tensor, ...]:
+        self,
+        weights: tf.Tensor,
+        round_index: tf.Tensor,
+        arrays: list[tf.Tensor],
+        kept: tf.Tensor,
+        sizes: tf.Tensor,
+    ) -> tuple[Any, ...]:
         """Each device's update, its loss, and what it keeps."""
+        client = self._client
+        if isinstance(client, LinearGradient):
+            return *client.updates(weights, round_index, arrays, sizes), kept
         if self._lockstep:
             examples = tf.nest.pack_sequence_as(self._population.examples, arrays)
             trained, losses = self._lockstep.train(weights, examples, sizes)
@@ -163,11 +181,11 @@ class RoundGraphs:
         def train(own: list[tf.Tensor]) -> tuple[tf.Tensor, ...]:
             examples = tf.nest.pack_sequence_as(self._population.examples, own[1:])
             device = Device(self._task, self._work, examples, size, own[0], self._one_batch)
-            if isinstance(self._client, Personalized):
-                trained, loss, keep = self._client.train(start, device)
+            if isinstance(client, Personalized):
+                trained, loss, keep = client.train(start, device)
                 keep = tf.where(tf.reduce_all(tf.math.is_finite(keep)), keep, device.kept)
             else:
-                trained, loss = self._client(start, device)
+                trained, loss = client(start, device)
                 keep = device.kept
             return weights - flatten(trained), loss, keep
 

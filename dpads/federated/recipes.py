@@ -35,6 +35,8 @@ NEXT_WORD_PARTS = {
 _MOST_ROUNDS = 500
 _ENOUGH_SIGNAL = 1500  # A cohort times mu. Beyond it, the noise is less than Gboard's own.
 _FEW_APP_DEVICES = 20_000
+_LINEAR_ROUNDS = 30
+_MOST_LINEAR_COHORT = 50_000
 
 
 def next_word_part(population: int, mu: float, weights: int) -> str:
@@ -83,4 +85,15 @@ def app_recipe(population: int) -> FederatedSettings:
         local_epochs=1,
         local_batch_size=32,
         server_learning_rate=0.01,
+    )
+
+
+def linear_ads_recipe(population: int, defaults: FederatedSettings) -> FederatedSettings:
+    """Few rounds of all devices. Their mean has as little noise as a single release would."""
+    return replace(
+        defaults,
+        rounds=_LINEAR_ROUNDS,
+        clients_per_round=min(population, _MOST_LINEAR_COHORT),
+        mechanism="gaussian",
+        sampling="timer",
     )

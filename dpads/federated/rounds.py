@@ -19,6 +19,7 @@ from dpads.federated.aggregation import chacha
 from dpads.federated.aggregation.mechanism import Tensors, flatten
 from dpads.federated.clients.base import ClientUpdate, LocalWork, Personalized
 from dpads.federated.graphs import RoundGraphs
+from dpads.federated.linear.client import LinearGradient
 from dpads.federated.population import DeviceStates, Pack, Population
 from dpads.federated.task import Task
 from dpads.privacy.randomness import Key
@@ -54,7 +55,7 @@ class Rounds:
         population: Population,
         plan: RoundPlan,
         *,
-        client: ClientUpdate | Personalized,
+        client: ClientUpdate | Personalized | LinearGradient,
         server: Any,
         work: LocalWork | None = None,
         seed: int | None = None,

@@ -88,6 +88,11 @@ class FederatedSettings:
         given = (getattr(self, name) for name in _SCHEDULE)
         return all(value is None for value in given) and not self.adapts_clip
 
+    @property
+    def wants_local_sgd(self) -> bool:
+        """Whether a setting is given that the linear ad model's rounds have no use for."""
+        return self.adapts_clip or any(getattr(self, name) is not None for name in _OF_LOCAL_SGD)
+
     def takes_share(self, budget: "Budget") -> bool:
         """Whether the run is one of those that the budget plans, and has its epsilon from there."""
         return bool(budget.runs) and self.epsilon is None and self.noise_multiplier is None
@@ -136,6 +141,10 @@ _SCHEDULE = (
     "rounds", "clients_per_round", "mechanism", "noise_multiplier", "restarts", "sampling",
     "min_separation", "max_participation", "imitate_cohort",
 )  # fmt: skip
+_OF_LOCAL_SGD = (
+    "client_learning_rate", "local_epochs", "local_batch_size", "clip_norm", "secure_sum_bits",
+    "server_optimizer", "server_learning_rate", "server_momentum",
+)  # fmt: skip
 _PLAN_SETTINGS = (
     "rounds", "clients_per_round", "mechanism", "epsilon", "noise_multiplier", "delta", "clip_norm",
     "restarts", "sampling", "min_separation", "max_participation", "availability", "dropout",
@@ -154,7 +163,7 @@ _COMMON = FederatedSettings(
     server_momentum=0.9,
 )
 
-# By task. The ads task derives its clip norm and its client's rate from the model.
+# By task. For towers, the ads task derives its clip norm and its client's rate from the model.
 DEFAULTS = {
     "gboard": replace(_COMMON, client_learning_rate=0.25, clip_norm=0.5),
     "apps": replace(

@@ -17,6 +17,7 @@ from dpads.federated.settings import DEFAULTS, FederatedSettings
 from dpads.privacy.accounting.guarantee import choose_delta, require_delta
 from dpads.privacy.accounting.loss import gaussian_mu
 from dpads.privacy.randomness import Key
+from dpads.privacy.round_plan import RoundPlan
 from dpads.privacy.samplers import rounded_population
 from dpads.privacy.statements.statement import Statement
 from dpads.progress import progress_bar
@@ -41,6 +42,14 @@ class Devices(NamedTuple):
     digest: str
 
 
+class Algorithm(NamedTuple):
+    """The examples as the `client` takes them, and the `server`'s optimizer."""
+
+    population: Population
+    client: Any
+    server: Any
+
+
 @dataclass(frozen=True)
 class Setup:
     """What a run is given. Its methods yield all that a model or a plan may know of the devices.
@@ -52,6 +61,7 @@ class Setup:
         is_upgraded: an earlier release began the run.
         wants_recipe: the user gave no schedule, so the task may choose one.
         sends_nothing: the devices train alone, and the run claims epsilon 0.
+        wants_local_sgd: the user gave a client, or a setting that only local training has.
     """
 
     data: Any
@@ -64,6 +74,7 @@ class Setup:
     wants_recipe: bool
     sends_nothing: bool
     is_upgraded: bool = False
+    wants_local_sgd: bool = False
 
     def stated_count(self, devices: Devices) -> int:
         """The number of devices that the plan depends on.
@@ -112,6 +123,7 @@ class Prepared:
         pretrain: trains on public data, with a progress bar if told to. A resumed run skips it.
         assumptions: for the privacy statement.
         identity: what a resumed run must share with its first start, beside data and settings.
+        algorithm: the task's own for a plan, in place of local training and the settings' server.
     """
 
     devices: Devices
@@ -123,6 +135,7 @@ class Prepared:
     pretrain: Callable[[bool], None] | None = None
     assumptions: Sequence[str] = ()
     identity: Mapping[str, str] = field(default_factory=dict)
+    algorithm: Callable[[RoundPlan], Algorithm] | None = None
 
 
 class Task:

@@ -22,7 +22,7 @@ from dpads.federated.scores import PersonalAdScorer, PersonalScorer
 from dpads.federated.servers import server_optimizer
 from dpads.federated.settings import DEFAULTS, FederatedSettings, Workers
 from dpads.federated.simulation import History, RoundsStage, Runtime
-from dpads.federated.task import Metrics, Prepared, Setup, Task, train_centrally
+from dpads.federated.task import Algorithm, Metrics, Prepared, Setup, Task, train_centrally
 from dpads.federated.tasks.ads import AdsTask
 from dpads.metrics import warn_unless_informative
 from dpads.privacy.accounting.loss import PrivacyLoss
@@ -182,9 +182,10 @@ class FederatedTrainer:
                 if it plans its runs, the default epsilon.
         """
         place = Runtime(runtime, workers, allow_open_port)
-        if central_epochs is not None and self.settings.mechanism != "none":
+        is_central = central_epochs is not None
+        if is_central and self.settings.mechanism != "none":
             raise InputError('Central training is not private. Pass the mechanism "none".')
-        if central_epochs is not None and self.client is not None:
+        if is_central and self.client is not None:
             raise InputError("Central training takes no client.")
         self._scripted = None
         init_data = init_data or ("same" if open_budget(budget) else None)
@@ -196,7 +197,7 @@ class FederatedTrainer:
         def prepare(start: Start) -> Job[ReleasedModel]:
             for vocabulary in self.task.vocabularies:
                 vocabulary.require_budget(budget)
-            plan = self._plan(data, validation_data, holdout, start, verbose)
+            plan = self._plan(data, validation_data, holdout, start, verbose, is_central)
             statement = plan.statement(start.budget)
             evaluate = plan.evaluator()
             if central_epochs is not None:
@@ -242,7 +243,13 @@ class FederatedTrainer:
         return plan.release(plan.statement(None), plan.rounds.settings(), History([], None), None)
 
     def _plan(
-        self, data: Any, validation_data: Any, holdout: float | None, start: Start, verbose: bool
+        self,
+        data: Any,
+        validation_data: Any,
+        holdout: float | None,
+        start: Start,
+        verbose: bool,
+        is_central: bool = False,
     ) -> FederatedPlan:
         """Reads the data, makes the model and plans the rounds."""
         parent = start.parent
@@ -264,6 +271,7 @@ class FederatedTrainer:
             wants_recipe=may_choose and self.settings.leaves_recipe_open,
             sends_nothing=type(self.client) is LocalOnly and usual.mechanism == "none",
             is_upgraded=start.is_upgraded,
+            wants_local_sgd=is_central or self.client is not None or self.settings.wants_local_sgd,
         )
         prepared = self._prepare(setup)
         _require_start(self.task, prepared, parent)
@@ -273,14 +281,13 @@ class FederatedTrainer:
             restore_model(self.task, saved)
         elif prepared.pretrain:
             prepared.pretrain(verbose)
+        algorithm = self._algorithm(settings, prepared, round_plan)
         self.rounds = Rounds(
             self.task,
-            prepared.devices.population,
+            algorithm.population,
             round_plan,
-            client=self._client(settings, prepared),
-            server=server_optimizer(
-                settings.server_optimizer, settings.server_learning_rate, settings.server_momentum
-            ),
+            client=algorithm.client,
+            server=algorithm.server,
             work=LocalWork(settings.local_epochs, settings.local_batch_size, settings.max_examples),
             seed=self._seed,
         )
@@ -288,6 +295,15 @@ class FederatedTrainer:
         identity["vocabulary runs"] = " ".join(each.release.id for each in self.task.vocabularies)
         identity["recipe"] = "chosen" if setup.wants_recipe else ""
         return FederatedPlan(prepared, self.rounds, parent, identity)
+
+    def _algorithm(self, settings: Any, prepared: Prepared, plan: RoundPlan) -> Algorithm:
+        if prepared.algorithm:
+            return prepared.algorithm(plan)
+        client = self._client(settings, prepared)
+        server = server_optimizer(
+            settings.server_optimizer, settings.server_learning_rate, settings.server_momentum
+        )
+        return Algorithm(prepared.devices.population, client, server)
 
     def _round_plan(
         self, settings: FederatedSettings, setup: Setup, prepared: Prepared, budget: Budget | None

@@ -39,6 +39,11 @@ def as_started(schema: Schema, identity: Mapping[str, str], is_upgraded: bool) -
     return next((s for s in earlier if identity_text(s) == identity.get("schema")), schema)
 
 
+def began_with_user_ids(identity: Mapping[str, str]) -> bool:
+    """Whether the federated run of this identity took the user's id as a feature."""
+    return "schema" in identity and "unread=" not in identity["schema"]
+
+
 # Units
 
 _ROWS_PER_USER = 8
@@ -65,6 +70,8 @@ def _unit_record(reading: Mapping[str, Any]) -> dict[str, Any]:
 
 
 # Budgets and sweeps
+
+FIRST_FEDERATED_MODEL = "mlp"  # Of a sweep of federated ads that names none.
 
 
 def upgrade_budget(db: sqlite3.Connection) -> None:

@@ -37,6 +37,7 @@ def sweep(
 ) -> None:
     """Run a task at every combination of settings, and report. ARGUMENTS are the task's."""
     from dpads.runs.budget import open_budget
+    from dpads.runs.migrations import FIRST_FEDERATED_MODEL
     from dpads.sweeps.federated import FederatedRuns, federated_identity, federated_points
     from dpads.sweeps.record import flags, open_sweep
 
@@ -47,6 +48,8 @@ def sweep(
 
     def fit(settings: dict[str, Any]) -> None:
         with parse(settings) as parsed:
+            if opened.is_upgraded and task == "ads" and not parsed.params["init_from"]:
+                parsed.params["model"] = parsed.params["model"] or FIRST_FEDERATED_MODEL
             TASKS[task].fit(parsed)
 
     points = federated_points(options.take(lists, *lists))

@@ -1,6 +1,7 @@
 """`dpads federated gboard`, `apps`, `ads`, `personalized` and `vocabulary`."""
 
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -113,6 +114,19 @@ def apps(
     return trainer.fit(data, central_epochs=central, **fitting)
 
 
+def _with_models(names: list[str], help: str) -> Callable[[click.Command], click.Command]:
+    """Adds to the choices of the towers' --model."""
+
+    def widen(command: click.Command) -> click.Command:
+        model: Any = next(param for param in command.params if param.name == "model")
+        model.type = click.Choice([*names, *TOWER_MODELS])
+        model.help = help
+        return command
+
+    return widen
+
+
+@_with_models(["linear"], "[default: linear; with a size or an option of local training, mlp]")
 @click.command(cls=shared.FitCommand)
 @options.data
 @options.schema
@@ -128,7 +142,11 @@ def ads(
     holdout: float | None,
     **given: Any,
 ) -> Any:
-    """Train an ad model by user, on a log with a user column. No column is public here."""
+    """Train an ad model by user, on a log with a user column. No column is public here.
+
+    Given --epsilon and no --rounds, --clients-per-round or --mechanism, the linear model takes 30
+    rounds of all devices, or of 50,000. It reads up to 4,096 rows of a device.
+    """
     settings, fitting = shared.parse("ads", given)
     fitting |= shared.evaluation(eval_data, holdout)
     from dpads.data.ads.reader import choose_schema
@@ -140,20 +158,12 @@ def ads(
         options.refuse_unused(own, "--init-from, which brings its own model")
         task = AdsTask()
     else:
-        model = take_model(choose_schema(data, schema), given, "mlp")
-        task = AdsTask(model, vocabulary_from=vocabulary_from)
+        chosen = choose_schema(data, schema)
+        task = AdsTask(take_model(chosen, given), schema=chosen, vocabulary_from=vocabulary_from)
     return FederatedTrainer(task, settings, seed=given["seed"]).fit(data, **fitting)
 
 
-def _also_cnns(command: click.Command) -> click.Command:
-    """Widens the ad models' --model."""
-    model: Any = next(param for param in command.params if param.name == "model")
-    model.type = click.Choice([*_CNNS, *TOWER_MODELS])
-    model.help = "[default: small; for a log, mlp]"
-    return command
-
-
-@_also_cnns
+@_with_models(list(_CNNS), "[default: small; for a log, mlp]")
 @click.command(cls=shared.FitCommand)
 @options.data
 @click.option("--schema", metavar="NAME|FILE", help="DATA is a log with a user column, not images.")

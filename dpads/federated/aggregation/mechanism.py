@@ -9,7 +9,7 @@ no longer than the estimate, and estimate ← estimate · exp(-rate (below - qua
 
 import math
 from collections import OrderedDict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -21,6 +21,27 @@ from dpads.privacy.round_plan import SECURE_SUM_SIGMAS, RoundPlan
 
 Tensors = OrderedDict[str, Any]
 _FACTOR_BITS = 6  # A Hadamard transform is a product of small ones, which run as matrix products.
+
+
+class SparseUpdates(NamedTuple):
+    """Updates that are mostly zero, each as some rows of a table whose flat form is the update.
+
+    No device may have a row twice.
+
+    Attributes:
+        devices: their number.
+        owners, rows: for each row of `values`, its device and its place in the table.
+    """
+
+    devices: tf.Tensor
+    owners: tf.Tensor
+    rows: tf.Tensor
+    values: tf.Tensor
+
+    def joined(self, other: "SparseUpdates") -> "SparseUpdates":
+        """With other rows of the same devices."""
+        pairs = zip(self[1:], other[1:], strict=True)
+        return SparseUpdates(self.devices, *(tf.concat(pair, 0) for pair in pairs))
 
 
 class Mechanism:
@@ -44,30 +65,43 @@ class Mechanism:
         zero = tf.zeros(())
         return OrderedDict(update=update, votes=zero, devices=zero, clipped=zero)
 
-    def report(self, public: Tensors, updates: tf.Tensor) -> Tensors:
+    def report(self, public: Tensors, updates: tf.Tensor | SparseUpdates) -> Tensors:
         """The sum of what devices send, for `updates` of shape [devices, size].
 
         A device whose update is not finite, or is zero, sends zeros and does not vote.
         """
         clip_norm = public["clip_norm"]
-        norms = tf.sqrt(tf.reduce_sum(tf.square(updates), 1))
+        norms = tf.sqrt(_squared_norms(updates))
         finite = tf.math.is_finite(norms)
         counted = tf.cast(finite & (norms > 0), tf.float32)
-        updates = tf.cond(
-            tf.reduce_all(finite), lambda: updates, lambda: tf.where(finite[:, None], updates, 0.0)
-        )
         factors = counted * tf.where(finite & (norms > clip_norm), clip_norm / norms, 1.0)
-        if self.secure_sum:
-            scaled = updates * (factors / clip_norm)[:, None]
-            total = self.secure_sum.encode(scaled, public["round"])
+        if isinstance(updates, SparseUpdates):
+            total = self._sparse_sum(updates, factors)
         else:
-            total = tf.matmul(factors[None], updates)[0]
+            total = self._dense_sum(public, updates, finite, factors)
         return OrderedDict(
             update=total,
             votes=tf.reduce_sum(counted * tf.where(norms <= public["estimate"], 0.5, -0.5)),
             devices=tf.reduce_sum(tf.cast(finite, tf.float32)),
             clipped=tf.reduce_sum(counted * tf.cast(norms > clip_norm, tf.float32)),
         )
+
+    def _dense_sum(
+        self, public: Tensors, updates: tf.Tensor, finite: tf.Tensor, factors: tf.Tensor
+    ) -> tf.Tensor:
+        updates = tf.cond(
+            tf.reduce_all(finite), lambda: updates, lambda: tf.where(finite[:, None], updates, 0.0)
+        )
+        if self.secure_sum:
+            scaled = updates * (factors / public["clip_norm"])[:, None]
+            return self.secure_sum.encode(scaled, public["round"])
+        return tf.matmul(factors[None], updates)[0]
+
+    def _sparse_sum(self, updates: SparseUpdates, factors: tf.Tensor) -> tf.Tensor:
+        own = tf.gather(factors, updates.owners)[:, None]
+        clipped = tf.math.multiply_no_nan(updates.values, own)
+        table_rows = self.size // updates.values.shape[1]
+        return tf.reshape(tf.math.unsorted_segment_sum(clipped, updates.rows, table_rows), [-1])
 
     def release(self, state: Tensors, reports: Tensors) -> tuple[tf.Tensor, Tensors]:
         """The noisy mean update, and the next state."""
@@ -110,6 +144,16 @@ class Mechanism:
         if self.plan.clip_norm != math.inf:
             metrics["clip_norm"] = state["public"]["clip_norm"]
         return metrics
+
+
+def _squared_norms(updates: tf.Tensor | SparseUpdates) -> tf.Tensor:
+    if not isinstance(updates, SparseUpdates):
+        return tf.reduce_sum(tf.square(updates), 1)
+    # In float64, because a long sum of float32s, term by term, can come out too small.
+    squares = tf.reduce_sum(tf.square(tf.cast(updates.values, tf.float64)), 1)
+    return tf.cast(
+        tf.math.unsorted_segment_sum(squares, updates.owners, updates.devices), tf.float32
+    )
 
 
 def flatten(tensors: Any) -> tf.Tensor:

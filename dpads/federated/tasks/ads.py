@@ -12,16 +12,20 @@ from dpads.data.schema import Column, Schema
 from dpads.data.table import Table, digest_of
 from dpads.data.users import is_held_out
 from dpads.errors import InputError
+from dpads.federated.linear.messages import Broadcast
+from dpads.federated.linear.prepare import IDENTITY, is_linear_release, prepare_linear
 from dpads.federated.population import Population
 from dpads.federated.settings import DEFAULTS
 from dpads.federated.task import Devices, Loss, Prepared, Setup, Task, held_out_users
+from dpads.linear.model import LinearModel
 from dpads.models.ads import TwoTowerMLP, TwoTowerModel
 from dpads.models.logits import build, logits_of
 from dpads.models.objectives import objective_for
 from dpads.models.probe import gradient_scale
+from dpads.privacy.statements.statement import Statement
 from dpads.runs.folder import Release
 from dpads.runs.identity import identity_text
-from dpads.runs.migrations import as_started
+from dpads.runs.migrations import as_started, began_with_user_ids
 from dpads.runs.parent import Parent, ParentSource
 from dpads.runs.provenance import seed_keras
 from dpads.runs.released.ad_model import Run, require_same_schema, towers_for
@@ -41,7 +45,8 @@ class AdsTask(Task):
     """Ad prediction by user. Examples are (public, sensitive, labels), and may add weights.
 
     Args:
-        model: by default a new `TwoTowerMLP`, or the earlier run's.
+        model: by default a new `LinearModel`, or the earlier run's model. With a client update or
+            a setting of local training, it is a new `TwoTowerMLP`.
         schema: with a user column; by default the model's, or else the detected one.
         vocabulary_from: what `discover_ids` returned, or its folder. Those ids get table rows of
             their own, and that run's cost is added to this one's.
@@ -51,14 +56,17 @@ class AdsTask(Task):
 
     def __init__(
         self,
-        model: keras.Model | None = None,
+        model: keras.Model | LinearModel | None = None,
         loss: Loss | None = None,
         *,
         schema: Schema | None = None,
         vocabulary_from: ParentSource | None = None,
     ) -> None:
-        super().__init__(model, loss)
-        self.schema: Any = model.schema if isinstance(model, TwoTowerModel) else schema
+        self._linear = model if isinstance(model, LinearModel) else None
+        super().__init__(None if self._linear else model, loss)
+        self.schema: Any = (
+            model.schema if isinstance(model, TwoTowerModel | LinearModel) else schema
+        )
         if vocabulary_from is not None:
             self.vocabularies = [Parent.open(vocabulary_from, "same")]
         self._discovered = [DiscoveredVocabulary.of(v.release, "ids") for v in self.vocabularies]
@@ -73,20 +81,67 @@ class AdsTask(Task):
         return self._read(data, self._schema_for(data), validation_data, holdout)
 
     def prepare(self, setup: Setup) -> Prepared:
-        if setup.parent:
+        if isinstance(self.model, Broadcast):  # An earlier run's.
+            self.model = None
+        is_linear = self._is_linear(setup)
+        if setup.parent and is_linear:
+            self._take_schema(setup.parent)
+        elif setup.parent:
             self._start_from(setup.parent)
         latest = self._schema_for(setup.data, setup.parent)
+        if not began_with_user_ids(setup.resumed):
+            latest = _without_user_ids(latest)
         self.schema = as_started(latest, setup.resumed, setup.is_upgraded)
         devices = self._read(setup.data, self.schema, setup.validation_data, setup.holdout)
+        devices = devices._replace(population=_as_read(devices.population, self.schema))
+        prepared = (self._prepare_linear if is_linear else self._prepare_towers)(setup, devices)
+        return replace(
+            prepared,
+            assumptions=["A device is one user id. All of its rows and columns are protected."],
+            identity={"schema": identity_text(self.schema), **prepared.identity},
+        )
+
+    def _is_linear(self, setup: Setup) -> bool:
+        """Towers can learn the ids that a central linear model lacks, so they stand beside it."""
+        can_go_on = setup.parent is None or is_linear_release(setup.parent)
+        if self._linear and not can_go_on:
+            raise InputError(
+                "Devices go on with a linear model only from a federated run of one. Leave the "
+                "model out, and they train towers."
+            )
+        if self._linear and setup.wants_local_sgd:
+            raise InputError(
+                "Devices send a linear model's gradient, and its rounds choose their own clip and "
+                "steps. Leave out the settings of local training, the clip, the secure sum and the "
+                "server's optimizer, or choose a neural model."
+            )
+        has_own_loss = type(self).batch_loss is not AdsTask.batch_loss
+        began_with_towers = bool(setup.resumed) and IDENTITY.keys().isdisjoint(setup.resumed)
+        needs_towers = setup.wants_local_sgd or has_own_loss or began_with_towers
+        return bool(self._linear) or (self.model is None and can_go_on and not needs_towers)
+
+    def _prepare_linear(self, setup: Setup, devices: Devices) -> Prepared:
+        frequent_ids = {}
+        for vocabulary in self._discovered:
+            self._require_same_rules(vocabulary)
+            frequent_ids = vocabulary.ids
+        model = self._linear or LinearModel(self.schema)
+        self.model, prepared = prepare_linear(model, self.schema, frequent_ids, setup, devices)
+        return prepared
+
+    def _prepare_towers(self, setup: Setup, devices: Devices) -> Prepared:
         self._build(setup.sizing_count(devices) // _DEVICES_PER_ROW + 1, setup.seed)
         return Prepared(
             devices,
             replace(DEFAULTS[self.name], **client_rates(self.model, self.schema, _CLIP_NORM)),
-            release=partial(Run, self.model, self.schema),
+            release=partial(_release, self.model, self.schema),
             evaluate=Scorer(self.model, self.schema, sensitive=True).evaluate,
-            assumptions=["A device is one user id. All of its rows and columns are protected."],
-            identity={"schema": identity_text(self.schema)},
         )
+
+    def _take_schema(self, release: Release) -> None:
+        if self.schema:
+            require_same_schema(release, self.schema)
+        self.schema = release.schema()
 
     def _start_from(self, release: Release) -> None:
         if self.schema:
@@ -125,6 +180,7 @@ class AdsTask(Task):
         self.model = self.model or TwoTowerMLP(self.schema)
         if isinstance(self.model, TwoTowerModel):
             self.model.use_token_rules(self.schema.token_rules)
+            self.model.leave_unread(self.schema.unread)
         for vocabulary in self._discovered:
             self._use_ids(vocabulary)
         if not self.model.built:
@@ -137,12 +193,35 @@ class AdsTask(Task):
     def _use_ids(self, vocabulary: DiscoveredVocabulary) -> None:
         if not isinstance(self.model, TwoTowerModel):
             raise InputError("Only a TwoTowerModel has tables that can take a vocabulary's ids.")
+        self._require_same_rules(vocabulary)
+        self.model.use_frequent_ids(vocabulary.ids)
+
+    def _require_same_rules(self, vocabulary: DiscoveredVocabulary) -> None:
         if vocabulary.settings.get("token_rules") != self.schema.token_rules:
             raise InputError(
                 "The vocabulary's ids were encoded by other token rules than this log's. Discover "
                 "them in this very log or store."
             )
-        self.model.use_frequent_ids(vocabulary.ids)
+
+
+def _release(
+    model: keras.Model, schema: Schema, privacy: Statement, settings: dict[str, Any]
+) -> Run:
+    if isinstance(model, TwoTowerModel):
+        model.erase_unread()
+    return Run(model, schema, privacy, settings)
+
+
+def _without_user_ids(schema: Schema) -> Schema:
+    unread = (c.name for c in schema.features if c.kind == "user" or c.name in schema.unread)
+    return replace(schema, unread=tuple(unread))
+
+
+def _as_read(population: Population, schema: Schema) -> Population:
+    """With the schema's unread features missing."""
+    public, sensitive, *targets = population.examples
+    rows = Table(public, sensitive).as_read(schema)
+    return Population((rows.public, rows.sensitive, *targets), population.sizes)
 
 
 def client_rates(model: keras.Model, schema: Schema, clip_norm: float) -> dict[str, Any]:

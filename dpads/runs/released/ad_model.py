@@ -295,7 +295,7 @@ def towers_for(release: folder.Release, model: Any = None) -> Any:
     model = model or TwoTowerMLP(release.schema())
     if isinstance(model, TwoTowerModel):
         seed_keras(0)  # First weights need no secrecy, and a resume must find the same.
-        model.build_for(release.settings["rows"])
+        model.build_for(release.settings.get("rows", 1))  # A federated run states no rows.
     return model
 
 

@@ -1,0 +1,1 @@
+"""The linear ad model in federated rounds: its cells, what a device sends, the server's step."""
