@@ -179,10 +179,13 @@ def test_every_label_is_shown_in_the_terminal_and_on_the_card(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_federated_run_knows_its_ids(cli, tmp_path):
-    cli("synth", "attribution", "--rows=600", "--out", log := tmp_path / "log.tsv")
-    rounds = ["--rounds=1", "--clients-per-round=5", "--holdout=0.3", "--epsilon=8"]
-    cli("federated", "ads", log, *rounds, "--out", tmp_path / "run")
+def test_a_federated_run_knows_its_ids(tmp_path):
+    from dpads import federated as fed
+
+    log = make_frame(600).assign(site=lambda frame: frame.user)
+    settings = fed.FederatedSettings(rounds=1, clients_per_round=5, epsilon=8.0)
+    trainer = fed.FederatedTrainer(fed.AdsTask(schema=SCHEMA), settings)
+    trainer.fit(log, holdout=0.3, out=tmp_path / "run", verbose=False)
     found = counts(dpads.evaluate(dpads.load(tmp_path / "run"), log))
-    assert found["uid", "seen"] + found["uid", "unseen"] == 600
-    assert 60 < found["uid", "unseen"] < 300
+    assert found["site", "seen"] + found["site", "unseen"] == 600
+    assert 60 < found["site", "unseen"] < 300

@@ -181,15 +181,7 @@ def test_an_old_federated_checkpoint_resumes_under_its_rules(killed_once):
         task = AdsTask(dpads.FactorizationMachine(schema, embedding_dim=2, buckets=64))
         settings = FederatedSettings(rounds=3, clients_per_round=5, epsilon=8.0)
         trainer = FederatedTrainer(task, settings, seed=0)
-        trainer.fit(
-            "log.csv",
-            holdout=0,
-            out="run",
-            checkpoint_seconds=0,
-            verbose=False,
-            unit="row",
-            **options,
-        )
+        trainer.fit("log.csv", holdout=0, out="run", checkpoint_seconds=0, verbose=False, **options)
 
     with pytest.raises(InterruptedError):
         train(OLD)
