@@ -191,6 +191,36 @@ FAULTS = [
         "tests/runs/test_budget.py -k one_role",
     ),
     Fault(
+        "a Renyi divergence for add-remove, of a replace-one run",
+        "privacy/accounting/renyi.py",
+        {"other = -1 if adjacency == Adjacency.REPLACE_ONE else 0": "other = 0"},
+        "tests/privacy/test_renyi.py -k quadrature",
+    ),
+    Fault(
+        "a Renyi divergence in the better direction",
+        "privacy/accounting/renyi.py",
+        {"max(both_directions)": "min(both_directions)"},
+        "tests/privacy/test_renyi.py -k dp_accounting",
+    ),
+    Fault(
+        "a Renyi filter with all of delta beside the others",
+        "privacy/accounting/filter.py",
+        {"(1 - _RENYI_SLACK) * self.renyi_share * self.delta": "(1 - _RENYI_SLACK) * self.delta"},
+        "tests/privacy/test_renyi.py -k worst_choice",
+    ),
+    Fault(
+        "other filters beside a Renyi filter that has all of delta",
+        "privacy/accounting/filter.py",
+        {"if by_renyi > self.epsilon:": "if False:"},
+        "tests/privacy/test_renyi.py -k worst_choice",
+    ),
+    Fault(
+        "a filter settled after an earlier run's result",
+        "runs/budget.py",
+        {"if any(entry.is_ancestor for entry in new):": "if False:"},
+        "tests/runs/test_budget_filter.py -k ancestor",
+    ),
+    Fault(
         "a restored budget that forgets a parent",
         "runs/budget.py",
         {"        budget.require_charged(earlier, name)": "        pass"},

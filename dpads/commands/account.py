@@ -204,6 +204,8 @@ def _show(state: dict[str, Any], as_json: bool) -> None:
     planned = {}
     if state["runs"]:
         planned["planned runs"] = f"{state['runs']}, each with epsilon {round_down(state['share'])}"
+    if state["filter"] == "renyi":
+        planned["filter"] = "Renyi, as settled by the first run"
     totals = {
         "limit": f"epsilon {state['epsilon']:g}, delta {state['delta']:g}",
         **planned,

@@ -276,7 +276,7 @@ class FederatedTrainer:
         prepared = self._prepare(setup)
         _require_start(self.task, prepared, parent)
         settings: Any = self.settings.resolve(prepared.defaults, budget)
-        round_plan = self._round_plan(settings, setup, prepared, budget)
+        round_plan = self._round_plan(settings, setup, prepared, start)
         if saved:
             restore_model(self.task, saved)
         elif prepared.pretrain:
@@ -306,7 +306,7 @@ class FederatedTrainer:
         return Algorithm(prepared.devices.population, client, server)
 
     def _round_plan(
-        self, settings: FederatedSettings, setup: Setup, prepared: Prepared, budget: Budget | None
+        self, settings: FederatedSettings, setup: Setup, prepared: Prepared, start: Start
     ) -> RoundPlan:
         if settings.samples_by_poisson and not setup.settings.samples_by_poisson:
             raise InputError(
@@ -325,8 +325,9 @@ class FederatedTrainer:
             plan = replace(settings, epsilon=epsilon).plan(count)
             return plan, plan.event.loss
 
-        if budget and self.settings.takes_share(budget):
-            return budget.share().fill(with_loss)[1]
+        if start.budget and self.settings.takes_share(start.budget):
+            has_ancestors = start.has_ancestors or bool(self.task.vocabularies)
+            return start.budget.share(has_ancestors=has_ancestors).fill(with_loss)[1]
         return settings.plan(count)
 
     # `PersonalTrainer` has its own answers to these three.

@@ -243,7 +243,7 @@ class Trainer:
             return None
         if start.budget is None:
             raise InputError("Private training needs an epsilon, or a budget that plans its runs.")
-        return start.budget.share()
+        return start.budget.share(has_ancestors=start.has_ancestors)
 
 
 def optimization_of(trainer: Trainer, keywords: Mapping[str, Any]) -> Optimization:

@@ -27,8 +27,7 @@ from dpads.privacy.accounting.composition import (
     period_of,
     require_one_time_column,
 )
-from dpads.privacy.accounting.filter import Cost, PrivacyFilter
-from dpads.privacy.accounting.loss import PrivacyLoss
+from dpads.privacy.accounting.filter import RENYI_SHARES, Cost, PrivacyFilter
 from dpads.privacy.statements.statement import (
     BUDGET_PERIODS,
     ONE_BUDGET_FILE,
@@ -43,7 +42,7 @@ from dpads.runs.database import Database
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 NO_BUDGET = "none"  # In place of a budget: the run is meant to be outside its parent's.
 MOST_PLANNED_RUNS = 10_000
 _ROUNDING = 1.001  # Another machine may calibrate the same run a little differently.
@@ -51,6 +50,7 @@ _KIND = b"dpbu"
 _TABLES = (
     "limits (id TEXT NOT NULL, epsilon REAL NOT NULL, delta REAL NOT NULL, runs INTEGER)",
     "entries (id TEXT PRIMARY KEY, entry TEXT NOT NULL)",
+    "filter (renyi_share REAL NOT NULL)",  # The first charge writes its one row.
 )
 
 
@@ -69,6 +69,7 @@ class Entry:
         roles: by name, whether each column of the run's schema is public or sensitive. It is empty
             if the run has no columns, or if they were not recorded.
         is_share: it takes one of the planned runs.
+        is_ancestor: it is charged after its result was seen, because a run builds on it.
         spent: the budget's total once it was charged.
     """
 
@@ -83,6 +84,7 @@ class Entry:
     phases: Phases
     roles: Mapping[str, str]
     is_share: bool = False
+    is_ancestor: bool = False
     time: str = ""
     spent: float = 0.0
 
@@ -92,7 +94,9 @@ class Entry:
         period = None if stored["period"] is None else Period(*stored["period"])
         entry = cls(**stored | {"cost": (cost := Cost(**stored["cost"])), "period": period})
         # SQLite has no checksums, so a damaged value must be noticed here.
-        for amount in (cost.mu, cost.slack, *cost.pure, 0 if entry.alone is None else entry.alone):
+        bounds = [bound for bound in (cost.mu, cost.divergence) if bound != math.inf]
+        alone = 0 if entry.alone is None else entry.alone
+        for amount in (*bounds, cost.slack, cost.divergence_slack, *cost.pure, alone):
             require_between("its cost", amount, 0, 1e100)
         for role in entry.roles.values():
             require_choice("a column's role", role, ROLES)
@@ -120,7 +124,7 @@ class Budget:
         with self._database.transaction() as db:
             limits = db.execute("SELECT id, epsilon, delta, runs FROM limits").fetchone()
         self.id, self.epsilon, self.delta, self.runs = limits
-        self._filter = PrivacyFilter(self.epsilon, self.delta)
+        self._unsettled = PrivacyFilter(self.epsilon, self.delta)
 
     @classmethod
     def create(
@@ -137,8 +141,9 @@ class Budget:
             raise InputError(f"Each of {runs:,} runs would get an epsilon below 0.001. Plan fewer.")
         if planned.most_sampled_runs < (runs or 100):
             log.warning(
-                f"At delta {delta:g}, at most {planned.most_sampled_runs} runs with sampling "
-                "(DP-SGD, Poisson rounds) fit on the same rows. Other runs have no such limit."
+                f"At delta {delta:g}, only the Renyi filter admits more than "
+                f"{planned.most_sampled_runs} runs with sampling (DP-SGD, Poisson rounds) on the "
+                "same rows. For planned shares of those, make one of them the first run."
             )
         limits = (secrets.token_hex(8), float(epsilon), float(delta), runs and int(runs))
         with new_output(Path(path)) as draft:
@@ -152,7 +157,7 @@ class Budget:
     @property
     def spent(self) -> float:
         """The total so far: with a time column, the worst period's."""
-        return self._spent(self._entries())
+        return _spent(*self._state())
 
     @property
     def remaining(self) -> float:
@@ -169,19 +174,22 @@ class Budget:
         """What `dpads budget show` prints.
 
         `share` is the epsilon of each planned run of the default method, and `next_run` the most
-        that one more run can have.
+        that one more run can have. `filter` is None until the first run has settled it.
         """
-        entries = self._entries()
-        spent, groups = self._spent(entries), _sharing_rows(entries)
+        settled, entries = self._state()
+        limit = settled or self._unsettled
+        spent = _spent(settled, entries)
+        groups = _sharing_rows(entries)
         return {
             "id": self.id,
             "epsilon": self.epsilon,
             "delta": self.delta,
             "runs": self.runs,
-            "share": self.runs and self._filter.gaussian_share(self.runs),
+            "filter": settled and ("renyi" if settled.is_renyi_alone else "union"),
+            "share": self.runs and limit.gaussian_share(self.runs),
             "spent": spent,
             "remaining": self.epsilon - spent,
-            "next_run": min(self._filter.largest_next([e.cost for e in g]) for g in groups)
+            "next_run": min(limit.largest_next([e.cost for e in g]) for g in groups)
             if entries
             else self.epsilon,
             "entries": [
@@ -240,7 +248,7 @@ class Budget:
         alone = min(loss.epsilon(self.delta), epsilon if delta <= self.delta else float("inf"))
         if alone < epsilon and self.delta < delta:  # As for a campaign, whose stages are joint.
             epsilon, delta = alone, self.delta
-        cost = self._filter.cost_of(loss)
+        cost = self._unsettled.cost_of(loss)
         finite = alone if alone < float("inf") else None
         return Entry(id, note, protects, epsilon, delta, finite, cost, period, phases, roles or {})
 
@@ -251,13 +259,18 @@ class Budget:
             The total just after the last of them was charged.
         """
         with self._database.transaction() as db:
-            entries = {entry.id: entry for entry in self._read(db)}
+            limit, charged = self._read(db)
+            entries = {entry.id: entry for entry in charged}
             for entry in new:
                 if entry.id in entries:
                     _require_paid_for(entry, entries[entry.id])
                     self._require_same_roles(list(entries.values()), entry)
                     continue
-                spent = self._require_room(list(entries.values()), entry)
+                if limit is None:
+                    limit = self._settled_by(new)
+                    if not dry_run:
+                        db.execute("INSERT INTO filter VALUES (?)", (limit.renyi_share,))
+                spent = self._require_room(limit, list(entries.values()), entry)
                 now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
                 entries[entry.id] = paid = replace(entry, time=now, spent=spent)
                 if not dry_run:
@@ -265,23 +278,34 @@ class Budget:
                     db.execute("INSERT INTO entries VALUES (?, ?)", row)
         return entries[new[-1].id].spent if new else 0.0
 
-    def share(self) -> Allowance:
-        """What a run that gives no epsilon may spend: as much as each of the planned runs can."""
+    def share(self, pending: Sequence[Entry] = (), has_ancestors: bool = False) -> Allowance:
+        """What a run that gives no epsilon may spend: as much as each of the planned runs can.
+
+        Args:
+            pending: entries that will be charged before that run.
+            has_ancestors: the run builds on earlier ones, whose cost it carries.
+        """
         if self.runs is None:
             raise InputError(
                 f"{self.path} plans no number of runs, so this one needs its own epsilon, such as "
                 "--epsilon 1."
             )
+        limit, _ = self._state()
+        if limit is None and pending:
+            limit = self._settled_by(pending)
+        if limit is None and not has_ancestors:
+            return self._unsettled.first_share(self.runs)
+        return (limit or self._unsettled).share(self.runs)
 
-        def load(loss: PrivacyLoss) -> float:
-            if self.runs == 1:
-                return loss.epsilon(self.delta) / self.epsilon
-            costs = [self._filter.cost_of(loss)] * self.runs
-            return self._filter.spent(costs) / self.epsilon * (1 + 1e-9)
+    def _settled_by(self, new: Sequence[Entry]) -> PrivacyFilter:
+        """The filter of a budget that begins with these entries."""
+        if any(entry.is_ancestor for entry in new):  # A choice now would come after a result.
+            return self._unsettled
+        first = new[0]
+        runs = self.runs if first.is_share else None
+        return self._unsettled.settled_by(loss_of(first.phases), runs)
 
-        return Allowance(self._filter.gaussian_share(self.runs), self.delta, load)
-
-    def _require_room(self, entries: list[Entry], new: Entry) -> float:
+    def _require_room(self, limit: PrivacyFilter, entries: list[Entry], new: Entry) -> float:
         if entries and entries[0].protects != new.protects:
             raise InputError(
                 f"{self.path} protects one {entries[0].protects}, and this run one "
@@ -296,7 +320,7 @@ class Budget:
                 f"All {self.runs} planned runs of the budget {self.path} have been used on these "
                 "rows. Nothing was spent."
             )
-        if (spent := self._spent(after)) > self.epsilon:
+        if (spent := _spent(limit, after)) > self.epsilon:
             total = f"epsilon {round_up(spent)}" if spent < float("inf") else "more than its delta"
             raise OverspendError(
                 f"This would take the budget {self.path} to {total}, past its limit of epsilon "
@@ -315,23 +339,26 @@ class Budget:
                     "it that role again, or leave it out of the schema. Nothing was spent."
                 )
 
-    def _spent(self, entries: Sequence[Entry]) -> float:
-        def of_group(group: list[Entry]) -> float:
-            filtered = self._filter.spent([entry.cost for entry in group])
-            # A first run cannot have been chosen from results on its rows, so it needs no filter.
-            alone = group[0].alone if len(group) == 1 else None
-            return filtered if alone is None else min(alone, filtered)
-
-        return max(map(of_group, _sharing_rows(entries)))
-
     def _entries(self) -> list[Entry]:
+        return self._state()[1]
+
+    def _state(self) -> tuple[PrivacyFilter | None, list[Entry]]:
         with self._database.transaction() as db:
             return self._read(db)
 
-    def _read(self, db: sqlite3.Connection) -> list[Entry]:
+    def _read(self, db: sqlite3.Connection) -> tuple[PrivacyFilter | None, list[Entry]]:
+        """The filter, once it is settled, and the entries."""
         rows = db.execute("SELECT entry FROM entries ORDER BY rowid").fetchall()
+        shares = db.execute("SELECT renyi_share FROM filter").fetchall()
         with naming_damage(f"An entry of {self.path}", passing=()):
-            return [Entry.from_json(text) for (text,) in rows]
+            entries = [Entry.from_json(text) for (text,) in rows]
+        if not (shares or entries):
+            return None, []
+        with naming_damage(f"The filter of {self.path}", passing=()):
+            [(share,)] = shares
+            if share not in RENYI_SHARES:
+                raise ValueError(f"{share!r} is no share of delta")
+        return replace(self._unsettled, renyi_share=share), entries
 
 
 BudgetSource: TypeAlias = Budget | str | PathLike[str]
@@ -368,6 +395,19 @@ def protected_unit(statement: Statement, user_column: str | None) -> str:
     return f"{statement.unit}{f' by {user_column}' if user_column else ''} ({statement.adjacency})"
 
 
+def _spent(limit: PrivacyFilter | None, entries: Sequence[Entry]) -> float:
+    if limit is None:
+        return 0.0
+
+    def of_group(group: list[Entry]) -> float:
+        filtered = limit.spent([entry.cost for entry in group])
+        # A first run cannot have been chosen from results on its rows, so it needs no filter.
+        alone = group[0].alone if len(group) == 1 else None
+        return filtered if alone is None else min(alone, filtered)
+
+    return max(map(of_group, _sharing_rows(entries)))
+
+
 def _sharing_rows(entries: Sequence[Entry]) -> list[list[Entry]]:
     return [[entries[n] for n in own] for own in overlapping([e.period for e in entries])]
 
@@ -377,7 +417,9 @@ def _require_paid_for(entry: Entry, charged: Entry) -> None:
 
     def amounts(each: Entry) -> list[float]:
         alone = math.inf if each.alone is None else each.alone
-        return [each.epsilon, alone, each.cost.mu, each.cost.slack, *sorted(each.cost.pure)[::-1]]
+        cost = each.cost
+        bounds = [cost.mu, cost.slack, cost.divergence, cost.divergence_slack]
+        return [each.epsilon, alone, *bounds, *sorted(cost.pure)[::-1]]
 
     pairs = zip_longest(amounts(entry), amounts(charged), fillvalue=0.0)
     costs_more = any(now > paid * _ROUNDING for now, paid in pairs)

@@ -56,7 +56,8 @@ class Charge:
             elif own[0].get("budget") != self.budget.id:
                 name = json.dumps([own_id or run, own], sort_keys=True).encode()
                 id = hashlib.sha256(name).hexdigest()[:32]
-                yield self.budget.entry(id, own, protects, f"the earlier run {run}", roles)
+                entry = self.budget.entry(id, own, protects, f"the earlier run {run}", roles)
+                yield replace(entry, is_ancestor=True)
 
     def pay(self) -> None:
         self._spent = self.budget.add(list(self.entries()))

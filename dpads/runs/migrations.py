@@ -75,11 +75,18 @@ FIRST_FEDERATED_MODEL = "mlp"  # Of a sweep of federated ads that names none.
 
 
 def upgrade_budget(db: sqlite3.Connection) -> None:
-    """The entries do not say which columns their runs protect."""
+    """From version 1, whose entries do not say which columns their runs protect, or version 2.
+
+    Neither had a Rényi filter. Their other filters hold all of delta, and may have been counted on
+    already, so it gets none.
+    """
+    db.execute("CREATE TABLE filter (renyi_share REAL NOT NULL)")
+    db.execute("INSERT INTO filter VALUES (0)")
     for id, text in db.execute("SELECT id, entry FROM entries").fetchall():
-        with suppress(ValueError, TypeError):  # A damaged entry is reported when it is read.
-            entry = json.dumps({**json.loads(text), "roles": {}})
-            db.execute("UPDATE entries SET entry = ? WHERE id = ?", (entry, id))
+        with suppress(ValueError, TypeError, KeyError):  # A damaged entry is reported when read.
+            entry = {"roles": {}, **json.loads(text)}
+            entry["cost"]["divergence_slack"] = entry["cost"]["slack"]
+            db.execute("UPDATE entries SET entry = ? WHERE id = ?", (json.dumps(entry), id))
 
 
 def upgrade_sweep(stored: dict[str, Any]) -> dict[str, Any]:

@@ -79,6 +79,11 @@ class Start:
         return (self.saved.progress if self.saved else self.kept).get("unit", {})
 
     @property
+    def has_ancestors(self) -> bool:
+        """Whether the run carries the cost of a parent."""
+        return self.parent is not None and self.parent.relation != "public"
+
+    @property
     def identity(self) -> Mapping[str, str]:
         """The checkpoint's, if there is one."""
         return self.saved.identity if self.saved else {}

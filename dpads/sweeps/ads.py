@@ -166,7 +166,7 @@ class AdsSweep:
         entries: list[Entry] = []
         for point, repeat in waiting:
             if point["method"] != "non-private":
-                allowance, options = self._terms(point, repeat)
+                allowance, options = self._terms(point, repeat, entries)
                 job = self.runs.job(point, Start(Key.new(), self.budget), allowance=allowance)
                 entries += job.charge(self.budget, options.note, options.key).entries()
         self.budget.add(entries, dry_run=True)
@@ -191,7 +191,9 @@ class AdsSweep:
             "reliability": getattr(run.metrics, "reliability", []),
         }
 
-    def _terms(self, point: Point, repeat: int) -> tuple[Allowance | None, RunOptions]:
+    def _terms(
+        self, point: Point, repeat: int, pending: Sequence[Entry] = ()
+    ) -> tuple[Allowance | None, RunOptions]:
         """With the same key, a run that was killed has the same noise and the same charge."""
         if self.budget is None or point["method"] == "non-private":
             return None, RunOptions(verbose=False)
@@ -202,4 +204,4 @@ class AdsSweep:
             note=f"sweep {self.sweep.path} {' '.join(flags(point))}",
             key=self.sweep.key.derive(*inputs),
         )
-        return None if "epsilon" in point else self.budget.share(), options
+        return None if "epsilon" in point else self.budget.share(pending), options

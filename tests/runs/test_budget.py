@@ -268,7 +268,7 @@ def test_only_a_budget_of_a_known_version_opens(cli, budget, tmp_path):
     for bad in ("--epsilon=nan", "--delta=0", "--runs=0"):
         cli(*init, tmp_path / "new", bad, code=2)
     with contextlib.closing(sqlite3.connect(budget.path)) as db:
-        db.execute("PRAGMA user_version = 3")
+        db.execute("PRAGMA user_version = 4")
     assert "Upgrade dpads" in cli("budget", "show", budget.path, code=2).stderr
 
 

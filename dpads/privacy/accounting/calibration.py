@@ -65,7 +65,7 @@ class Allowance:
         """The largest epsilon, within about 1%, whose plan fits; and that plan."""
         fitting = None
         too_large = math.inf
-        epsilon = _rounded_down(self.epsilon)
+        epsilon = rounded_down(self.epsilon)
         for _ in range(_MOST_TRIES):
             planned, loss = plan(epsilon)
             load = self.load(loss)
@@ -77,7 +77,7 @@ class Allowance:
             if _FULL_ENOUGH <= load <= 1 or low >= _FULL_ENOUGH * too_large:
                 break
             epsilon *= 0.997 / min(max(load, 0.1), 10)
-            epsilon = _rounded_down(epsilon if low < epsilon < too_large else (low + too_large) / 2)
+            epsilon = rounded_down(epsilon if low < epsilon < too_large else (low + too_large) / 2)
         if fitting is None:
             raise InputError(
                 "No epsilon fits this run's share. Its delta is too small for so many runs with "
@@ -86,7 +86,7 @@ class Allowance:
         return fitting
 
 
-def _rounded_down(epsilon: float) -> float:
+def rounded_down(epsilon: float) -> float:
     """Rounds to four digits, so that a resume on another machine finds the same one."""
     scale = 10 ** (3 - math.floor(math.log10(epsilon)))
     return math.floor(epsilon * scale) / scale
