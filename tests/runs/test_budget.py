@@ -67,14 +67,16 @@ def test_52_planned_runs_fit_and_the_53rd_does_not(tmp_path):
     assert (len(entries(budget)), (tmp_path / "run").exists()) == (52, False)
 
 
-@pytest.mark.parametrize(("kind", "least"), [(dpads.DPSGD, 0.85), (dpads.LabelDP, 0.16)])
-def test_each_method_gets_a_share_of_which_52_fit(tmp_path, kind, least):
+@pytest.mark.parametrize(
+    ("kind", "least", "spent"), [(dpads.DPSGD, 0.85, 7.9), (dpads.LabelDP, 0.16, 7.5)]
+)
+def test_each_method_gets_a_share_of_which_52_fit(tmp_path, kind, least, spent):
     budget = Budget.create(tmp_path / "b", 8, 1e-6, runs=52)
     run = fit(budget, kind=kind, more={"epochs": 1, "batch_size": 150})
     for _ in range(51):
         budget.charge(run.privacy)
     assert run.privacy.epsilon > least
-    assert 7.9 < budget.spent <= 8
+    assert spent < budget.spent <= 8  # The Rényi filter counts randomized response for less.
 
 
 def test_one_run_may_take_the_whole_budget(budget):
