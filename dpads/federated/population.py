@@ -26,9 +26,13 @@ class Population:
     Args:
         examples: arrays in any nesting, with one entry for each example on their first axis.
         sizes: each device's number of examples.
+        ids: the 64-bit fingerprints of their users' ids, by which a later run can recognize them.
     """
 
-    def __init__(self, examples: Any, sizes: Sequence[int] | np.ndarray) -> None:
+    def __init__(
+        self, examples: Any, sizes: Sequence[int] | np.ndarray, ids: np.ndarray | None = None
+    ) -> None:
+        self.ids = np.zeros(0, np.uint64) if ids is None else ids
         self.examples = tf.nest.map_structure(_as_array, examples)
         self.sizes = np.asarray(sizes, np.int64)
         self._arrays = tf.nest.flatten(self.examples)
@@ -40,8 +44,9 @@ class Population:
     def by_device(cls, examples: Any, devices: np.ndarray) -> "Population":
         """Groups `examples` by the id beside each; the devices are in the order of their ids."""
         order = np.argsort(devices, kind="stable")
-        sizes = np.unique(devices, return_counts=True)[1]
-        return cls(tf.nest.map_structure(lambda array: np.asarray(array)[order], examples), sizes)
+        ids, sizes = np.unique(devices, return_counts=True)
+        in_order = tf.nest.map_structure(lambda array: np.asarray(array)[order], examples)
+        return cls(in_order, sizes, ids if ids.dtype == np.uint64 else None)
 
     @classmethod
     def from_client_data(cls, client_data: Any) -> "Population":

@@ -31,7 +31,7 @@ from dpads.privacy.round_plan import RoundPlan
 from dpads.privacy.statements.statement import Statement
 from dpads.runs.budget import Budget, BudgetSource, open_budget
 from dpads.runs.checkpoint import OpenRun
-from dpads.runs.parent import Parent, ParentSource
+from dpads.runs.parent import Parent, ParentSource, unit_sample
 from dpads.runs.released.ad_model import Run
 from dpads.runs.released.base import ReleasedModel
 from dpads.runs.run import Job, RunOptions, Start, run
@@ -101,7 +101,8 @@ class FederatedPlan:
                 released.training_metrics["clip_norm"] = history.rounds[-1]["clip_norm"]
         earlier = filter(None, [self.parent, *self.rounds.task.vocabularies])
         inherited = (digest for each in earlier for digest in each.inherited_digests())
-        released._data_digests = (prepared.devices.digest, *inherited)
+        users = unit_sample(prepared.devices.population.ids)
+        released._data_digests = (prepared.devices.digest, *users, *inherited)
         if isinstance(released, Run):
             seen = SeenIds.of(Table(*prepared.devices.population.examples[:3]), released.schema)
             released._seen_ids = seen.after(self.parent.seen_ids) if self.parent else seen
@@ -355,6 +356,7 @@ def _require_start(task: Task, prepared: Prepared, parent: Parent | None) -> Non
                 )
     elif parent.relation == "disjoint":
         parent.require_relation([prepared.devices.digest, prepared.devices.population.digest()])
+        parent.require_other_units(prepared.devices.population.ids)
         if task.vocabularies:
             raise InputError(
                 "A vocabulary may come from the earlier run's devices as well as from this one's, "

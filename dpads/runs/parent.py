@@ -82,9 +82,9 @@ class Parent:
         sample = np.array([int(each.removeprefix(_UNIT), 16) for each in marked], np.uint64)
         if self.relation == "disjoint" and np.isin(sample, units).any():
             raise InputError(
-                "The earlier run, or one before it, has users of this data (with --period, in the "
-                "same period), so the two are not disjoint. Pass --init-data same, which adds its "
-                "cost. To retrain on each week's rows at one week's cost, start with --period 7d."
+                "The earlier run, or one before it, protects some of this data's users too, so the "
+                "two are not disjoint. Pass --init-data same, which adds its cost. Runs of `dpads "
+                "train --period 7d` on other weeks' rows share no unit."
             )
 
     def inherited_digests(self) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from scipy import special
 import dpads
 from dpads import Column, Schema, federated as fed
 from dpads.data.ads.reader import read_table
+from dpads.data.table import Table
 from dpads.federated.aggregation.mechanism import Mechanism
 from dpads.federated.linear.cells import NO_CELL, Cells
 from dpads.federated.linear.client import LinearGradient
@@ -155,3 +156,20 @@ def test_movielens_by_user_passes_an_auc_of_067(real_data):
     metrics = fit(task, folder / "train.parquet", settings | {"sampling": "timer"}).metrics
     assert metrics["auc"] > 0.69 and metrics["log_loss"] < 0.64
     assert metrics["calibration"] == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, -1e30])
+def test_any_input_has_cells_of_the_table(value):
+    """Privacy rules 1 and 4: a cell outside the table would be taken for another device's."""
+    cells = Cells(SCHEMA, 1024, {})
+    rows = Table(*(np.full((1, width), value, np.float32) for width in SCHEMA.widths))
+    with np.errstate(invalid="ignore"):
+        found = cells.of_rows(rows)
+    assert ((found >= 0) & (found < cells.scales.size)).all()
+
+
+@pytest.mark.slow
+def test_other_rows_of_the_same_devices_are_not_disjoint():
+    first = fit(fed.AdsTask(schema=ITEMS), make_items(0), SHORT)
+    with pytest.raises(dpads.InputError, match="some of this data's users"):
+        fit(fed.AdsTask(), make_items(1), SHORT, init_from=first, init_data="disjoint")

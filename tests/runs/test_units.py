@@ -350,7 +350,7 @@ def test_other_rows_of_the_same_units_are_not_disjoint(period, tmp_path):
     strangers = days(3, 5).assign(user=lambda rows: "new " + rows.user)
     second = fit(strangers, init_from=tmp_path / "first", init_data="disjoint")
     one_returns = days(5, 6).assign(user=["u7", *[f"v{n}" for n in range(119)]])
-    with pytest.raises(InputError, match="has users of this data"):
+    with pytest.raises(InputError, match="some of this data's users"):
         fit(one_returns, init_from=second, init_data="disjoint")
     if period:
         assert fit(days(7, 9), init_from=second, init_data="disjoint").privacy.epsilon <= 1

@@ -37,6 +37,7 @@ class _NumberCells:
 
     def cells(self, slots: np.ndarray) -> np.ndarray:
         """From [rows, 1] to [rows, widths]."""
+        slots = np.nan_to_num(slots)  # A user's own arrays may have NaN for a missing value.
         bins = np.floor((slots.astype(float) - _LOWEST_NUMBER) * _BINS_PER_UNIT)
         bins = bins.clip(0, self._bins - 1).astype(np.int32)
         missing = np.cumsum(self._bins + 1) - (self._bins + 1)
@@ -70,7 +71,7 @@ class _IdCells:
         by_code = np.arange(self._codes) % self.buckets
         frequent_codes = np.array(self.frequent, int) % self._codes
         by_code[frequent_codes] = self.buckets + np.arange(frequent_codes.size)
-        return by_code[slots.astype(np.int32) % self._codes]
+        return by_code[np.nan_to_num(slots, posinf=0, neginf=0).astype(np.int32) % self._codes]
 
     def added(self, weights: np.ndarray, table: ColumnTable) -> ColumnTable:
         if table.is_blank:

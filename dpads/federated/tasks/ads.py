@@ -221,7 +221,7 @@ def _as_read(population: Population, schema: Schema) -> Population:
     """With the schema's unread features missing."""
     public, sensitive, *targets = population.examples
     rows = Table(public, sensitive).as_read(schema)
-    return Population((rows.public, rows.sensitive, *targets), population.sizes)
+    return Population((rows.public, rows.sensitive, *targets), population.sizes, population.ids)
 
 
 def client_rates(model: keras.Model, schema: Schema, clip_norm: float) -> dict[str, Any]:

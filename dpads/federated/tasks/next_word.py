@@ -110,7 +110,7 @@ class NextWordTask(Task):
             log.warning(
                 "The evaluation users have no word of the vocabulary, so there are no metrics."
             )
-        population = Population(train.sentences, train.sizes)
+        population = Population(train.sentences, train.sizes, train.users)
         digest = digest_of([users.users, users.sentences])
         return Devices(population, test if has_words else None, digest)
 
