@@ -731,6 +731,12 @@ FAULTS = [
         "tests/data/test_doubts.py -k same_period",
     ),
     Fault(
+        "a budget's filter chosen from a later ancestor's result",
+        "runs/budget.py",
+        {"if limit.is_renyi_alone and any(": "if not limit and any("},
+        "tests/runs/test_budget_filter.py -k charged_later",
+    ),
+    Fault(
         "other rows of the same users as disjoint",
         "methods/job.py",
         {"parent.require_other_units(rows.unit_fingerprints())": "pass"},

@@ -180,6 +180,11 @@ class Budget:
         limit = settled or self._unsettled
         spent = _spent(settled, entries)
         groups = _sharing_rows(entries)
+        largest = (
+            each.largest_next([entry.cost for entry in group])
+            for each in _binding(limit, entries)
+            for group in groups
+        )
         return {
             "id": self.id,
             "epsilon": self.epsilon,
@@ -189,9 +194,7 @@ class Budget:
             "share": self.runs and limit.gaussian_share(self.runs),
             "spent": spent,
             "remaining": self.epsilon - spent,
-            "next_run": min(limit.largest_next([e.cost for e in g]) for g in groups)
-            if entries
-            else self.epsilon,
+            "next_run": min(largest) if entries else self.epsilon,
             "entries": [
                 {name: getattr(entry, name) for name in _SHOWN}
                 | {"period": entry.period and entry.period._asdict()}
@@ -205,7 +208,8 @@ class Budget:
         Raises `InputError`, and charges nothing, if the run does not fit.
         """
         protects = protected_unit(statement, None)
-        self.add([self.entry(secrets.token_hex(16), statement.phases, protects, note)])
+        entry = self.entry(secrets.token_hex(16), statement.phases, protects, note)
+        self.add([replace(entry, is_ancestor=any("run" in phase for phase in statement.phases))])
 
     def require_charged(self, earlier: Statement, name: object) -> None:
         """Refuses a file that lacks a charge which `earlier` shows: it is an older copy."""
@@ -395,12 +399,23 @@ def protected_unit(statement: Statement, user_column: str | None) -> str:
     return f"{statement.unit}{f' by {user_column}' if user_column else ''} ({statement.adjacency})"
 
 
+def _binding(limit: PrivacyFilter, entries: Sequence[Entry]) -> list[PrivacyFilter]:
+    """The filters that must all hold.
+
+    The first run, which settled `limit`, may have been chosen from the result of an ancestor that
+    was charged later. A total with that ancestor therefore needs the filter that nobody chose.
+    """
+    if limit.is_renyi_alone and any(entry.is_ancestor for entry in entries):
+        return [limit, PrivacyFilter(limit.epsilon, limit.delta)]
+    return [limit]
+
+
 def _spent(limit: PrivacyFilter | None, entries: Sequence[Entry]) -> float:
     if limit is None:
         return 0.0
 
     def of_group(group: list[Entry]) -> float:
-        filtered = limit.spent([entry.cost for entry in group])
+        filtered = max(each.spent([e.cost for e in group]) for each in _binding(limit, entries))
         # A first run cannot have been chosen from results on its rows, so it needs no filter.
         alone = group[0].alone if len(group) == 1 else None
         return filtered if alone is None else min(alone, filtered)

@@ -77,6 +77,15 @@ def test_an_ancestors_result_was_seen_so_nothing_is_chosen_after_it(budget):
     assert budget.to_dict()["filter"] == "union"
 
 
+def test_an_ancestor_that_is_charged_later_brings_the_union_back(budget):
+    *runs, last = entries(budget, LONG_LOG, 110)  # The union has room for 100.
+    budget.add(runs[:1])
+    assert budget.add([*runs, last], dry_run=True) <= 8
+    with pytest.raises(InputError, match="past its limit"):
+        budget.add([*runs, replace(last, is_ancestor=True)])
+    assert budget.add([replace(last, is_ancestor=True)]) <= 8
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("methods", "shares"), [((dp_sgd, linear), (2.35, 0.897)), ((linear, dp_sgd), (0.939, 0.5))]

@@ -42,7 +42,10 @@ def conversion(order: float, delta: float) -> float:
 
 
 def best_order(epsilon: float, delta: float) -> float:
-    """The order at which most small Gaussian runs fit within (epsilon, delta)."""
+    """The order at which most small Gaussian runs fit within (epsilon, delta).
+
+    Budgets store divergences of this order, so a change to it needs a migration.
+    """
     return float(max(_ORDERS, key=lambda order: (epsilon - conversion(order, delta)) / order))
 
 
