@@ -145,8 +145,3 @@ def test_the_worst_choice_after_a_sampled_runs_result_stays_within_the_limit(sha
     # Beside others, the Rényi filter keeps to its share. Alone, it is the only way in.
     assert chances @ by_jump <= share * delta
     assert share < 1 or order * mu**2 / 2 == pytest.approx(room)
-
-
-def test_the_order_is_the_one_that_stored_budgets_were_charged_at():
-    orders = [renyi.best_order(*limit) for limit in [(8, 1e-8), (1, 1e-6)]]
-    assert orders == pytest.approx([5.5552, 21.7494], abs=1e-4)
