@@ -257,7 +257,10 @@ def _remarks(guesses: Sequence[Guess], asked: Choices, chosen: Choices) -> Itera
         if each.advice or each.note:
             yield f"{name} {each.advice or 'is ignored. ' + each.note}"
         elif chosen.user is None and column.kind == "categorical" and names.is_person(column.name):
-            yield f"If {name} is a person's id, name it with --user, to split or train by user."
+            yield (
+                f"If {name} is a person's id, name it with --user, to protect whole users. As a "
+                "feature it lets the release show each one's own rate."
+            )
 
 
 def _on_time(column: Column, doubt: str, survey: Survey, chosen: Choices) -> list[str]:
