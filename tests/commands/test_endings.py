@@ -343,6 +343,7 @@ def test_tensorflow_on_a_full_disk(cli, words, tmp_path, out):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_tensorflow_out_of_memory(cli, words, tmp_path):
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     with limited(resource.RLIMIT_AS, in_use + (4 << 30)):

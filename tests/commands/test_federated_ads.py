@@ -30,6 +30,7 @@ def command(files, log, out):
 
 
 @pytest.mark.parametrize("model", ["mlp", "fm"])
+@pytest.mark.slow
 def test_both_models_train_by_user_and_their_release_predicts(cli, files, tmp_path, model):
     run, test = tmp_path / "run", files / "test.csv"
     result = cli(*command(files, files / "log.csv", run), "--model", model, "--eval-data", test,

@@ -102,6 +102,7 @@ def test_the_export_suggests_completes_and_rescores_as_the_release_does(cli, fil
     assert scores["log_probabilities"] == pytest.approx([expected[t] for t in texts], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_run_from_an_earlier_one_says_so(cli, files, trained, tmp_path):
     """Privacy rule 9."""
     more = ["--rounds", 1, "--epsilon", 2, "--mechanism", "gaussian", "--init-from", files / "run"]

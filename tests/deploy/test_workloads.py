@@ -62,6 +62,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_without_noise_the_result_is_the_simulators(tmp_path, name):
     release, records, examples, make_task = CASES[name]
     parent = Parent.open(released := release(), "public")

@@ -53,6 +53,7 @@ def stock(units, client_rate, server, aggregator=None):
     return process, tff.learning.models.ModelWeights(weights, [])
 
 
+@pytest.mark.slow
 def test_without_privacy_the_process_equals_tffs_own_fed_avg():
     theirs, start = stock(4, 0.1, SGD(1.0, 0.5))
     task = fed.Task(make_model(), keras.losses.MeanSquaredError())
@@ -99,6 +100,7 @@ def test_both_runtimes_give_the_same_weights(settings):
     np.testing.assert_allclose(*weights, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_weights_and_device_states_of_one_process():
     def train(**options):
         plan = fed.RoundPlan.create(12, 4, 4, mechanism="gaussian", noise_multiplier=0.3)

@@ -105,6 +105,7 @@ def test_only_the_chosen_part_moves_and_the_release_is_a_plain_model(tmp_path):
     assert run.privacy.epsilon == pytest.approx(8, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_discovered_words_are_learned_at_the_joint_cost_and_once(cli, public, tmp_path):
     posts().to_parquet(data := tmp_path / "posts.parquet")
     found = fed.discover_words(data, public, epsilon=4, delta=1e-4, out=tmp_path / "words")
@@ -129,6 +130,7 @@ def test_discovered_words_are_learned_at_the_joint_cost_and_once(cli, public, tm
 
 
 @pytest.mark.parametrize("has_recipe", [True, False], ids=["adapter", "before recipes"])
+@pytest.mark.slow
 def test_a_resume_keeps_its_pretrained_weights_and_its_defaults(
     public, tmp_path, monkeypatch, has_recipe
 ):

@@ -145,6 +145,7 @@ def test_a_child_trains_the_towers_that_its_parent_left_out(run, make):
     assert kept(child, TEST) > kept(run, TEST) - 0.15
 
 
+@pytest.mark.slow
 def test_keras_and_federated_training_reach_the_towers_too(run, tmp_path):
     run.save(tmp_path / "run")
     table, model = (

@@ -87,6 +87,7 @@ def test_predictions_replace_no_log_and_repeat_no_name(cli, folder):
     assert "sale cannot be kept" in cli(*start, "--keep", "sale", code=2).stderr
 
 
+@pytest.mark.slow
 def test_keras_and_both_exports_predict_as_the_run_does(folder):
     run, rows = dpads.load(folder / "run"), TEST[:50].drop(columns=[*NAMES, "w"])
     expected, table = run.predict(rows), read_table(TEST[:50], EVERY_LABEL)

@@ -83,6 +83,7 @@ def test_other_data_or_settings_cannot_continue_a_run(tmp_path, monkeypatch):
     assert (tmp_path / "25/private/checkpoint.npz").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     whole, write = fit(tmp_path / "whole", seed=3), Checkpoint.write
 

@@ -101,6 +101,7 @@ print(json.dumps([result["probability"].numpy().tolist() for result in results])
 """
 
 
+@pytest.mark.slow
 def test_the_saved_model_encodes_raw_columns_without_dpads(saved, tmp_path):
     run, folder = saved
     frame = pd.concat([ODD, FRAME[ODD.columns]])

@@ -35,7 +35,8 @@ _MOST_BUCKETS = 2**16
 
 def is_linear_release(release: Release) -> bool:
     """Whether it is of a run like this, whose cells a later run can go on with."""
-    return release.model.class_name == LINEAR_CLASS and "rounds" in release.settings
+    is_federated_ads = release.task == Run.task and "rounds" in release.settings
+    return is_federated_ads and release.model.class_name == LINEAR_CLASS
 
 
 def prepare_linear(
