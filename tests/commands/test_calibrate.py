@@ -156,12 +156,12 @@ def test_a_users_own_model_is_shifted_or_refused():
     def trained(model):
         return dpads.NonPrivate(model, schema=SCHEMA, epochs=3, seed=0).fit(FRAME, verbose=False)
 
-    assert_corrects(trained(own()), init_data="public")
+    assert_corrects(trained(own()), init_data="public", unit="row")
     doubled = keras.layers.Lambda(lambda hidden: 2 * hidden)
     with_code = trained(own(doubled))
     with pytest.raises(InputError, match="model=model"):
         calibrated(with_code, init_data="public")
-    assert_corrects(with_code, init_data="public", model=own(doubled))
+    assert_corrects(with_code, init_data="public", unit="row", model=own(doubled))
     with pytest.raises(InputError, match="ends in a bias"):
         calibrated(trained(own(use_bias=False)), init_data="public")
     centred = keras.layers.Lambda(lambda hidden: hidden - keras.backend.mean(hidden, 0))

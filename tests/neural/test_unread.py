@@ -116,7 +116,7 @@ def test_a_run_by_row_reads_the_id_again_and_a_refused_run_changes_nothing():
     first = by_user(built_in())
     model = built_in(first.schema)
     trainer = dpads.DPSGD(model, 4, **QUICK)
-    run = trainer.fit(FRAME, init_from=first, init_data="public", verbose=False)
+    run = trainer.fit(FRAME, init_from=first, init_data="public", unit="row", verbose=False)
     assert run.schema.unread == model.schema.unread == ()
     predicted = model(inputs_of(FRAME)).numpy()
     assert (predicted != model(inputs_of(STRANGERS)).numpy()).mean() > 0.5

@@ -93,6 +93,8 @@ def test_a_stored_instance_answers_as_recorded(answers, tmp_path, monkeypatch):
     if name in WITH_NEW_NOISE:
         new, old = ([row["probability"] for row in x.pop("predictions")] for x in (found, recorded))
         assert 0 < np.abs(np.subtract(new, old)).mean() < 0.1
+    if name == "seeded-users":
+        assert found.pop("key") != recorded.pop("key")
     if name == "budgeted-sweep":  # It trained linear models, and called them by the default's name.
         recorded["runs"] = [{**run, "model": "linear"} for run in recorded["runs"]]
     assert_holds(found, recorded)
