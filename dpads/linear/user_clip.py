@@ -8,9 +8,10 @@ Two such vectors are at most √(2 (A² + B²)) apart. With A = B it is the usua
 positive labels are rare their residuals are the large ones, and a larger A leaves them more room.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from dpads.linear.design import Stacked
@@ -42,11 +43,21 @@ def clipped_by_user(
     sizes = np.zeros(starts.size - 1)
     patterns = stacked.public.patterns, stacked.sensitive.patterns
     matrix = design.indptr, design.indices, values
-    _add(patterns, matrix, starts, by_row, radii, total, sizes)
+    _compiled_add()(patterns, matrix, starts, by_row, radii, total, sizes)
     return Clipped(total, sizes)
 
 
-@numba.njit(cache=True, nogil=True)
+@functools.cache
+def _compiled_add() -> Callable[..., None]:
+    """Only a fit by user waits for numba's import."""
+    import numba
+
+    try:
+        return numba.njit(_add, cache=True, nogil=True)
+    except RuntimeError:  # There is no folder that it may write its cache to.
+        return numba.njit(_add, nogil=True)
+
+
 def _add(
     sides: tuple[np.ndarray, np.ndarray],
     matrix: tuple[np.ndarray, np.ndarray, np.ndarray],

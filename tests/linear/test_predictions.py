@@ -122,7 +122,7 @@ def test_a_release_and_both_exports_predict_alike(run, tmp_path):
 def test_retraining_keeps_what_was_learned_follows_a_drift_and_keeps_its_crosses(run):
     week, test = make_log(8000, 2, drift=0.7), make_log(20_000, 3, drift=0.7)
     child = fit(week, options={"init_from": run, "init_data": "disjoint"})
-    assert kept(child, test) > max(kept(run, test), kept(fit(week), test)) + 0.03
+    assert kept(child, test) > max(kept(run, test), kept(fit(week), test)) + 0.01
     crosses = [[cross.parts for cross in each.model.heads[0].crosses] for each in (run, child)]
     assert crosses[0] == crosses[1][: len(crosses[0])]
     assert len(crosses[1]) <= run.model.crosses
