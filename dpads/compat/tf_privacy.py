@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -21,10 +22,29 @@ class ClippingOptimizer:
         self._optimizer = kind(l2_norm_clip=clip_norm, noise_multiplier=0.0)
 
     def mean_gradients(
-        self, losses: Callable[[], tf.Tensor], weights: Sequence[tf.Variable]
+        self,
+        losses: tf.Tensor,
+        tape: tf.GradientTape,
+        weights: Sequence[tf.Variable],
+        factors: Callable[[tf.Tensor], tf.Tensor] | None = None,
     ) -> list[tf.Tensor]:
-        """For each weight, the mean over `losses` of their gradients, each clipped by itself."""
-        return [mean for mean, _ in self._optimizer._compute_gradients(losses, list(weights))]
+        """For each weight, the mean over `losses` of their gradients, each clipped by itself.
+
+        Args:
+            tape: that recorded the losses.
+            factors: from the gradients' norms to what they are multiplied by before the clip.
+        """
+        if factors:  # The optimizer has no hook for this, but takes its gradients from the tape.
+            tape.jacobian = partial(_scaled, tape.jacobian, factors)
+        pairs = self._optimizer._compute_gradients(losses, list(weights), tape=tape)
+        return [mean for mean, _ in pairs]
+
+
+def _scaled(jacobian: Callable, factors: Callable, *args: Any, **kwargs: Any) -> list[tf.Tensor]:
+    gradients = jacobian(*args, **kwargs)
+    squares = [tf.reduce_sum(tf.square(g), list(range(1, g.shape.rank))) for g in gradients]
+    own = factors(tf.sqrt(tf.add_n(squares)))
+    return [g * tf.reshape(own, [-1] + [1] * (g.shape.rank - 1)) for g in gradients]
 
 
 def _import_optimizers() -> Any:

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, special
 
 from dpads.linear.labels import Labels
 from dpads.linear.model import Fitted, Head
-from dpads.linear.sums import Logits, Residuals, Split, Sums, probabilities, probes
+from dpads.linear.sums import Logits, Noisy, Residuals, Split, Sums, probabilities, probes
 
 _HISTOGRAM_SHARE = 0.2
 
@@ -22,6 +23,7 @@ class Expected:
         factor, spread: the mean and the deviation of the factor, which stays if that is 0.
         width: of a bin of the logit that the factor multiplies.
         doubt: the log odds against any change.
+        most: the largest factor.
     """
 
     shift: float
@@ -29,6 +31,16 @@ class Expected:
     spread: float
     width: float = 0.5
     doubt: float = -math.inf
+    most: float = 3.0
+
+
+class Bins(NamedTuple):
+    """How much the rows count whose logit is about base + rest + part."""
+
+    base: float
+    rest: np.ndarray
+    part: np.ndarray
+    counts: np.ndarray
 
 
 _OF_TOWERS = Expected(shift=0.4, factor=0.5, spread=0.5, width=0.1)
@@ -52,8 +64,7 @@ def calibrate(
 
     It spends what is left of the budget, on two releases. The first sums the residuals against two
     probes, and would be zero for a calibrated model. The second is a histogram, which tells how
-    those sums would answer to a change. The result is the most likely change under normal priors,
-    times the chance that there is any.
+    those sums would answer to a change.
     """
     sums = sums.balanced()
     share = sums.budget.remaining
@@ -73,15 +84,26 @@ def calibrate(
     near = np.exp(-(rest**2 + (part / 2) ** 2) / 2)
     counts += (labels.count - counts.sum()) * near / near.sum()
 
-    part = part * width
+    bins = Bins(base, rest, part * width, counts)
+    return most_likely(probed, bins, residuals, expected, labels.dispersion)
+
+
+def most_likely(
+    probed: Noisy, bins: Bins, residuals: Residuals, expected: Expected, dispersion: float
+) -> tuple[float, float]:
+    """The shift and the factor that best explain the residuals' sums against the two `probes`.
+
+    It is the most likely change under normal priors, times the chance that there is any.
+    """
+    base, rest, part, counts = bins
     before = probabilities(base + rest + expected.factor * part)
-    weighted = probes(part, width) * residuals.weights(before)
-    chance = labels.dispersion * (weighted**2 * counts) @ (before * (1 - before))
+    weighted = probes(part, expected.width) * residuals.weights(before)
+    chance = dispersion * (weighted**2 * counts) @ (before * (1 - before))
     stddevs = np.sqrt(probed.stddev**2 + chance + 1e-9)
     used = 2 if expected.spread else 1
 
     def shift_and_factor(change: np.ndarray) -> tuple[float, float]:
-        factor = np.clip(expected.factor + expected.spread * change[1], 0, 3)
+        factor = np.clip(expected.factor + expected.spread * change[1], 0, expected.most)
         return float(expected.shift * change[0]), float(factor)
 
     def misfit(change: np.ndarray) -> np.ndarray:

@@ -36,7 +36,7 @@ METHODS = {
     "hybrid-plus": Method("HybridPlus", (*_BOTH_PHASES, "wide_share")),
     "hybrid": Method("Hybrid", _BOTH_PHASES),
     "dp-sgd": Method("DPSGD", _NOISY),
-    "rr": Method("LabelDP", (*_PLAIN, "epsilon")),
+    "rr": Method("LabelDP", (*_PLAIN, "epsilon", "calibrate")),
     "non-private": Method("NonPrivate", (*_PLAIN, "wide_share")),
 }
 

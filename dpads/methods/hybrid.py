@@ -11,8 +11,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from dpads.data.schema import Schema
 from dpads.errors import (
     InputError,
@@ -23,9 +21,9 @@ from dpads.errors import (
 from dpads.methods.plan import LabelStage, Plan, PublicFacts, SgdStage, TowerFacts
 from dpads.methods.trainer import Trainer, optimization_of
 from dpads.neural import ENGINES
-from dpads.neural.schedule import COUNTING_SHARE, Optimization, default_clip_norm
+from dpads.neural.schedule import MEASURING_SHARE, Optimization, default_clip_norm
 from dpads.neural.user_weights import UserWeights
-from dpads.privacy.accounting.events import RandomizedResponse
+from dpads.privacy.accounting.events import LaplaceSums, RandomizedResponse
 from dpads.privacy.label_plans import GridLabelPlan, LabelPlan
 from dpads.privacy.plans import SgdPlan
 
@@ -34,7 +32,9 @@ log = logging.getLogger(__name__)
 LABEL_SHARE = 0.25  # Near the best split the AUC is flat, and a quarter helps or costs little.
 _NEARLY_CLEAN = 3.0  # The epsilon at which randomized response keeps 95% of the labels.
 # The clean rows that the noisy labels must be worth, without a preconditioner and with one.
-_LEAST_WORTH = {False: 5000, True: 200_000}
+_LEAST_WORTH = {False: 50_000, True: 200_000}
+_LAPLACE_ROWS = 8000  # With this over the rows as its epsilon, a rate is measured to about 0.03%.
+_MOST_LAPLACE_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class TwoPhases:
 
     Attributes:
         split: None to choose it from public facts.
-        preconditioned: as in `HybridPlus`, which also calibrates by default.
+        preconditioned: as in `HybridPlus`.
     """
 
     split: Any = None
@@ -92,19 +92,23 @@ class TwoPhases:
             split, reasons["split_reason"] = self.choose_split(facts, epsilon, is_share)
         choices = {"epsilon": epsilon, "split": float(split), **reasons}
         of_labels = split * epsilon
+        calibrate = self.calibrate
+        if calibrate is None:
+            calibrate = _towers(facts).has_bias
+        elif calibrate and not _towers(facts).has_bias:
+            raise InputError("Correcting predictions needs a model whose logit ends in a bias.")
         stages: list[LabelStage | SgdStage] = []
-        if of_labels > 0:
-            stages.append(self._label_stage(facts, of_labels, is_alone=of_labels == epsilon))
+        if of_labels == epsilon:
+            stages.append(self._labels_alone(facts, epsilon, calibrate))
+        elif of_labels > 0:
+            if _beyond_label_dp(facts):
+                log.warning(f"The label phase does not use {_beyond_label_dp(facts)}. DP-SGD then does.")
+            stages.append(self._label_stage(facts, of_labels))
         if of_labels < epsilon:
-            calibrate = self.calibrate
-            if calibrate is None:
-                # Heavy users' rows weigh less in a gradient, so its mean leans to light users.
-                is_uneven = facts.user_sizes is not None and np.ptp(facts.user_sizes) > 0
-                calibrate = bool(self.preconditioned or is_uneven) and _towers(facts).has_bias
             stage = self.sgd_stage(facts, epsilon - of_labels, delta, calibrate)
             stages.append(stage)
-            choices |= {**sgd_choices(stage), "calibrate": calibrate}
-        return Plan(tuple(stages), delta, choices)
+            choices |= sgd_choices(stage)
+        return Plan(tuple(stages), delta, {**choices, "calibrate": calibrate})
 
     def choose_split(self, facts: PublicFacts, epsilon: float, is_share: bool) -> tuple[float, str]:
         """The labels' share of epsilon, and the reason for it.
@@ -146,25 +150,27 @@ class TwoPhases:
         self, facts: PublicFacts, epsilon: float, delta: float, calibrate: bool, mu: float = 0.0
     ) -> SgdStage:
         """DP-SGD that spends `epsilon` together with Gaussian sums of the parameter `mu`."""
-        if calibrate and not _towers(facts).has_bias:
-            raise InputError("Correcting predictions needs a model whose logit ends in a bias.")
         units = facts.units
         weights = None
         if facts.user_sizes is not None:
             weights = UserWeights.of(facts.user_sizes, self.sgd.noisy_batch_size(units))
         typical = weights.typical if weights else facts.rows / units
         scale = _towers(facts).gradient_scale * math.sqrt(typical)  # Of a user's sum.
-        # Where users are weighted, the mean prediction rests on the calibration, so it gets more.
-        calibrating = COUNTING_SHARE(units) / (1 if weights else 3)
+        is_unbiased = self.calibrate is not False and facts.most_rows == 1
+        is_unbiased = is_unbiased and not _towers(facts).has_own_loss
+        share = MEASURING_SHARE(units)
+        of_calibration = share if calibrate else 0.0
         plan = partial(
             SgdPlan.calibrated,
             epsilon=epsilon,
             delta=delta,
             gaussian_mu=mu,
             rows=units,
-            clip_norm=self.clip_norm or default_clip_norm(units, scale, calibrate),
-            counting=COUNTING_SHARE(units) if self.preconditioned else 0.0,
-            calibrating=calibrating if calibrate else 0.0,
+            clip_norm=self.clip_norm or default_clip_norm(units, scale, calibrate or is_unbiased),
+            counting=share if self.preconditioned else of_calibration / 4,
+            # While the mean is far off, heavy users are clipped. A first shift comes near it.
+            calibrating=of_calibration / 3 if facts.most_rows > 1 else 0.0,
+            sloping=of_calibration,
         )
 
         def noise(batch_size: int, steps: int) -> tuple[float, float]:
@@ -172,18 +178,26 @@ class TwoPhases:
             return draft.mean_noise, draft.clip_norm
 
         each = weights.typical if weights else 1.0
-        schedule = self.sgd.noisy_schedule(units, scale, noise, self.preconditioned, each)
-        schedule = replace(schedule, user_weights=weights)
+        schedule = self.sgd.noisy_schedule(units, scale, noise, self.preconditioned, each, is_unbiased)
+        schedule = replace(schedule, user_weights=weights, clips_for_any_label=is_unbiased)
         return SgdStage(
             plan(schedule.batch_size, schedule.steps), schedule, self.engine, self.freeze
         )
 
-    def _label_stage(self, facts: PublicFacts, epsilon: float, is_alone: bool) -> LabelStage:
+    def _labels_alone(self, facts: PublicFacts, epsilon: float, calibrate: bool) -> LabelStage:
+        """Noisy labels tell little of a rare label's rate, so the true ones get a small share."""
         unused = _beyond_label_dp(facts)
-        if unused and is_alone:
-            raise InputError(f"Randomized response cannot use {unused}. Use DP-SGD.")
         if unused:
-            log.warning(f"The label phase does not use {unused}. DP-SGD then does.")
+            raise InputError(f"Randomized response cannot use {unused}. Use DP-SGD.")
+        if not calibrate:
+            return self._label_stage(facts, epsilon)
+        rows, most_rows = facts.label_rows
+        wanted = _LAPLACE_ROWS * most_rows * len(facts.schema.labels) / rows
+        of_labels = epsilon - min(wanted, _MOST_LAPLACE_SHARE * epsilon)
+        # This difference is exact, so the two epsilons add up to the very same number.
+        return replace(self._label_stage(facts, of_labels), laplace=LaplaceSums(epsilon - of_labels))
+
+    def _label_stage(self, facts: PublicFacts, epsilon: float) -> LabelStage:
         rows, most_rows = facts.label_rows
         plan: LabelPlan | GridLabelPlan
         if facts.schema.is_binary:
@@ -255,8 +269,8 @@ class Hybrid(_PaperMethod):
         freeze: keep the layer named "public_tower" fixed during DP-SGD.
         clip_norm: by default it follows the size of the model's gradients on made-up rows.
         engine: "fast", or "tf-privacy", which forms each row's gradient for the whole model.
-        calibrate: spend a few of DP-SGD's steps on correcting the mean prediction. By default
-            only where users have different numbers of rows, and all of them are used.
+        calibrate: clip without bias, and spend a little of the budget on the logits' slope and
+            shift. With False, gradients are clipped as in the paper, and nothing is corrected.
         label_phase: the `Optimization` of the first phase.
         seed: makes the run repeatable. The guarantee then rests on the seed staying secret.
         **optimization: the fields of `Optimization` for DP-SGD, such as `epochs`.
@@ -319,9 +333,10 @@ class LabelDP(_PaperMethod):
         model: Any,
         epsilon: float | None = None,
         *,
+        calibrate: bool | None = None,
         schema: Schema | None = None,
         seed: int | None = None,
         **optimization: Any,
     ) -> None:
-        phases = TwoPhases(1.0, labels=optimization_of(self, optimization))
+        phases = TwoPhases(1.0, calibrate=calibrate, labels=optimization_of(self, optimization))
         super().__init__(model, epsilon, None, schema, seed, phases)

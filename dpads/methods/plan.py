@@ -14,7 +14,7 @@ from dpads.neural.schedule import Schedule
 from dpads.neural.user_weights import LABEL_ROWS
 from dpads.privacy.accounting.calibration import Allowance
 from dpads.privacy.accounting.composition import Ledger
-from dpads.privacy.accounting.events import Event, GaussianSums, GaussianSumsAndSgd
+from dpads.privacy.accounting.events import Event, GaussianSums, GaussianSumsAndSgd, LaplaceSums
 from dpads.privacy.accounting.guarantee import Adjacency
 from dpads.privacy.accounting.loss import PrivacyLoss
 from dpads.privacy.label_plans import GridLabelPlan, LabelPlan
@@ -123,11 +123,16 @@ class RefreshStage:
 
 @dataclass(frozen=True)
 class LabelStage:
-    """Randomized response, and then ordinary training on the public columns."""
+    """Randomized response, and then ordinary training on the public columns.
+
+    Attributes:
+        laplace: pays for a calibration, where no DP-SGD follows.
+    """
 
     name: ClassVar[str] = "label-dp"
     plan: LabelPlan | GridLabelPlan
     schedule: Schedule
+    laplace: LaplaceSums | None = None
 
 
 @dataclass(frozen=True)
@@ -139,6 +144,7 @@ class SgdStage:
     schedule: Schedule
     engine: str
     freezes: bool = False
+    lazy_noise: bool = True
 
 
 @dataclass(frozen=True)
@@ -178,9 +184,12 @@ class Plan:
     def ledger(self) -> Ledger:
         """All Gaussian sums are one event, whose mu is the root of the sum of their squares.
 
-        DP-SGD is composed with that by their privacy losses. Randomized response is added.
+        DP-SGD is composed with that by their privacy losses. The pure epsilons are added.
         """
-        events: list[Event] = [s.plan.event for s in self.stages if isinstance(s, LabelStage)]
+        events: list[Event] = []
+        for stage in self.stages:
+            if isinstance(stage, LabelStage):
+                events += filter(None, [stage.plan.event, stage.laplace])
         mu = rounded_mu(math.hypot(*(s.mu for s in self.stages if isinstance(s, SumsStage))))
         if mu and self.sgd:
             events.append(GaussianSumsAndSgd(mu, self.sgd.event))

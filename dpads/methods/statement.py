@@ -59,11 +59,12 @@ def semi_sensitive_statement(
             "mechanism with the parameter mu. Any DP-SGD is composed with it by their privacy loss "
             "distributions."
         )
-    if plan and (plan.counting or plan.calibrating):
+    if plan and len(plan.training) < plan.event.steps:
         scope["steps"] = (
             f"of DP-SGD's {plan.event.steps}, {len(plan.training)} sum gradients, "
-            f"{len(plan.counting)} count sensitive values and {len(plan.calibrating)} measure the "
-            "predicted rate. All are sampled, bounded and noised alike."
+            f"{len(plan.counting)} count labels or sensitive values and "
+            f"{len(plan.calibrating) + len(plan.sloping)} calibrate the predictions. All are "
+            "sampled, bounded and noised alike."
         )
     return Statement.of(
         ledger,

@@ -45,7 +45,7 @@ from dpads.neural.phases.label_dp import LabelDpPhase
 from dpads.neural.phases.plain import PlainPhase
 from dpads.neural.user_weights import rows_for_labels
 from dpads.privacy.randomness import Key
-from dpads.runs import digests
+from dpads.runs import digests, migrations
 from dpads.runs.checkpoint import Checkpoint
 from dpads.runs.folder import Release
 from dpads.runs.provenance import (
@@ -84,7 +84,8 @@ def _with_schema(model: keras.Model, schema: Schema) -> keras.Model:
         return model
     names = {column.name for column in schema.features}
     ids = {name: own for name, own in model.frequent_ids.items() if name in names}
-    return type(model)(**{**model.get_config(), "schema": schema, "frequent_ids": ids})
+    changed = {"schema": schema, "frequent_ids": ids, "edges": None}
+    return type(model)(**{**model.get_config(), **changed})
 
 
 class Towers(Learner):
@@ -115,9 +116,14 @@ class Towers(Learner):
                 require_untrained(is_trained(model))
             model.use_token_rules(rows.schema.token_rules)
             model.leave_unread(rows.schema.unread)
-            if stored:
-                storage.take_stored_sizes(model, stored)
-            model.build_for(len(rows.train))
+            if start.parent and _keeps_towers(start.parent.release, rows.schema):
+                model.fill_open_settings(start.parent.release.model.settings)
+                model.build_for(len(rows.train))
+            elif start.is_upgraded:
+                model.fill_open_settings(migrations.FIRST_TOWERS)
+                model.build_for(len(rows.train))
+            else:
+                model.adapt(rows.train)
         self._graphs = watching.graphs or GraphCache(model, rows.schema, watching.workers)
         self._monitor = Monitor(model, watching.callbacks, rows.held_out, trainer.private)
         build(model, rows.schema)
@@ -321,7 +327,9 @@ class Towers(Learner):
             weights = table.weights if rows.weights_are_public else None
             if rows.users and rows.user_sizes is not None:
                 table, weights = rows_for_labels(table, weights, rows.users, rows.lottery)
-            phase = LabelDpPhase(self._graphs, table, stage.plan, stage.schedule, weights)
+            phase = LabelDpPhase(
+                self._graphs, table, stage.plan, stage.schedule, weights, stage.laplace
+            )
         elif isinstance(stage, SgdStage):
             phase = DpSgdPhase(
                 self._graphs,
@@ -332,6 +340,7 @@ class Towers(Learner):
                 stage.engine,
                 self._monitor.flush_every(stage.schedule),
                 rows.users,
+                lazy_noise=stage.lazy_noise,
             )
         else:
             if rows.masked_rate or table is not rows.train:

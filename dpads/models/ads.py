@@ -7,7 +7,7 @@ Semi-Sensitive Features".
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -15,14 +15,19 @@ import tensorflow as tf
 from dpads.compat.keras import keras
 from dpads.compat.tensorflow import converted
 from dpads.data.schema import ID_KINDS, Schema
+from dpads.data.table import Table
 from dpads.errors import InputError, refuse_keywords, require_count
 from dpads.linear.model import Head
 from dpads.models.inputs import as_read, log_exposures
 from dpads.models.linear_part import LinearPart
 from dpads.models.objectives import Objective
+from dpads.models.public_values import public_settings
+from dpads.models.table_rows import GRIDS
 from dpads.models.tower import KERAS_KEYWORDS, DisjointEmbedding, Tower, dense_layers
 
 _ROWS_IF_UNKNOWN = 1_000_000
+_LEAST_BUCKETS = 2**8
+_MOST_BUCKETS = 2**14
 
 
 class TwoTowerModel(keras.Model):
@@ -31,9 +36,16 @@ class TwoTowerModel(keras.Model):
     The sensitive tower starts with an output of zero, so a model whose other weights were trained
     through `truncated` predicts the same when the tower is switched on. A call returns
     [batch, labels]: each label's expected value, which for a binary one is its probability.
+
+    A setting that is None stays open until the weights are made. It then is that of the run which
+    the model is loaded from or continues, or else follows from the log's public facts.
+
+    Args:
+        frequent_ids, grids, edges: see `Tower`.
     """
 
     built: bool
+    _USUAL: ClassVar[Mapping[str, Any]] = {"buckets": _MOST_BUCKETS, "grids": GRIDS}
 
     def __init__(
         self,
@@ -41,6 +53,8 @@ class TwoTowerModel(keras.Model):
         embedding_dim: int,
         buckets: int | None,
         frequent_ids: Mapping[str, Sequence[int]] | None = None,
+        grids: Sequence[float] | None = None,
+        edges: Mapping[str, Sequence[float]] | None = None,
         **kwargs: Any,
     ) -> None:
         refuse_keywords(type(self).__name__, kwargs, KERAS_KEYWORDS)
@@ -53,6 +67,8 @@ class TwoTowerModel(keras.Model):
         self.buckets = buckets or 0
         self._frequent_ids: dict[str, np.ndarray] = {}
         self.use_frequent_ids(frequent_ids or {})
+        self._grids = None if grids is None else np.array(grids, float)
+        self._edges = {name: np.array(own, np.float32) for name, own in (edges or {}).items()}
 
     @property
     def frequent_ids(self) -> dict[str, list[int]]:
@@ -76,6 +92,24 @@ class TwoTowerModel(keras.Model):
                 "column of the schema. Discover them with this schema."
             )
         self._frequent_ids = {name: np.array(ids, np.int32) for name, ids in wanted.items()}
+
+    def fill_open_settings(self, settings: Mapping[str, Any]) -> None:
+        """Takes those of these constructor arguments that are still open, column by column."""
+        if self.built:
+            return
+        self.buckets = self.buckets or settings.get("buckets") or 0
+        self.use_frequent_ids({**settings.get("frequent_ids", {}), **self.frequent_ids})
+        if self._grids is None and settings.get("grids"):
+            self._grids = np.array(settings["grids"], float)
+        for name, own in settings.get("edges", {}).items():
+            self._edges.setdefault(name, np.array(own, np.float32))
+
+    def adapt(self, rows: Table) -> None:
+        """Makes the weights, with tables that suit the public columns of a central run's rows."""
+        if not self.built:
+            self.fill_open_settings({"buckets": default_buckets(len(rows))})
+            self.fill_open_settings(public_settings(rows, self.schema, most_ids=self.buckets))
+            self.build_for()
 
     def use_token_rules(self, version: int) -> None:
         """For a run that follows its store, parent or checkpoint. No layer depends on them."""
@@ -105,11 +139,11 @@ class TwoTowerModel(keras.Model):
 
     def build(self, input_shape: Any = None) -> None:
         if not self.built:
-            self.buckets = self.buckets or default_buckets(_ROWS_IF_UNKNOWN)
-            ids = self._ids_setting()
-            self.public_tower = self.make_tower(self.schema.public, name="public_tower", **ids)
+            self.fill_open_settings(self._USUAL)
+            tables = self._table_settings()
+            self.public_tower = self.make_tower(self.schema.public, name="public_tower", **tables)
             self.sensitive_tower = self.make_tower(
-                self.schema.sensitive, name="sensitive_tower", initial_scale=0.0, **ids
+                self.schema.sensitive, name="sensitive_tower", initial_scale=0.0, **tables
             )
             self.built = True
 
@@ -180,6 +214,11 @@ class TwoTowerModel(keras.Model):
         self.reset_tower_factors()
         return super().fit(*args, **kwargs)
 
+    def scale_logits(self, slopes: np.ndarray) -> None:
+        """Multiplies the towers' logit for each label. Here they end in the dense layer `head`."""
+        for weight in self.head.weights:
+            weight.assign(weight * slopes)
+
     def make_tower(self, columns: Sequence[Any], **kwargs: Any) -> Tower:
         raise NotImplementedError
 
@@ -193,7 +232,7 @@ class TwoTowerModel(keras.Model):
             "schema": self.schema.to_dict(),
             "embedding_dim": self.embedding_dim,
             "buckets": self.buckets or None,
-            **self._ids_setting(),
+            **self._table_settings(),
         }
 
     def get_build_config(self) -> Any:
@@ -205,8 +244,13 @@ class TwoTowerModel(keras.Model):
         if config.get("wide"):
             self.add_linear_parts()
 
-    def _ids_setting(self) -> dict[str, Any]:
-        return {"frequent_ids": self.frequent_ids} if self._frequent_ids else {}
+    def _table_settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {"grids": None if self._grids is None else self._grids.tolist()}
+        if self._frequent_ids:
+            settings["frequent_ids"] = self.frequent_ids
+        if self._edges:
+            settings["edges"] = {name: own.tolist() for name, own in self._edges.items()}
+        return settings
 
 
 @keras.utils.register_keras_serializable("dpads")
@@ -217,8 +261,11 @@ class TwoTowerMLP(TwoTowerModel):
         buckets: the rows of each categorical column's table; by default it follows the log's size.
         tower_units: the widths of each tower's dense layers.
         common_units: the widths of the common dense layers.
+        activation: by default relu, which learns interactions that a smoother one misses.
         bin_numbers, gain: see `Tower`.
     """
+
+    _USUAL: ClassVar[Mapping[str, Any]] = {**TwoTowerModel._USUAL, "activation": "relu", "gain": 12.0}
 
     def __init__(
         self,
@@ -227,20 +274,29 @@ class TwoTowerMLP(TwoTowerModel):
         buckets: int | None = None,
         tower_units: Sequence[int] = (32,),
         common_units: Sequence[int] = (32,),
-        activation: str = "elu",
+        activation: str | None = None,
         bin_numbers: bool = True,
-        gain: float = 8.0,
+        gain: float | None = None,
         name: str = "two_tower_mlp",
         **kwargs: Any,
     ) -> None:
         super().__init__(schema, embedding_dim, buckets, name=name, **kwargs)
         require_count("The number of tower layers", len(tower_units))
         self.tower_units = tuple(tower_units)
-        self.activation = activation
+        self.activation: Any = activation
         self.bin_numbers = bin_numbers
-        self.gain = gain
+        self.gain: Any = gain
         self.common = dense_layers(common_units, activation, "common")
         self.head = keras.layers.Dense(len(self.schema.labels), name="head")
+
+    def fill_open_settings(self, settings: Mapping[str, Any]) -> None:
+        super().fill_open_settings(settings)
+        # Past Keras's own assignment, as in `use_token_rules`.
+        vars(self)["gain"] = self.gain or settings.get("gain")
+        if self.activation is None and settings.get("activation"):
+            vars(self)["activation"] = settings["activation"]
+            for layer in self.common:
+                vars(layer)["activation"] = keras.activations.get(self.activation)
 
     def make_tower(self, columns: Sequence[Any], **kwargs: Any) -> Tower:
         return Tower(
@@ -315,6 +371,18 @@ class FactorizationMachine(TwoTowerModel):
         summed = self.pair_weights(pairs) if heads > 1 else tf.reduce_sum(pairs, 1, keepdims=True)
         return linear + summed / math.sqrt(count)
 
+    def scale_logits(self, slopes: np.ndarray) -> None:
+        self.bias.embeddings.assign(self.bias.embeddings * slopes)
+        if slopes.size > 1:
+            self.pair_weights.kernel.assign(self.pair_weights.kernel * slopes)
+        for tower in (self.public_tower, self.sensitive_tower):
+            tower.scale_embeddings(self._coordinate_factors(slopes))
+
+    def _coordinate_factors(self, slopes: np.ndarray) -> np.ndarray:
+        """What `scale_logits` multiplies an embedding by."""
+        of_pairs = math.sqrt(slopes[0]) if slopes.size == 1 else 1.0
+        return np.append(np.full(self.embedding_dim, of_pairs), slopes).astype(np.float32)
+
 
 def linear_parts(model: keras.Model) -> Sequence[LinearPart]:
     """The linear parts of any model. A user's own has none."""
@@ -328,4 +396,4 @@ def is_built_in(model: keras.Model) -> bool:
 
 def default_buckets(rows: int) -> int:
     """About a row for every 8 examples, which keeps the frequent ids apart from each other."""
-    return 2 ** min(max(round(math.log2(rows / 8)), 8), 14)
+    return min(max(2 ** round(math.log2(rows / 8)), _LEAST_BUCKETS), _MOST_BUCKETS)

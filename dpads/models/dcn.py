@@ -15,7 +15,7 @@ from dpads.errors import require_count
 from dpads.models.ads import TwoTowerModel
 from dpads.models.tower import Tower, dense_layers, side_by_side
 
-_GAIN = 8.0  # As in `TwoTowerMLP`.
+_GAIN = 8.0  # See `Tower`.
 
 
 @keras.utils.register_keras_serializable("dpads")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from dpads.compat.keras import keras
@@ -38,6 +39,12 @@ class DeepFM(FactorizationMachine):
         for layer in self.common:
             hidden = layer(hidden)
         return super().combine(public, sensitive) + self.head(hidden)
+
+    def scale_logits(self, slopes: np.ndarray) -> None:
+        super().scale_logits(slopes)
+        first = [*self.common, self.head][0].kernel  # It must see the embeddings as they were.
+        first.assign(first / np.resize(self._coordinate_factors(slopes), first.shape[0])[:, None])
+        self.head.kernel.assign(self.head.kernel * slopes)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "common_units": [layer.units for layer in self.common]}

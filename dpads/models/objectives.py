@@ -51,6 +51,19 @@ class Objective:
         shares, counted = self.targets(labels, weights)
         return tf.reduce_sum(counted * (tf.nn.softplus(logits) - shares * logits), 1)
 
+    def headroom(
+        self, logits: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        """For each row, the largest residual that any label could give it, over its own.
+
+            headroom = |max(p, 1 - p)| / |c (share - p)|
+
+        with norms over the heads, and c for how much the row counts. It is infinite without one.
+        """
+        p = tf.sigmoid(tf.stop_gradient(self.by_head(logits)))
+        shares, counted = self.targets(labels, weights)
+        return tf.norm(tf.maximum(p, 1 - p), axis=1) / tf.norm(counted * (shares - p), axis=1)
+
     def shares(self, logits: tf.Tensor) -> tf.Tensor:
         """By row and head, the expected share: its own, times the chances of its conditions."""
         own = tf.unstack(tf.sigmoid(self.by_head(logits)), axis=1)

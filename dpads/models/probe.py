@@ -1,7 +1,8 @@
-"""What made-up rows show of a model, without any data: its gradient's scale and its output bias."""
+"""What made-up rows show of a model, without any data: its gradient's scale and its last layer."""
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,8 +15,8 @@ from dpads.compat.tensorflow import as_written
 from dpads.data.schema import Schema
 from dpads.data.table import made_up_rows
 from dpads.errors import InputError
-from dpads.models.ads import linear_parts
-from dpads.models.inputs import input_specs
+from dpads.models.ads import is_built_in, linear_parts
+from dpads.models.inputs import input_specs, log_exposures
 from dpads.models.logits import logits_of
 
 # A weight, and an array of its shape that is 1 at the bias and 0 elsewhere.
@@ -51,7 +52,7 @@ def gradient_scaler(model: keras.Model, schema: Schema) -> Callable[[], float]:
 
 
 class OutputBias:
-    """A model's output bias for each label. A user's own model may have none.
+    """Shifts and scales each label's logits. A user's own model may have no weights for that.
 
     Args:
         by_range: as in `logits_of`.
@@ -77,6 +78,27 @@ class OutputBias:
             for (weight, place), offset in zip(self.require(), np.ravel(offsets), strict=True):
                 weight.assign_add(place * np.float32(offset))
 
+    def can_scale(self) -> bool:
+        return is_built_in(self._model) or bool(self._proportional())
+
+    def scale(self, slopes: np.ndarray) -> None:
+        """Multiplies each label's logits, before any exposure, if it `can_scale`."""
+        model = self._model
+        slopes = slopes.astype(np.float32)
+        parts = linear_parts(model)
+        if any(part.read() for part in parts):
+            heads = [part.read().scaled(s) for part, s in zip(parts, slopes, strict=True)]
+            heads = [replace(h, intercept=s * h.intercept) for h, s in zip(heads, slopes, strict=True)]
+            model.assign_heads(heads, slopes * [float(part.tower_factor) for part in parts])
+            return
+        for part, slope in zip(parts, slopes, strict=False):
+            part.intercept.assign(slope * part.intercept)
+        if is_built_in(model):
+            model.scale_logits(slopes)
+            return
+        for weight, heads in self._proportional():
+            weight.assign(weight * slopes[heads])
+
     def start_at(self, rates: Any) -> None:
         """Makes an untrained model predict these rates, unless someone has set its bias."""
         if not any((weight.numpy() * place).any() for weight, place in self._entries):
@@ -91,13 +113,47 @@ class OutputBias:
         ]
         return intercepts or self._entries
 
+    def _proportional(self) -> list[tuple[tf.Variable, np.ndarray]]:
+        """Weights to which the logits are proportional, with the label of each of their columns.
+
+        They are those of the layers that hold the biases. A wide part adds all others that have one
+        column. Each guess is tried on made-up rows, at the weights of the moment.
+        """
+        last = {}
+        for layer in self._model.submodules:
+            own = vars(layer).get("bias")
+            heads = [(place.argmax(), h) for h, (w, place) in enumerate(self._entries) if w is own]
+            if isinstance(layer, keras.layers.Dense) and heads:
+                columns = np.array([head for _, head in sorted(heads)])
+                last |= {weight.ref(): columns for weight in layer.weights}
+        narrow = (w for w in self._model.trainable_weights if w.shape[-1:] == [1])
+        wide = {weight.ref(): np.zeros(1, int) for weight in narrow} | last
+        guesses = ([(ref.deref(), heads) for ref, heads in own.items()] for own in (last, wide))
+        return next(filter(self._scales_logits, guesses), [])
+
+    def _scales_logits(self, weights: list[tuple[tf.Variable, np.ndarray]]) -> bool:
+        slopes = 2.0 ** np.arange(1, len(self._schema.labels) + 1, dtype=np.float32)  # Exact.
+        before = self._made_up_logits()
+        for weight, heads in weights:
+            weight.assign(weight * slopes[heads])
+        after = self._made_up_logits()
+        for weight, heads in weights:
+            weight.assign(weight / slopes[heads])
+        return bool(weights) and np.allclose(after, slopes * before, rtol=1e-3, atol=1e-3)
+
+    @cached_property
+    def _made_up_logits(self) -> Callable[[], np.ndarray]:
+        """Gives them by row and label, without exposures."""
+        inputs = made_up_rows(self._schema, 7)
+        logits = tf.function(partial(logits_of, self._model, self._schema, by_range=self._by_range))
+        exposures = log_exposures(self._schema, *inputs).numpy()
+        return lambda: np.reshape(logits(*inputs), exposures.shape) - exposures
+
     @cached_property
     def _entries(self) -> list[Entry]:
         """Found by moving each number of the smallest weights, and watching made-up rows."""
         heads = len(self._schema.labels)
-        inputs = made_up_rows(self._schema, 7)
-        logits = tf.function(partial(logits_of, self._model, self._schema, by_range=self._by_range))
-        before = logits(*inputs)
+        before = self._made_up_logits()
         found = {}
         for weight in self._model.trainable_weights:
             size = weight.shape.num_elements()
@@ -106,7 +162,7 @@ class OutputBias:
             for place in np.eye(size, dtype=np.float32).reshape(size, *weight.shape):
                 value = weight.numpy()
                 weight.assign(value + 3 * place)
-                moved = np.reshape(logits(*inputs) - before, (-1, heads))
+                moved = self._made_up_logits() - before
                 weight.assign(value)
                 for head, alone in enumerate(3 * np.eye(heads)):
                     if np.allclose(moved, alone, atol=1e-3):

@@ -29,6 +29,7 @@ from dpads.models.stored import (
     WEIGHTS_FILE,
     StoredModel,
 )
+from dpads.models.tower import Tower
 
 # Keras keeps counters beside the weights.
 _SPARE_VARIABLES = 32
@@ -83,7 +84,7 @@ def load_model(
     """The stored model, or `model` with the stored weights. An ad model has a `schema`."""
     model = model or load_architecture(stored)
     if isinstance(model, TwoTowerModel):
-        take_stored_sizes(model, stored)
+        model.fill_open_settings(stored.settings)
         if schema:
             model.leave_unread(schema.unread)
     if schema:
@@ -112,21 +113,28 @@ def load_architecture(stored: StoredModel) -> keras.Model:
             ) from None
 
 
-def take_stored_sizes(model: TwoTowerModel, stored: StoredModel) -> None:
-    """Gives a model the size of the stored one's tables, if its own is still open."""
-    model.buckets = model.buckets or stored.setting("buckets") or 0
-
-
 def load_weights(model: keras.Model, stored: StoredModel) -> None:
     try:
         if not stored.weights and stored.class_name != LINEAR_CLASS and model.weights:
             raise ValueError("it holds no weights")
-        assign_arrays(model, stored.weights, stored.named)
+        assign_arrays(model, _with_fine_rows(stored.weights, model), stored.named)
     except DAMAGED_ARCHIVE as error:
         raise InputError(
             f"{stored.source / WEIGHTS_FILE} is damaged, or is for another model: "
             f"{str(error)[:200]}"
         ) from None
+
+
+def _with_fine_rows(weights: Sequence[np.ndarray], model: keras.Model) -> list[np.ndarray]:
+    """A table of the first grid alone also fits a tower with finer ones, which start at zero."""
+    towers = (layer for layer in model.submodules if isinstance(layer, Tower))
+    fine_rows = {tower.table.embeddings.ref(): tower.fine_rows for tower in towers if tower.table}
+    padded = list(weights)
+    for place, (weight, array) in enumerate(zip(model.weights, weights, strict=False)):
+        rows = fine_rows.get(weight.ref())
+        if rows and array.ndim == 2 and len(array) + rows == weight.shape[0]:
+            padded[place] = np.pad(array, ((0, rows), (0, 0)))
+    return padded
 
 
 @contextmanager

@@ -55,10 +55,11 @@ class StoredModel:
     def class_name(self) -> str | None:
         return self.architecture.get("class_name") if isinstance(self.architecture, dict) else None
 
-    def setting(self, name: str) -> Any:
-        """An argument of the model's constructor, if it is stored."""
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments of the model's constructor, if they are stored."""
         settings = self.architecture.get("config") if self.class_name else None
-        return settings.get(name) if isinstance(settings, dict) else None
+        return settings if isinstance(settings, dict) else {}
 
 
 def parted(arrays: Mapping[str, np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:

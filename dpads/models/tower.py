@@ -8,16 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from dpads.compat.keras import keras, refuse_keras_3
-from dpads.data.partition import places_within
 from dpads.data.schema import Column
 from dpads.errors import InputError, refuse_keywords, require_between, require_count
+from dpads.models.table_rows import GRIDS, IdRows, NumberRows
 
-# An encoded number v falls in bin floor(1.5 v), about one for each doubling. Negative numbers get
-# a few bins, and "missing" has its own.
-_BINS_PER_UNIT = 1.5
-_LOWEST_BIN = -6
-_HIGHEST_BIN = 25
-_BINS = _HIGHEST_BIN - _LOWEST_BIN + 1
+_LEAST_RELU_INPUT = 1e-6  # At zero a ReLU has no gradient, so its layer would never learn.
 _NUMBER_SCALE = 0.125  # Brings encoded counts to about [0, 1] for a dense layer.
 
 # What Keras's own constructors take, beside a name.
@@ -46,7 +41,7 @@ class Tower(keras.layers.Layer):
     """Embeds encoded columns, then applies optional dense layers.
 
     The input's last axis has the slots of `columns`; any axes before it are kept. A token list is
-    the mean of its tokens' embeddings.
+    the mean of its tokens' embeddings, and a number the sum of a coarse bin's and a fine one's.
 
     Args:
         columns: such as `schema.public`.
@@ -54,12 +49,15 @@ class Tower(keras.layers.Layer):
         buckets: the rows in the table of each categorical column. Row 0 is for missing values, and
             ids below `buckets` keep a row of their own.
         units: the widths of the dense layers.
-        bin_numbers: also embed each number by the bin of its logarithm.
+        bin_numbers: also embed each number by its bins.
         flatten: if false, return the embeddings as [..., columns, embedding_dim], and nothing else.
         gain: multiplies the flattened embeddings. A larger one gives them more of a row's
             gradient, and so of its clipping budget, than the dense layers.
         initial_scale: the deviation of the first embeddings. With 0, the first output is 0.
         frequent_ids: by column name, encoded ids that get rows of their own, beside the `buckets`.
+        grids: the bins for each unit of a number's logarithm, from coarse to fine.
+        edges: by column name, rising encoded numbers between which its bins lie instead.
+            Like `frequent_ids`, they must not come from sensitive values.
     """
 
     def __init__(
@@ -74,6 +72,8 @@ class Tower(keras.layers.Layer):
         gain: float = 1.0,
         initial_scale: float = 0.01,
         frequent_ids: Mapping[str, Sequence[int]] | None = None,
+        grids: Sequence[float] = GRIDS,
+        edges: Mapping[str, Sequence[float]] | None = None,
         **kwargs: Any,
     ) -> None:
         refuse_keywords(type(self).__name__, kwargs, KERAS_KEYWORDS)
@@ -88,6 +88,8 @@ class Tower(keras.layers.Layer):
         parsed = [c if isinstance(c, Column) else Column(**c) for c in columns]
         frequent = [list((frequent_ids or {}).get(column.name, ())) for column in parsed]
         named = {column.name: ids for column, ids in zip(parsed, frequent, strict=True) if ids}
+        binned = [c.name for c in parsed if c.kind == "numeric" and bin_numbers]
+        cut = {name: list(own) for name, own in (edges or {}).items() if name in binned}
         self._config = lambda: {
             "columns": [column.to_dict() for column in parsed],
             "embedding_dim": embedding_dim,
@@ -98,7 +100,9 @@ class Tower(keras.layers.Layer):
             "flatten": flatten,
             "gain": gain,
             "initial_scale": initial_scale,
+            "grids": list(grids),
             **({"frequent_ids": named} if named else {}),
+            **({"edges": cut} if cut else {}),
         }
         self._dim = embedding_dim
         self._flat = flatten
@@ -116,10 +120,11 @@ class Tower(keras.layers.Layer):
         self._lists = np.stack([starts[:-1], starts[1:]], axis=1)[kinds == "tokens"]
         self._id_rows = IdRows(buckets, list(compress(frequent, is_id)))
         self._list_rows = [IdRows(buckets, [ids]) for ids in compress(frequent, kinds == "tokens")]
-        sizes = self._id_rows.sizes + [_BINS] * (self._numbers.size * bin_numbers)
+        self._number_rows = NumberRows(grids, [cut.get(name, ()) for name in binned])
+        sizes = self._id_rows.sizes + self._number_rows.sizes.ravel().tolist()
         self._offsets = np.cumsum([0, *sizes], dtype=np.int32)[:-1]
-        binned = (kinds == "numeric") & bin_numbers
-        self._table_names = np.concatenate([names[is_id], names[binned]])
+        self._table_names = np.array([*names[is_id], *binned * len(grids)], str)
+        self._missing_rows = [0] * self._ids.size + self._number_rows.missing.ravel().tolist()
         self._list_names = names[kinds == "tokens"]
 
         def table(cls: type, rows: int, name: str) -> keras.layers.Embedding:
@@ -132,11 +137,19 @@ class Tower(keras.layers.Layer):
             for i, rows in enumerate(self._list_rows)
         ]
         self.dense_layers = dense_layers(units if parsed else (), activation, "dense")
+        if self._starts_at_zero and activation == "relu":
+            for layer in self.dense_layers:
+                layer.bias_initializer = keras.initializers.Constant(_LEAST_RELU_INPUT)
 
     @property
     def field_count(self) -> int:
         """How many embeddings a row has."""
-        return self._offsets.size + len(self._lists)
+        return self._ids.size + self._number_rows.sizes.shape[1] + len(self._lists)
+
+    @property
+    def fine_rows(self) -> int:
+        """How many rows at the end of `table` belong to other grids than the first."""
+        return int(self._number_rows.sizes[1:].sum())
 
     @property
     def output_width(self) -> int:
@@ -181,10 +194,15 @@ class Tower(keras.layers.Layer):
             weight = cast(keras.layers.Embedding, self.table).embeddings
             values = weight.numpy()
             own = np.split(values, self._offsets[1:])[place]
-            own[:] = own[0 if place < self._ids.size else -_LOWEST_BIN]
+            own[:] = own[self._missing_rows[place]]
             weight.assign(values)
         for table in compress(self.list_tables, np.isin(self._list_names, names)):
             table.embeddings.assign(tf.zeros_like(table.embeddings))
+
+    def scale_embeddings(self, factors: np.ndarray) -> None:
+        """Multiplies each coordinate of every embedding by its factor."""
+        for table in filter(None, [self.table, *self.list_tables]):
+            table.embeddings.assign(table.embeddings * factors)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._config()}
@@ -193,10 +211,14 @@ class Tower(keras.layers.Layer):
         parts = []
         if self.table:
             rows = [self._id_rows(tf.gather(slots, self._ids, axis=-1))]
-            if self._bin_numbers:
-                bins = tf.cast(tf.floor(numbers * _BINS_PER_UNIT), tf.int32)
-                rows.append(tf.clip_by_value(bins, _LOWEST_BIN, _HIGHEST_BIN) - _LOWEST_BIN)
-            parts.append(self.table(tf.concat(rows, -1) + self._offsets))
+            if self._bin_numbers and self._numbers.size:
+                rows += self._number_rows(numbers)
+            found = self.table(tf.concat(rows, -1) + self._offsets)
+            if len(rows) > 2:
+                of_ids, *by_grid = tf.split(found, [each.shape[-1] for each in rows], -2)
+                parts += [of_ids, tf.add_n(by_grid)]
+            else:
+                parts.append(found)
         lists = zip(self.list_tables, self._list_rows, self._lists, strict=True)
         for table, rows_of, (start, end) in lists:
             with tf.device("CPU"):  # A GPU would send the slots back for int32 arithmetic.
@@ -222,39 +244,3 @@ def side_by_side(public: tf.Tensor, sensitive: tf.Tensor | None, tower: Tower) -
         sensitive = tf.zeros((tf.shape(public)[0], tower.field_count, public.shape[-1]))
     fields = tf.concat([public, sensitive], 1)
     return tf.reshape(fields, (-1, fields.shape[1] * fields.shape[2]))
-
-
-class IdRows:
-    """Row 0 is for a missing id, and ids share the others below `buckets`. Frequent ids come after.
-
-    The search is a small hash table of constants, which TensorFlow Lite and `tf.vectorized_map`
-    can run.
-
-    Args:
-        frequent: for each column along the ids' last axis, the ids that have rows of their own.
-    """
-
-    def __init__(self, buckets: int, frequent: Sequence[Sequence[int]]) -> None:
-        counts = np.array([len(ids) for ids in frequent], np.int32)
-        self.sizes: list[int] = (buckets + counts).tolist()
-        self._buckets = buckets
-        self._cells = counts + 1
-        self._first_cells = np.cumsum(self._cells, dtype=np.int32) - self._cells
-        ids = np.array([id for own in frequent for id in own], np.int32)
-        columns = np.repeat(np.arange(counts.size), counts)
-        cells = self._first_cells[columns] + ids % self._cells[columns]
-        order = np.argsort(cells)
-        loads = np.bincount(cells, minlength=self._cells.sum())
-        self._ids, self._rows = np.zeros((2, loads.size, loads.max(initial=0)), np.int32)
-        places = cells[order], places_within(loads)
-        self._ids[places] = ids[order]
-        self._rows[places] = buckets + places_within(counts)[order]
-
-    def __call__(self, slots: tf.Tensor) -> tf.Tensor:
-        ids = tf.cast(slots, tf.int32)
-        shared = tf.where(ids > 0, (ids - 1) % (self._buckets - 1) + 1, 0)
-        if not self._ids.size:
-            return shared
-        cells = ids % self._cells + self._first_cells
-        matches = tf.cast(tf.equal(tf.gather(self._ids, cells), ids[..., None]), tf.int32)
-        return tf.maximum(shared, tf.reduce_max(tf.gather(self._rows, cells) * matches, -1))

@@ -1,10 +1,11 @@
 """Rows on their way into a training step."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from scipy import sparse
 
 from dpads.data.table import Table
 from dpads.models.inputs import input_specs
@@ -33,6 +34,19 @@ class Batch(NamedTuple):
     def size(self) -> tf.Tensor:
         """The number of rows, as a float."""
         return tf.cast(tf.shape(self.labels)[0], tf.float32)
+
+    def table(self) -> Table:
+        weights = None if self.weights is None else self.weights.numpy()
+        arrays = (each.numpy() for each in (self.public, self.sensitive, self.labels))
+        return Table(*arrays, weights=weights)
+
+    def by_unit(self, vectors: Any) -> Any:
+        """The sum for each unit of a dense or sparse array, which has a row for each row."""
+        if self.units is None:
+            return vectors
+        units = self.units.numpy()
+        shape = (units.max(initial=-1) + 1, units.size)
+        return sparse.csr_array((np.ones(units.size), (units, np.arange(units.size))), shape) @ vectors
 
     def part(self, index: tf.Tensor, count: int) -> "Batch":
         """One of `count` slices, which together hold each unit once, and whole."""

@@ -11,8 +11,7 @@ from dpads.compat.keras import keras
 from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.models.ads import is_built_in
-from dpads.models.inputs import input_specs
-from dpads.models.logits import logits_of, outputs_of
+from dpads.models.logits import compiled_logits, logits_of, outputs_of
 from dpads.models.objectives import objective_for
 from dpads.models.probe import OutputBias, gradient_scaler
 from dpads.neural.batches import Batch
@@ -78,12 +77,16 @@ class GraphCache:
         logits = logits_of(*inputs, training=True, linear=batch.linear)
         return self.objective.losses(logits, batch.labels, batch.weights)
 
-    def logits(self, public: tf.Tensor, sensitive: tf.Tensor) -> tf.Tensor:
+    def losses_with_headroom(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each row's loss, and its `Objective.headroom`."""
+        inputs = self.model, self.schema, batch.public, batch.sensitive
+        rows = logits_of(*inputs, training=True, linear=batch.linear), batch.labels, batch.weights
+        return self.objective.losses(*rows), self.objective.headroom(*rows)
+
+    def logits(self, public: Any, sensitive: Any, reads_sensitive: bool = True) -> tf.Tensor:
         """The model's logits as it predicts, without dropout."""
-        function = partial(logits_of, self.model, self.schema)
-        specs = input_specs(self.schema.widths)
-        compiled = self.get("logits", lambda: tf.function(function).get_concrete_function(*specs))
-        return compiled(tf.constant(public), tf.constant(sensitive))
+        make = partial(compiled_logits, self.model, self.schema, reads_sensitive, by_range=True)
+        return self.get(("logits", reads_sensitive), make)(public, sensitive)
 
     def scorer(self, sensitive: bool) -> Scorer:
         make = partial(Scorer, self.model, self.schema, sensitive)

@@ -71,6 +71,11 @@ class Lookups:
         self.widths: list[int] = [ids.shape[1] for ids in found]
         self._marks = [np.zeros(table.shape[0], np.int32) for table in self.tables]
 
+    @property
+    def sensitive_sizes(self) -> dict[int, int]:
+        """By number, the rows of each table whose ids are not public."""
+        return {n: table.shape[0] for n, table in enumerate(self.tables) if not self.is_public[n]}
+
     def ids(self, batch: Batch) -> list[np.ndarray]:
         """For each table, a matrix with the ids that each row of the batch reads."""
         with tf.device("CPU"):

@@ -42,8 +42,14 @@ PLAIN_TOTAL_STEP_SIZE = PowerLaw(1350, exponent=0.28, low=500, high=8000)
 PLAIN_LARGEST_STEP_SIZE = 30
 
 # DP-SGD. The drift is how far the noise alone would move a logit over the whole phase.
-NOISY_EPOCHS = PowerLaw(20, exponent=-0.3, low=2, high=20)
+BATCH_FACTOR = 10
+NOISY_EPOCHS = PowerLaw(20, exponent=-0.35, low=2, high=20)
 NOISE_DRIFT = PowerLaw(0.35, exponent=-0.15, low=0.1, high=0.35)
+UNBIASED_NOISE_DRIFT = PowerLaw(0.4, exponent=0.15, low=0.3, high=0.65)
+LARGEST_STEP_SIZE = 80
+UNBIASED_LARGEST_STEP_SIZE = 350
+PRIOR_VARIANCE = 0.7
+NOISY_LARGEST_BOOST = 3.0
 
 # In units of the model's gradient scale. Clipping biases the predicted rate, so the clip is looser
 # where no calibration corrects that.
@@ -58,11 +64,23 @@ NOISY_TOTAL_STEP_SIZE = PowerLaw(1760, exponent=0.4, low=500, high=20_000)
 NOISY_DENSE_FACTOR = PowerLaw(4, exponent=0.3, low=4, high=16)
 NOISY_LARGEST_STEP_SIZE = 50
 
-# DP-SGD's steps for counting, for each step of training. Calibration takes a third as many.
-COUNTING_SHARE = PowerLaw(0.1, exponent=-0.25, low=0.02, high=0.1)
+# DP-SGD's steps for counting, and again for calibration, for each step of training.
+MEASURING_SHARE = PowerLaw(0.1, exponent=-0.25, low=0.02, high=0.1)
 
 # p (1 - p) for the logs on which these were tuned.
 USUAL_LABEL_INFORMATION = 0.18
+
+
+def label_information(rate: Any, agreement: Any = 1.0) -> float:
+    """A label's Fisher information about its logit; of several labels, the largest.
+
+    Args:
+        rate: of positives.
+        agreement: the chance that a label is the true one.
+    """
+    signal = 2 * agreement - 1
+    noisy_rate = 1 - agreement + signal * rate
+    return float(np.max((signal * rate * (1 - rate)) ** 2 / (noisy_rate * (1 - noisy_rate))))
 
 
 def default_clip_norm(rows: int, scale: float, calibrated: bool = False) -> float:
@@ -103,6 +121,11 @@ class Optimization:
         """Whether the user has chosen how this phase trains."""
         return any((self.epochs, self.batch_size, self.learning_rate, self.weight_decay))
 
+    @property
+    def _follows_labels(self) -> bool:
+        """Whether the learning rate is ours to raise, and depends on the gradients' size."""
+        return self.optimizer == "sgd" and self.learning_rate is None
+
     def plain_schedule(self, rows: int, scale: float, weighted: bool = False) -> "Schedule":
         """The schedule of a phase without gradient noise.
 
@@ -118,14 +141,18 @@ class Optimization:
             step = min(PLAIN_TOTAL_STEP_SIZE(rows) / draft.steps, PLAIN_LARGEST_STEP_SIZE)
             return self._preconditioned(draft, rows, scale, step, settings)
         rates = {
-            "sgd": 80 * (1 - self.momentum) / scale**2,
+            "sgd": LARGEST_STEP_SIZE * (1 - self.momentum) / scale**2,
             "adam": 0.015 / scale,
             "adagrad": 0.3 / scale,
         }
-        return self._schedule(rows, batch_size, epochs, rates[self.optimizer])
+        schedule = self._schedule(rows, batch_size, epochs, rates[self.optimizer])
+        if self._follows_labels:
+            total = LARGEST_STEP_SIZE * schedule.steps / 2
+            schedule = replace(schedule, largest_boost=max(round(PRIOR_VARIANCE * rows / total, 1), 1))
+        return replace(schedule, starts_at_rate=True)
 
     def noisy_batch_size(self, rows: int) -> int:
-        usual = min(max(rows // 10, 1), round(16 * math.sqrt(rows)), 32_768)
+        usual = min(max(rows // 10, 1), round(BATCH_FACTOR * math.sqrt(rows)), 32_768)
         return min(self.batch_size or usual, rows)
 
     def noisy_schedule(
@@ -135,6 +162,7 @@ class Optimization:
         noise: NoiseEstimate,
         weighted: bool = False,
         each: float = 1.0,
+        is_unbiased: bool = False,
     ) -> "Schedule":
         """The schedule of DP-SGD, whose steps shrink as the noise in a mean gradient grows.
 
@@ -158,15 +186,18 @@ class Optimization:
             settings = PreconditionerSettings(max(round(threshold / each), 1), True, dense)
             return self._preconditioned(draft, rows, scale, step, settings)
         # The rate at which noise alone would move a logit by `drift` over the whole phase.
-        drift = NOISE_DRIFT(rows)
+        drift = (UNBIASED_NOISE_DRIFT if is_unbiased else NOISE_DRIFT)(rows)
+        largest = UNBIASED_LARGEST_STEP_SIZE if is_unbiased else LARGEST_STEP_SIZE
         drift *= each**0.25  # A user's `scale` overstates how far the noise moves one row's logit.
         adaptive = drift / (scale * math.sqrt(draft.steps * 3 / 8))
         rates = {
-            "sgd": (1 - self.momentum) * min(adaptive / deviation, 80 / scale**2),
+            "sgd": (1 - self.momentum) * min(adaptive / deviation, largest / scale**2),
             "adam": adaptive,
             "adagrad": adaptive * math.sqrt(draft.steps / 4),
         }
-        return self._schedule(rows, batch_size, epochs, rates[self.optimizer])
+        schedule = self._schedule(rows, batch_size, epochs, rates[self.optimizer])
+        is_boosted = is_unbiased and self._follows_labels
+        return replace(schedule, largest_boost=NOISY_LARGEST_BOOST if is_boosted else 1.0)
 
     def _preconditioned(
         self,
@@ -209,16 +240,8 @@ class PreconditionerSettings:
     dense: float = 4.0
 
     def at(self, rate: Any, agreement: Any = 1.0) -> "PreconditionerSettings":
-        """For labels with this rate of positives, which are the true ones with chance `agreement`.
-
-        The less a label tells, the more of them a row needs. Of several labels, the one that tells
-        most decides.
-        """
-        signal = 2 * agreement - 1
-        noisy_rate = 1 - agreement + (2 * agreement - 1) * rate
-        by_label = (signal * rate * (1 - rate)) ** 2 / (noisy_rate * (1 - noisy_rate))
-        information = float(np.max(by_label))
-        threshold = self.count_threshold * USUAL_LABEL_INFORMATION / information
+        """The less a label tells, the more of them a row needs. See `label_information`."""
+        threshold = self.count_threshold * USUAL_LABEL_INFORMATION / label_information(rate, agreement)
         return replace(self, count_threshold=threshold)
 
     def square(self, counts: np.ndarray | float, stddev: float = 0.0) -> np.ndarray:
@@ -234,6 +257,9 @@ class Schedule:
 
     Attributes:
         user_weights: for DP-SGD on all of each user's rows. Without them, every row weighs 1.
+        clips_for_any_label: DP-SGD shortens a row's gradient as its worst label would need.
+        starts_at_rate: plain training of a new model sets its bias first, by the labels' mean.
+        largest_boost: see `boost`.
     """
 
     optimizer: str
@@ -245,11 +271,15 @@ class Schedule:
     preconditioner: PreconditionerSettings | None = None
     weight_decay: float = 0.0
     user_weights: UserWeights | None = None
+    clips_for_any_label: bool = False
+    starts_at_rate: bool = False
+    largest_boost: float = 1.0
 
     @property
-    def graph_settings(self) -> tuple[str, float, bool, float]:
+    def graph_settings(self) -> tuple:
         """What a compiled step depends on."""
-        return self.optimizer, self.momentum, self.preconditioner is None, self.weight_decay
+        is_plain = self.preconditioner is None
+        return self.optimizer, self.momentum, is_plain, self.weight_decay, self.clips_for_any_label
 
     @property
     def epochs(self) -> int:
@@ -261,6 +291,14 @@ class Schedule:
         if not (self.preconditioner and self.preconditioner.noisy):
             return range(0)
         return range(self.steps, self.steps * 3 // 10, -max(self.steps // 16, 1))
+
+    def boost(self, information: float, is_noisy: bool) -> float:
+        """The learning rate's factor for labels that tell little, whose gradients are small.
+
+        Steps may grow as the loss gets flatter. Noise grows with them, so in DP-SGD they grow less.
+        """
+        flatness = USUAL_LABEL_INFORMATION / information
+        return min(max((flatness / 2) ** 0.3 if is_noisy else flatness, 1), self.largest_boost)
 
     def rate(self, step: int) -> float:
         if self.averaged_steps:  # Averaging does what a falling rate would, and forgets less.

@@ -20,7 +20,7 @@ class SgdPlan:
     """DP-SGD over a public number of units: the sampler, the clip, the noise and the account.
 
     `rows` counts the units. Some of the event's steps may be set aside to sum other vectors than
-    gradients, through `noisy_sum`.
+    gradients, through `noisy_sum`: for counts, for a shift of the logits, and for their slope.
     """
 
     event: SampledGaussian
@@ -28,6 +28,7 @@ class SgdPlan:
     clip_norm: float
     counting_steps: int = 0
     calibrating_steps: int = 0
+    sloping_steps: int = 0
 
     def __post_init__(self) -> None:
         require_count("rows", self.rows)
@@ -46,6 +47,7 @@ class SgdPlan:
         clip_norm: float,
         counting: float = 0.0,
         calibrating: float = 0.0,
+        sloping: float = 0.0,
         gaussian_mu: float = 0.0,
     ) -> "SgdPlan":
         """A plan with `steps` of training, and these shares of that number beside them.
@@ -55,6 +57,7 @@ class SgdPlan:
         """
         rate = min(1.0, batch_size / rows)
         more = [math.ceil(steps * share) for share in (counting, calibrating)]
+        more.append(max(math.ceil(steps * sloping), 2) if sloping else 0)  # It takes two sums.
         steps += sum(more)
         if gaussian_mu:
             event = GaussianSumsAndSgd.calibrated(gaussian_mu, epsilon, rate, steps, delta).sgd
@@ -64,7 +67,7 @@ class SgdPlan:
 
     @property
     def training(self) -> range:
-        return range(self.event.steps - self.counting_steps - self.calibrating_steps)
+        return range(self.event.steps - self.counting_steps - self.calibrating_steps - self.sloping_steps)
 
     @property
     def counting(self) -> range:
@@ -72,7 +75,11 @@ class SgdPlan:
 
     @property
     def calibrating(self) -> range:
-        return range(self.counting.stop, self.event.steps)
+        return range(self.counting.stop, self.counting.stop + self.calibrating_steps)
+
+    @property
+    def sloping(self) -> range:
+        return range(self.calibrating.stop, self.event.steps)
 
     @property
     def expected_batch_size(self) -> float:

@@ -65,6 +65,11 @@ class Key:
         draws = self._fine_normal(size)
         return (np.floor(np.abs(draws) * stddev + 0.5) * np.sign(draws)).astype(np.int64)
 
+    def whole_laplace(self, size: int, scale: float) -> np.ndarray:
+        """Integers k with a chance in proportion to exp(-|k| / scale), out to 36 scales."""
+        geometric = np.floor(-scale * np.log1p(-self.uniform(2 * size))).reshape(2, size)
+        return geometric[0] - geometric[1]
+
     def normals(self, shapes: Sequence[Sequence[int]], stddev: float) -> list[np.ndarray]:
         """An independent Gaussian array for each shape."""
         return [

@@ -22,6 +22,8 @@ _RELEASED_FIELDS = {
     "Weighting": "knee noisy dense",
     "LabelPlan": "event blank_rate",
     "RandomizedResponse": "epsilon labels",
+    "LabelStage": "plan schedule",
+    "SgdStage": "plan schedule engine freezes",
     "SgdPlan": "event rows clip_norm counting_steps calibrating_steps",
     "SampledGaussian": "noise_multiplier sampling_rate steps delta adjacency",
     "RoundPlan": "participation strategy noise_multiplier delta clip_norm adaptive_clip restarts "

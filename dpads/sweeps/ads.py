@@ -132,7 +132,7 @@ class AdsRuns:
 
         seed_keras(repeat)  # They need no secrecy, and settings compare better from one start.
         new = catalog.make_model(self._rows.schema, point)
-        new.build_for(len(self._rows.train))
+        new.adapt(self._rows.train)
         shape = name_of(reference_of(point))
         if shape != self._shape:
             self._shape = shape

@@ -25,15 +25,18 @@ from dpads.models import TOWER_MODELS, model_name
 from dpads.models.ads import TwoTowerMLP, TwoTowerModel, is_built_in
 from dpads.models.logits import logits_of
 from dpads.models.objectives import objective_for
+from dpads.models.public_values import MOST_FREQUENT_IDS
 from dpads.privacy.statements.statement import Statement
+from dpads.runs.migrations import upgrade_towers
 from dpads.runs.released.ad_model import Run
 
 MOST_SLOTS = 1024
-MOST_FREQUENT_IDS = 65_536
 _MOST_LAYERS = 8
 _MOST_WIDTH = 1024
 _MOST_SIZES = {"embedding_dim": 128, "buckets": ID_COUNT + 1, "cross_layers": _MOST_LAYERS}
 _ACTIVATIONS = ("elu", "gelu", "linear", "relu", "selu", "sigmoid", "softplus", "swish", "tanh")
+_OF_TABLES = ("frequent_ids", "grids", "edges")
+_MOST_EDGES = 1024
 _MOST_IN_CELL = 64
 _MOST_CROSSES = 1024
 _CLIP_NORM = 0.2  # See `client_rates`.
@@ -67,9 +70,9 @@ class Ads(Workload):
         kind = resolve_name(f"dpads:{TOWER_MODELS[model['kind']].class_name}")
         known = inspect.signature(kind).parameters.keys() - {"schema", "name", "kwargs"}
         for name, value in model["config"].items():
-            require_choice("A setting of the model", name, sorted({*known, "frequent_ids"}))
+            require_choice("A setting of the model", name, sorted({*known, *_OF_TABLES}))
             _require_bounded(name, value)
-        built = kind(self._schema, **model["config"])
+        built = kind(self._schema, **upgrade_towers(model["config"]))
         built.build_for()
         if model["wide"]:
             built.add_linear_parts()
@@ -153,6 +156,11 @@ def _require_bounded(name: str, value: Any) -> None:
         require_choice(name, value, _ACTIVATIONS)
     elif name == "gain":
         require_between(name, value, 1e-6, 1e6)
+    elif name == "grids":  # A tower checks their values, and those of the edges.
+        require_between("The number of grids", len(value), 1, _MOST_LAYERS)
+    elif name == "edges":
+        for own in value.values():
+            require_between("The number of a column's edges", len(own), 0, _MOST_EDGES)
     elif name == "frequent_ids":
         count = sum(map(len, value.values()))
         require_between("The number of frequent ids", count, 0, MOST_FREQUENT_IDS)

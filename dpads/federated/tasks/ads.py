@@ -25,7 +25,7 @@ from dpads.models.probe import gradient_scale
 from dpads.privacy.statements.statement import Statement
 from dpads.runs.folder import Release
 from dpads.runs.identity import identity_text
-from dpads.runs.migrations import as_started, began_with_user_ids
+from dpads.runs.migrations import FIRST_TOWERS, as_started, began_with_user_ids
 from dpads.runs.parent import Parent, ParentSource
 from dpads.runs.provenance import seed_keras
 from dpads.runs.released.ad_model import Run, require_same_schema, towers_for
@@ -130,6 +130,9 @@ class AdsTask(Task):
         return prepared
 
     def _prepare_towers(self, setup: Setup, devices: Devices) -> Prepared:
+        self.model = self.model or TwoTowerMLP(self.schema)
+        if setup.is_upgraded and isinstance(self.model, TwoTowerModel):
+            self.model.fill_open_settings(FIRST_TOWERS)
         self._build(setup.sizing_count(devices) // _DEVICES_PER_ROW + 1, setup.seed)
         return Prepared(
             devices,
@@ -177,7 +180,6 @@ class AdsTask(Task):
         return Devices(population, test if len(test) else None, digest)
 
     def _build(self, rows: int, seed: int | None) -> None:
-        self.model = self.model or TwoTowerMLP(self.schema)
         if isinstance(self.model, TwoTowerModel):
             self.model.use_token_rules(self.schema.token_rules)
             self.model.leave_unread(self.schema.unread)

@@ -1,12 +1,17 @@
 """The two engines that clip. From the gradient g of each unit, both give
 
-    sum over units of g * clip_norm / max(|g|, clip_norm).
+    sum over units of g * clip_norm / max(headroom * |g|, clip_norm).
 
-The fast one finds |g| in a single backward pass, without forming g (Goodfellow, 2015, "Efficient
+With a headroom of 1 that is DP-SGD's usual clip. It shortens large residuals more than small ones,
+and so makes a model overconfident. With `Objective.headroom`, a row gets the factor that its worst
+label would need. The factor then does not depend on the label, so a gradient's mean is zero at the
+true probability. A headroom counts as 1 at least, so no term is longer than the clip norm.
+
+The fast engine finds |g| in a single backward pass, without forming g (Goodfellow, 2015, "Efficient
 Per-Example Gradient Computations"). The other leaves the work to TF Privacy.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -33,6 +38,7 @@ class Engine:
 
     Attributes:
         gains: the preconditioner's, by weight. They scale a gradient before it is clipped.
+        with_headroom: gives `losses`, and each row's headroom. Only a row can be a unit then.
     """
 
     model: keras.Model
@@ -40,6 +46,7 @@ class Engine:
     losses: Losses
     clip_norm: float | tf.Variable
     gains: Mapping[object, tf.Variable] = field(default_factory=dict)
+    with_headroom: Callable[[Batch], tuple[tf.Tensor, tf.Tensor]] | None = None
 
     def clipped_sum(
         self, batch: Batch, read: Mapping[keras.layers.Layer, ReadRows] | None = None
@@ -49,10 +56,19 @@ class Engine:
         A unit whose gradient is not finite counts as zero. Call it in a `tf.function`.
 
         Args:
-            read: for the layers of lazy tables, which only the fast engine has. Their sums are
-                indexed by the places of these rows.
+            read: for the layers of lazy tables, the rows that the fast engine reads in their place.
+                Their sums are indexed by the places of these rows.
         """
         raise NotImplementedError
+
+    def _forward_pass(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor | float]:
+        """Each row's loss and headroom."""
+        return self.with_headroom(batch) if self.with_headroom else (self.losses(batch), 1.0)
+
+    def _factors(self, norms: tf.Tensor, headroom: tf.Tensor | float) -> tf.Tensor:
+        longest = norms * tf.maximum(headroom, 1.0)
+        factors = self.clip_norm / tf.maximum(longest, self.clip_norm)
+        return tf.where(tf.math.is_finite(longest), factors, 0.0)
 
 
 class FastEngine(Engine):
@@ -61,29 +77,26 @@ class FastEngine(Engine):
     def clipped_sum(
         self, batch: Batch, read: Mapping[keras.layers.Layer, ReadRows] | None = None
     ) -> tuple[list[Gradient], tf.Tensor]:
-        rules, losses = self._backward_pass(batch, read or {})
+        rules, losses, headroom = self._backward_pass(batch, read or {})
         squares = self._total([rule.squared_norms() for rule in rules], tf.zeros_like(losses))
         if batch.units is not None:
             squares = self._of_units(rules, squares, batch.units)
-        norms = tf.sqrt(squares)
-        factors = tf.where(
-            tf.math.is_finite(norms), self.clip_norm / tf.maximum(norms, self.clip_norm), 0.0
-        )
+        factors = self._factors(tf.sqrt(squares), headroom)
         sums = {ref: value for rule in rules for ref, value in rule.sums(factors).items()}
         totals = [sums[w.ref()] if w.ref() in sums else tf.zeros_like(w) for w in self.weights]
         return totals, losses
 
     def _backward_pass(
         self, batch: Batch, read: Mapping[keras.layers.Layer, ReadRows]
-    ) -> tuple[list[Norms], tf.Tensor]:
-        """The rules, made from the gradients at the outputs that they record; and the losses."""
+    ) -> tuple[list[Norms], tf.Tensor, tf.Tensor | float]:
+        """The rules, from the gradients at the outputs that they record; and `_forward_pass`."""
         cover = Coverage.of(self.model, self.weights, self.losses, batch)
         whole: dict[keras.layers.Layer, list[Call]] = {layer: [] for layer in cover.general}
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(cover.by_ops)
             hooks = {x: partial(recorded_call, x.call, made, tape) for x, made in whole.items()}
             with recording(cover.ruled, tape, read) as calls, rerouted(hooks), traced_ops() as ops:
-                losses = self.losses(batch)
+                losses, headroom = self._forward_pass(batch)
             total = tf.reduce_sum(losses)
         uses = [(weight, uses_of(weight, ops)) for weight in cover.by_ops]
         uses = [(weight, found) for weight, found in uses if found]
@@ -102,7 +115,7 @@ class FastEngine(Engine):
             *map(self._general_rule, cover.general.items(), whole.values(), of_whole),
         ]
         numbers = {ref: gain for ref, gain in self.gains.items() if not gain.shape.rank}
-        return [WithGains(rule, numbers) for rule in rules], losses
+        return [WithGains(rule, numbers) for rule in rules], losses, headroom
 
     def _layer_rule(
         self, layer: keras.layers.Layer, calls: list[tuple], grads: list, read: ReadRows | None
@@ -208,10 +221,11 @@ class TfPrivacyEngine(Engine):
         return sums, self.losses(batch)
 
     def _chunk_sum(self, chunk: Batch, first: tf.Tensor, count: tf.Tensor) -> list[tf.Tensor]:
-        def losses() -> tf.Tensor:
-            return tf.math.unsorted_segment_sum(self.losses(chunk), chunk.units - first, count)
-
-        means = self.optimizer.mean_gradients(losses, self.weights)
+        with tf.GradientTape() as tape:
+            losses, headroom = self._forward_pass(chunk)
+            losses = tf.math.unsorted_segment_sum(losses, chunk.units - first, count)
+        factors = partial(self._factors, headroom=headroom) if self.with_headroom else None
+        means = self.optimizer.mean_gradients(losses, tape, self.weights, factors)
         return [
             tf.ensure_shape(mean * tf.cast(count, tf.float32), w.shape)
             for mean, w in zip(means, self.weights, strict=True)

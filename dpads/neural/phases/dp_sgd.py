@@ -4,7 +4,8 @@ A step takes a Poisson sample of units, with a gradient g for each, and gives th
 
     (sum of g * clip_norm / max(|g|, clip_norm) + noise) / expected_batch_size,
 
-where each coordinate of the noise has the deviation noise_multiplier * clip_norm.
+where each coordinate of the noise has the deviation noise_multiplier * clip_norm. With
+`Schedule.clips_for_any_label`, a row's gradient may be shortened further.
 
 `DpSgdPhase.steps` takes the steps, and `DpSgdStep` is the compiled part of one. The clipping is in
 `dpads.neural.clipping.engines`, and the noise in `dpads.neural.noise`. The `SgdPlan` gives the
@@ -24,6 +25,7 @@ from dpads.compat.tensorflow import as_written
 from dpads.data.table import Table
 from dpads.data.users import UserRows
 from dpads.neural.batches import Batch, batch_spec, take_batch
+from dpads.neural.calibration import InSgdSteps, calibrate
 from dpads.neural.clipping.engines import FastEngine, TfPrivacyEngine
 from dpads.neural.clipping.rules.embedding import ReadRows
 from dpads.neural.graph_cache import GraphCache
@@ -33,7 +35,7 @@ from dpads.neural.optimizer import Optimizer, Penalty
 from dpads.neural.phases.base import Phase, StepLosses
 from dpads.neural.phases.measures import calibrating_offsets, counts_whole, noisy_counts
 from dpads.neural.preconditioner import Counts, Preconditioner, exact_counts
-from dpads.neural.schedule import Schedule
+from dpads.neural.schedule import Schedule, label_information
 from dpads.neural.user_weights import UserWeights
 from dpads.prefetch import prefetched
 from dpads.privacy.accounting.events import Event
@@ -44,6 +46,7 @@ from dpads.runs.identity import identity_text
 log = logging.getLogger(__name__)
 
 FLUSH_EVERY = 4096
+_STEEPEST = 1.5  # Of a calibration's slopes. The noise keeps a model from learning rows by heart.
 
 
 @dataclass
@@ -65,6 +68,7 @@ class DpSgdPhase(Phase):
     flush_every: int = FLUSH_EVERY
     users: UserRows | None = None
     starts_untrained: bool = True
+    lazy_noise: bool = True
 
     name = "dp-sgd"
 
@@ -110,7 +114,7 @@ class DpSgdPhase(Phase):
                     is_flushed = True
                 if index + 1 in self.schedule.averaged_steps:
                     self._average(is_last=index + 1 == last)
-                if index + 1 == last and plan.calibrating:
+                if index + 1 == last:
                     self._calibrate(key)
                 yield float(loss)
         finally:
@@ -122,8 +126,8 @@ class DpSgdPhase(Phase):
     def settings(self) -> str:
         shapes, lazy = self.trained
         users = self.users and self.users.digest()
-        text = identity_text((self.plan, self.schedule, shapes, self.engine, lazy, users))
-        return f"{text} on a grid" if self.plan.counting or self.plan.calibrating else text
+        # Both engines take the same sums, so one seed gives them the same noise.
+        return identity_text((self.plan, self.schedule, shapes, lazy, users))
 
     @property
     def trained(self) -> tuple[list, tuple[int, int]]:
@@ -182,46 +186,52 @@ class DpSgdPhase(Phase):
                 weight.assign(total / len(self.schedule.averaged_steps))
 
     def _precondition(self, key: Key, sets_bias: bool) -> float:
-        """Sets the preconditioner, from noisy counts. Returns the learning rate's factor."""
-        settings = self.schedule.preconditioner
-        if settings is None:
+        """Sets the bias and the preconditioner, from noisy counts. Returns the rate's factor."""
+        if not self.plan.counting:
             return 1.0
+        settings = self.schedule.preconditioner
         lookups = self.step.lookups
-        sample = partial(self._sample, key)
         each = len(self.table) / self.plan.rows
-        summed = None if self.schedule.user_weights else each
-        counts, rate = noisy_counts(self.plan, key, sample, self.graphs.objective, lookups, summed)
+        counts, rate = noisy_counts(
+            self.plan,
+            key,
+            partial(self._sample, key),
+            self.graphs.objective,
+            lookups if settings else None,
+            None if self.schedule.user_weights else each,
+        )
+        if sets_bias:
+            self.graphs.bias.start_at(rate)
+        if settings is None:
+            return self.schedule.boost(label_information(rate), is_noisy=True)
         # From here on, all is counted in rows.
         counts = {n: Counts(c.values * each, c.reads, c.stddev * each) for n, c in counts.items()}
         if self.schedule.user_weights:  # A table has more rows than there are users to fill it.
             counts = {n: c.denoised(len(self.table)) for n, c in counts.items()}
         settings = replace(settings, count_threshold=settings.count_threshold * each)
         counts |= exact_counts(self.table, lookups, lookups.is_public, key)
-        if sets_bias:
-            self.graphs.bias.start_at(rate)
         return self.step.preconditioner.assign(settings.at(rate), counts, len(self.table))
 
     def _calibrate(self, key: Key) -> None:
         most_rows = self.users.most_rows if self.users else 1
         rows = len(self.table)
-        steps = self.plan.calibrating
-        rounds = [steps]
         weights = self.schedule.user_weights
         if self.users and weights:
             most_rows = weights.bound
             rows = np.minimum(self.users.sizes, weights.full).sum()
-            # While the mean is far off, heavy users are clipped. A first round comes near it.
-            rounds = [steps[: len(steps) // 4], steps[len(steps) // 4 :]]
+        plan = self.plan
         sample = partial(self._sample, key)
-        is_whole = counts_whole(self.graphs.objective, self.table.weights)
-        measure = partial(calibrating_offsets, self.plan, key, sample, self.graphs)
-        for own in filter(None, rounds):
-            self.graphs.bias.shift(measure(own, most_rows, rows, is_whole))
+        if plan.calibrating:
+            is_whole = counts_whole(self.graphs.objective, self.table.weights)
+            shift = calibrating_offsets(plan, key, sample, self.graphs, most_rows, rows, is_whole)
+            self.graphs.bias.shift(shift)
+        if plan.sloping:
+            calibrate(InSgdSteps(self.graphs, plan, key, sample, most_rows), self.graphs, _STEEPEST)
 
     def _can_be_lazy(self) -> bool:
         obstacles = {
             f"the optimizer {self.schedule.optimizer}": self.schedule.optimizer != "sgd",
-            f"the engine {self.engine}": self.engine != "fast",
+            "the settings that the run began with": not self.lazy_noise,
             "weights that are read after every step": self.flush_every == 1,
         }
         reasons = " and ".join(reason for reason, holds in obstacles.items() if holds)
@@ -268,7 +278,8 @@ class DpSgdStep:
         self.preconditioner = Preconditioner(scaled, self.lookups)
         gains = self.preconditioner.gains
         kind = FastEngine if engine == "fast" else TfPrivacyEngine
-        self._engine = kind(model, weights, graphs.losses, self.clip_norm, gains)
+        with_headroom = graphs.losses_with_headroom if schedule.clips_for_any_label else None
+        self._engine = kind(model, weights, graphs.losses, self.clip_norm, gains, with_headroom)
         tables = [t for t in self.lookups.tables if lazy and t.ref() not in penalty.entangled]
         self.tables = [LazyTable(t, gains.get(t.ref()), penalty.decays[t.ref()]) for t in tables]
         self.dense = [w for w in weights if w.ref() not in {table.ref() for table in tables}]
@@ -294,7 +305,12 @@ class DpSgdStep:
         self, batch: Batch, rate: tf.Tensor, expected_size: tf.Tensor, noise: StepNoise
     ) -> tf.Tensor:
         rows = list(map(LazyTable.catch_up, self.tables, noise.pending))
-        own_part = partial(self._clipped_sums, rows)
+        if isinstance(self._engine, FastEngine):
+            own_part = partial(self._clipped_sums, rows)
+        else:
+            for table, owed, own in zip(self.tables, noise.pending, rows, strict=True):
+                table.store(owed.rows, own.weights, own.velocities)
+            own_part = partial(self._whole_sums, [owed.rows for owed in noise.pending])
         batch = batch._replace(places=noise.places)
         dense_sums, row_sums, loss = self._workers.all_reduce(own_part, batch)
         noisy_sums = map(_add_noise, dense_sums, noise.dense)
@@ -319,6 +335,13 @@ class DpSgdStep:
             sums[table.weight.ref()].sum_by_row(tf.shape(own.weights)[0])
             for table, own in zip(self.tables, rows, strict=True)
         ]
+        return [sums[weight.ref()] for weight in self.dense], row_sums, tf.reduce_sum(losses)
+
+    def _whole_sums(self, rows: list[tf.Tensor], batch: Batch) -> tuple[list, list, tf.Tensor]:
+        """The same, from an engine that reads the tables themselves, and sums for all their rows."""
+        totals, losses = self._engine.clipped_sum(batch)
+        sums = {weight.ref(): total for weight, total in zip(self._weights, totals, strict=True)}
+        row_sums = list(map(tf.gather, (sums[table.weight.ref()] for table in self.tables), rows))
         return [sums[weight.ref()] for weight in self.dense], row_sums, tf.reduce_sum(losses)
 
 

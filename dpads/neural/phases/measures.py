@@ -30,27 +30,29 @@ def noisy_counts(
     key: Key,
     sample: Sample,
     objective: Objective,
-    lookups: Lookups,
+    lookups: Lookups | None,
     rows_a_unit: float | None,
 ) -> tuple[dict[int, Counts], np.ndarray]:
     """The units that read each row of the tables with sensitive ids, and the labels' means.
 
     Args:
+        lookups: None for the labels alone.
         rows_a_unit: their mean number. With None, a unit's vector is the mean of its rows' own, so
             its bound is that of one row.
     """
-    numbers = [number for number, public in enumerate(lookups.is_public) if not public]
-    starts = np.cumsum([0, *(lookups.tables[number].shape[0] for number in numbers)])
+    sizes = lookups.sensitive_sizes if lookups else {}
+    numbers = list(sizes)
+    starts = np.cumsum([0, *sizes.values()])
     total: Any = 0.0
     for step in plan.counting:
         batch = sample(step)
-        every = lookups.ids(batch)
+        every = lookups.ids(batch) if lookups else []
         units = _units(batch)
         own = (every[number] + start for number, start in zip(numbers, starts, strict=False))
         ids = np.hstack([np.empty((units.size, 0), int), *own])
         shares, counted = (x.numpy() for x in objective.targets(batch.labels, batch.weights))
         parts = [shares * counted, *([] if counts_whole(objective, batch.weights) else [counted])]
-        labels = _by_unit(np.hstack(parts), units) / np.maximum(np.bincount(units), 1)[:, None]
+        labels = batch.by_unit(np.hstack(parts)) / np.maximum(np.bincount(units), 1)[:, None]
         reads = (reads_by_unit if rows_a_unit else _mean_reads)(ids, units, starts[-1])
         vectors = sparse.hstack([reads, labels])
         bound = math.sqrt(ids.shape[1] * (rows_a_unit or 1) + labels.shape[1])
@@ -77,18 +79,19 @@ def calibrating_offsets(
     key: Key,
     sample: Sample,
     graphs: GraphCache,
-    steps: range,
     most_rows: int,
     rows: float,
     is_whole: bool,
 ) -> np.ndarray:
     """What to add to each label's logits so that their mean prediction is the labels' mean.
 
+    It comes near from any distance, even where heavy users' residuals are clipped.
+
     Args:
-        steps: of the plan's calibrating ones. None may be used twice.
         most_rows: a unit's sum is clipped to the longest that so many rows can have.
         rows: the total weight of the log's rows. Unless `is_whole`, that is measured instead.
     """
+    steps = plan.calibrating
     objective = graphs.objective
     heads = graphs.objective.bounds.size
     total: Any = 0.0
@@ -101,7 +104,7 @@ def calibrating_offsets(
             parts.append(np.full_like(p, 0.5))
         # The squares of the first three add up to 1.25 at most, at p = 1.
         bound = math.sqrt((0.5 + 0.25 * len(parts)) * heads) * most_rows
-        by_unit = _by_unit(np.hstack([counted * part for part in parts]), _units(batch))
+        by_unit = batch.by_unit(np.hstack([counted * part for part in parts]).astype(float))
         total += plan.noisy_sum(key, step, by_unit, bound)
     stddev = plan.event.noise_multiplier * bound * math.sqrt(len(steps))
     gap, half, slope, *measured = total.reshape(-1, heads)
@@ -129,10 +132,6 @@ def _mean_reads(ids: np.ndarray, units: np.ndarray, size: int) -> sparse.csr_arr
     shape = (units.max(initial=-1) + 1, rows.size)
     means = sparse.csr_array((1 / np.bincount(units)[units], (units, rows)), shape)
     return means @ reads_by_unit(ids, rows, size)
-
-
-def _by_unit(values: np.ndarray, units: np.ndarray) -> np.ndarray:
-    return np.stack([np.bincount(units, column) for column in values.T], 1)
 
 
 def _units(batch: Batch) -> np.ndarray:

@@ -17,7 +17,7 @@ from dpads.neural.optimizer import Optimizer, Penalty
 from dpads.neural.phases.base import Phase, StepLosses
 from dpads.neural.phases.measures import bounded_rate
 from dpads.neural.preconditioner import Preconditioner, exact_counts
-from dpads.neural.schedule import Schedule
+from dpads.neural.schedule import Schedule, label_information
 from dpads.prefetch import prefetched
 from dpads.privacy.randomness import Key
 from dpads.privacy.samplers import ShuffleBatchSampler
@@ -75,11 +75,11 @@ class PlainPhase(Phase):
         """Sets the bias, and the preconditioner from exact counts. Returns the rate's factor."""
         settings = self.schedule.preconditioner
         rates = self._rates(table, agreement)
-        # The paper's methods start one binary label's bias at zero.
-        if sets_bias and (settings or not self._graphs.schema.is_binary):
+        starts_at_rate = self.schedule.starts_at_rate or not self._graphs.schema.is_binary
+        if sets_bias and (settings or starts_at_rate):
             self._graphs.bias.start_at(rates)
         if settings is None:
-            return 1.0
+            return self.schedule.boost(label_information(rates, agreement), is_noisy=False)
         counts = exact_counts(table, self.step.lookups, [True] * len(self.step.lookups.tables), key)
         return self.step.preconditioner.assign(settings.at(rates, agreement), counts, len(table))
 

@@ -20,6 +20,7 @@ from dpads.privacy.accounting.events import (
     GaussianSums,
     GaussianSumsAndSgd,
     KaryRandomizedResponse,
+    LaplaceSums,
     RandomizedResponse,
     SampledGaussian,
     TrieSums,
@@ -69,6 +70,8 @@ def _event_of(described: Mapping[str, Any]) -> Event:
     if name == "k-ary-randomized-response":
         answers = tuple(described["answers"])
         return KaryRandomizedResponse(described["epsilon"], described["labels"], answers)
+    if name == "laplace-sums":
+        return LaplaceSums(described["epsilon"])
     if name == "gaussian-sums":
         return GaussianSums(described["mu"], described["delta"])
     if name == "prefix-trie":

@@ -109,6 +109,28 @@ class KaryRandomizedResponse:
 
 
 @dataclass(frozen=True)
+class LaplaceSums:
+    """Sums with discrete Laplace noise, whose epsilons add up to `epsilon`.
+
+    Ghosh, Roughgarden and Sundararajan, 2012, "Universally Utility-Maximizing Privacy Mechanisms".
+    """
+
+    epsilon: float
+    delta: ClassVar[float] = 0.0
+    adjacency: ClassVar[Adjacency] = Adjacency.REPLACE_ONE
+
+    def __post_init__(self) -> None:
+        require_positive("epsilon", self.epsilon)
+
+    @property
+    def loss(self) -> PrivacyLoss:
+        return PrivacyLoss(pure=(self.epsilon,))
+
+    def describe(self) -> dict[str, Any]:
+        return {"mechanism": "laplace-sums", "epsilon": self.epsilon, "delta": self.delta}
+
+
+@dataclass(frozen=True)
 class SampledGaussian:
     """`steps` noisy sums of clipped contributions, each over a fresh Poisson sample."""
 

@@ -301,7 +301,7 @@ def towers_for(release: folder.Release, model: Any = None) -> Any:
 
 def linear_model_of(release: folder.Release) -> LinearModel:
     """An untrained model with the settings of the release's linear one."""
-    crosses = release.model.setting("crosses")
+    crosses = release.model.settings.get("crosses")
     return LinearModel(release.schema(), USUAL_CROSSES if crosses is None else crosses)
 
 
