@@ -10,6 +10,7 @@ rounds of gradient steps (`descend`), and adds crosses before each but the first
 - Without a public time, one such fit reads all rows, and a slope and a shift are fitted last.
 - With one, the fit reads the earlier rows, and each round is checked on the latest (`check`). A
   second, short fit then reads all rows, weighted by their recency. The last shift is a forecast.
+- With little evidence, a new model first buys the labels' rate, and ends at it (`level`).
 - A warm start first checks the earlier run's model, and then fits what that leaves unexplained.
 """
 
@@ -24,7 +25,8 @@ from dpads.linear.calibration import Expected, calibrate, calibrated, calibratio
 from dpads.linear.carry import blank_head
 from dpads.linear.check import Correction, check, evidence
 from dpads.linear.descent import CURVATURE_SHARE, State, descend
-from dpads.linear.labels import measure_labels
+from dpads.linear.labels import Labels, measure_labels
+from dpads.linear.level import SENSITIVE_MEAN_SHARE, Level, measure_level
 from dpads.linear.model import Fitted, Head, Parts
 from dpads.linear.refresh import refresh
 from dpads.linear.settings import LinearSettings
@@ -77,11 +79,19 @@ def fit_head(
     settings = replace(settings, is_timed=timeline is not None)
     if timeline and can_check_itself(evidence(sums)):
         return _fit_forward(sums, settings, labelled, timeline)
-    fit = _Fit(sums, settings, labelled)
-    reserve = calibration_share(sums, fit.labels) if settings.calibrates else 0.0
+    labels = measure_labels(sums, labelled)
+    level = measure_level(sums, labels, labelled)
+    if level:
+        labels = level.labels
+        sums = sums.take(sums.budget.remaining)
+    fit = _Fit(sums, settings, labels)
+    reserve = calibration_share(sums, labels) if settings.calibrates else 0.0
+    reserve += SENSITIVE_MEAN_SHARE if level else 0.0
     for _ in fit.rounds(reserve):
         pass
-    return fit.calibrated() if settings.calibrates else fit.model()
+    if level:
+        fit.move_to(level)
+    return fit.calibrated(level) if settings.calibrates else fit.model()
 
 
 def can_check_itself(amount: float) -> bool:
@@ -114,7 +124,8 @@ def _fit_forward(
     """
     by_period = sums.take(_PERIODS_SHARE).balanced()
     parts = sums.by_time(timeline, _EARLIER_SHARE, _LATEST_SHARE)
-    fit = _Fit(parts.earlier.after(sums.start), settings, labelled)
+    earlier = parts.earlier.after(sums.start)
+    fit = _Fit(earlier, settings, measure_labels(earlier, labelled))
     rounds = len(settings.round_steps)
     for number, before in enumerate(fit.rounds()):
         is_last = number == rounds - 1
@@ -123,9 +134,9 @@ def _fit_forward(
         ceilings = fit.trust(found.factors, before)
 
     recent = parts.recent.after(fit.corrected(found))
-    del fit, parts  # Their matrices are most of a run's memory.
+    del fit, parts, earlier  # Their matrices are most of a run's memory.
     short = replace(settings, crosses=0, round_steps=_RECENT_STEPS, least_change=0.0)
-    last = _Fit(recent, short, labelled, ceilings)
+    last = _Fit(recent, short, measure_labels(recent, labelled), ceilings)
     for _ in last.rounds():
         pass
     model = last.model()
@@ -142,14 +153,14 @@ class _Fit:
         self,
         sums: Sums,
         settings: LinearSettings,
-        labelled: float | None,
+        labels: Labels,
         ceilings: Ceilings | None = None,
     ) -> None:
         self._sums = sums
         self._settings = settings
         self._start = sums.start.head if sums.start else None
         self._ceilings = ceilings or {}
-        self.labels = measure_labels(sums, labelled)
+        self.labels = labels
         self._tables = terms.column_tables(sums, self.labels)
         self._crosses = [cross.parts for cross in self._start.crosses] if self._start else []
         own = [terms.column_term(sums, n, table, settings) for n, table in enumerate(self._tables)]
@@ -242,7 +253,11 @@ class _Fit:
         head = terms.for_new_ids(head, point, self._sums, self.labels)
         return Fitted(head, self._sums.start.factor if self._sums.start else 1.0)
 
-    def calibrated(self) -> Fitted:
+    def move_to(self, level: Level) -> None:
+        point = level.imposed_on(self._state.point, self._sums)
+        self._state = replace(self._state, point=point)
+
+    def calibrated(self, level: Level | None) -> Fitted:
         """Spends the rest of the budget on the model's slope and shift."""
         sums = self._sums
         labels = self.labels
@@ -251,6 +266,8 @@ class _Fit:
             state.point, state.influence, labels.base_logit, labels.exposure
         )
         expected = _OF_A_WARM_START if sums.start else _OF_A_NEW_MODEL
+        if level:
+            expected = replace(expected, shift=level.doubt_of(expected.shift))
         shift, slope = calibrate(sums, split, labels, expected, sums.label.exposure is not None)
         return calibrated(self.model(), labels, shift, slope)
 

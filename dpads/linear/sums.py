@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 
 from dpads.data.schema import Schema
 from dpads.data.shards import PublicShard, Shard, Shards
@@ -298,6 +298,22 @@ class Sums:
 
         return self._exact(query) / self.rows
 
+    def public_mean_prediction(self, point: Point, shift: float) -> float:
+        """The weighted mean of p, with `shift` in place of all that is sensitive in the logit."""
+        features = point.features
+        head = self.schema.labels.index(self.label)
+
+        def query(shard: PublicShard) -> float:
+            exposures = log_exposures(Table(shard.inputs, None), self.schema, sensitive=False)
+            logits = point.constant + shift + exposures[:, head]
+            for kept, own in zip(features.terms, features.by_term(point.weights), strict=True):
+                if kept.term.public:
+                    by_pattern = self._design.matrix(shard, kept) @ own
+                    logits += by_pattern[self._design.patterns(shard, kept.term).of_row]
+            return self._weights(shard) @ special.expit(logits)
+
+        return self._growth * self._exact(query) / self.weight
+
     def repeats(self, kept: KeptTerm) -> np.ndarray:
         """For each feature, how much larger its gradient's square is for being summed by unit."""
         return np.ones(kept.mass.size)
@@ -346,6 +362,26 @@ class Sums:
             return self._weights(shard.public) @ clipped
 
         return self._noisy(query, 2 * LARGEST_LOGIT * self.most_weight, share)
+
+    def sensitive_mean(self, point: Point, share: float) -> float:
+        """The weighted mean of what the sensitive features add to a row's logit.
+
+        That is scaled to [0, 1] by the least and the largest weights of cells. Sensitivity: k.
+        """
+        features = point.features
+        weights = point.weights * ~features.public
+        by_term = zip(features.terms, features.by_term(weights), strict=True)
+        by_cell = [kept.matrix @ own for kept, own in by_term]
+        least = sum(own.min() for own in by_cell)
+        width = sum(own.max() for own in by_cell) - least
+
+        def query(shard: Shard) -> np.ndarray:
+            added = self._design.logits(shard, features, weights)
+            scaled = np.clip((added - least) / max(width, 1e-9), 0, 1)
+            return self._weights(shard.public) @ scaled
+
+        mean = self._noisy(query, self.most_weight, share).value / self.weight
+        return least + width * float(np.clip(mean, 0, 1))
 
     def histogram(self, column: int, knots: np.ndarray, share: float) -> Noisy:
         """The sum of c between each two knots of a number.

@@ -56,7 +56,7 @@ log = logging.getLogger(__name__)
 
 # Part of a seeded key. Raise it when the linear fit's sums change, so that one seed never adds the
 # same noise to other sums.
-LINEAR_ALGORITHM = 5
+LINEAR_ALGORITHM = 6
 
 
 def central_job(
