@@ -131,6 +131,11 @@ class Cells:
             parts.append(cells)
         return np.hstack(parts)
 
+    @property
+    def starts_even(self) -> list[bool]:
+        """For each label, whether all of `start_logits` are 0."""
+        return [not (self._start or label.exposure) for label in self.schema.labels]
+
     def start_logits(self, rows: Table) -> np.ndarray:
         """[rows, labels], with the exposures."""
         logits = log_exposures(rows, self.schema)

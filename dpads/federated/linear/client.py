@@ -36,9 +36,9 @@ class LinearGradient:
     such as its postcode, from taking all the length.
     """
 
-    def __init__(self, cells: Cells, rounds: int) -> None:
+    def __init__(self, cells: Cells, phases: Phases) -> None:
         self._cells = cells
-        self._phases = Phases.of(rounds)
+        self._phases = phases
         self._objective = Objective(cells.schema)
 
     def updates(
@@ -89,7 +89,8 @@ class LinearGradient:
         of_cells = SparseUpdates(devices, owners, cells, tf.concat(values, 1))
         totals = tf.math.segment_sum(tf.stack(by_row, 1), row_owners)
         losses = tf.math.segment_mean(self._objective.losses(logits, *targets), row_owners)
-        return of_cells.joined(self._of_totals(totals, sizes, times)), losses
+        of_totals = self._of_totals(totals, sizes, times, round_index, cap=table[-1, 0])
+        return of_cells.joined(of_totals), losses
 
     def _features(self, row_cells: tf.Tensor) -> tf.Tensor:
         """1 for a single value, and 1 over the root of its length for a list."""
@@ -101,13 +102,29 @@ class LinearGradient:
             features = tf.where(np.isin(places, places[span]), tf.math.rsqrt(lengths), features)
         return features
 
-    def _of_totals(self, totals: tf.Tensor, sizes: tf.Tensor, times: Multipliers) -> SparseUpdates:
-        """Each device's [totals, labels] over its class's rows, in that class's table rows."""
+    def _of_totals(
+        self,
+        totals: tf.Tensor,
+        sizes: tf.Tensor,
+        times: Multipliers,
+        round_index: tf.Tensor,
+        cap: tf.Tensor,
+    ) -> SparseUpdates:
+        """Each device's [totals, labels] over its class's rows, in that class's table rows.
+
+        With few devices, the server's cap takes the place of those rows after the counting. After
+        the sizing, all send to the first class.
+        """
         labels = totals.shape[-1]
+        phases = self._phases
         rows = tf.cast(sizes, tf.float32)
         classes = tf.searchsorted(CLASS_ROWS[:-1], rows)
-        divisors = tf.maximum(tf.gather(CLASS_ROWS, classes), rows) * math.sqrt(labels)
-        factors = tf.gather(times.totals, classes) / divisors[:, None]
+        limits = tf.gather(CLASS_ROWS, classes)
+        multipliers = tf.gather(times.totals, classes)
+        if phases.sizing:
+            limits = tf.where(round_index < phases.counting, limits, cap)
+            classes = tf.where(round_index < phases.counting + phases.sizing, classes, 0)
+        factors = multipliers / (tf.maximum(limits, rows) * math.sqrt(labels))[:, None]
         first_rows = self._cells.scales.size + ROWS_PER_CLASS * classes
         return SparseUpdates(
             devices=tf.size(sizes),

@@ -21,11 +21,13 @@ class Start(NamedTuple):
 
     Attributes:
         intercept: with it, the mean prediction is the rate.
+        predicted: the mean prediction without it.
         curvature: of a row's loss at that rate.
         classes: [classes, labels], 1 for those that have devices and else 0.
     """
 
     intercept: tf.Tensor
+    predicted: tf.Tensor
     curvature: tf.Tensor
     classes: tf.Tensor
 
@@ -43,7 +45,7 @@ def start_from(sums: tf.Tensor, noise: tf.Tensor) -> Start:
     # Too low a curvature would give too long steps, so take the highest that is clear.
     curvatures = rates * (1 - rates)
     curvature = tf.maximum(curvatures[0], tf.reduce_max(curvatures - 2 * errors, 0))
-    return Start(_logit(rates[0]) - _logit(predicted[0]), curvature, classes)
+    return Start(_logit(rates[0]) - _logit(predicted[0]), predicted[0], curvature, classes)
 
 
 def last_shift(sums: tf.Tensor, noise: float, classes: tf.Tensor) -> tf.Tensor:

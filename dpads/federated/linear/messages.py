@@ -1,8 +1,8 @@
 """What the server and the devices send each other in a linear model's rounds.
 
 Both send a table of shape [rows, 2, labels], with a row for each cell and then some for `Totals`.
-The server's holds each cell's weight and gain. A device's holds its gradient and its count, and is
-clipped and noised as one vector, like any update.
+The server's holds each cell's weight and gain, and then the cap of `level`. A device's holds its
+gradient and its count, and is clipped and noised as one vector, like any update.
 """
 
 import math
@@ -25,6 +25,10 @@ _LEAST_MEAN_RESIDUAL = 0.5  # A device's residuals cancel less in their mean tha
 # Shares of the rounds.
 _COUNTING_PART = 0.2
 _CALIBRATING_PART = 0.1
+# Shares of those that are set aside for the intercept. The rest of them calibrate.
+_SIZING_PART = 0.1
+_LEVELLING_PART = 0.3
+_LEAST_ASIDE = 3  # One round for each.
 
 # Shares of a vector's squared length.
 _MAIN_SHARE = 0.9
@@ -63,21 +67,38 @@ class Broadcast(keras.Model):
 
 
 class Phases(NamedTuple):
-    """The number of rounds in each phase. Weights move only in the second."""
+    """The number of rounds in each phase. Weights move only while descending.
+
+    Only a run on few devices has sizing and levelling rounds: see `level`.
+    """
 
     counting: int
+    sizing: int
+    levelling: int
     descending: int
     calibrating: int
 
     @classmethod
-    def of(cls, rounds: int) -> Self:
-        counting = math.ceil(_COUNTING_PART * rounds)
-        calibrating = math.floor(_CALIBRATING_PART * rounds)
-        return cls(counting, rounds - counting - calibrating, calibrating)
+    def of(cls, rounds: int, scarcity: float = 0.0) -> Self:
+        """`scarcity` is the share of the rounds to set aside for the intercept."""
+        aside = min(round(scarcity * rounds), rounds - 1)
+        aside *= aside >= _LEAST_ASIDE
+        sizing = math.ceil(_SIZING_PART * aside)
+        levelling = math.ceil(_LEVELLING_PART * aside)
+        others = rounds - aside
+        counting = math.ceil(_COUNTING_PART * others)
+        descending = others - counting - math.floor(_CALIBRATING_PART * others)
+        calibrating = rounds - counting - sizing - levelling - descending
+        return cls(counting, sizing, levelling, descending, calibrating)
+
+    @property
+    def first_step(self) -> int:
+        """The index of the first round that descends."""
+        return self.counting + self.sizing + self.levelling
 
     def number(self, round_index: tf.Tensor) -> tf.Tensor:
         """Of the round's phase, from 0."""
-        starts = [self.counting, self.counting + self.descending]
+        starts = np.cumsum(self[:-1]).tolist()
         return tf.reduce_sum(tf.cast(round_index >= starts, tf.int32))
 
 
@@ -105,6 +126,15 @@ class Multipliers(NamedTuple):
         return cls(0.0, counts, np.outer(np.sqrt(left / 3), Totals(1, 1, 1, 0)))
 
     @classmethod
+    def sizing(cls) -> Self:
+        return cls(0.0, 0.0, np.tile(Totals(1.0, 0, 0, 0), (CLASS_ROWS.size, 1)))
+
+    @classmethod
+    def levelling(cls) -> Self:
+        """A new model predicts ½, so that no residual is larger."""
+        return cls(0.0, 0.0, np.tile(Totals(0.6, 0, 1.6, 0), (CLASS_ROWS.size, 1)))
+
+    @classmethod
     def descending(cls) -> Self:
         counts = math.sqrt(_LATER_COUNT_SHARE) * _LEAST_RESIDUAL
         return cls(math.sqrt(_MAIN_SHARE), counts, np.zeros((CLASS_ROWS.size, len(Totals._fields))))
@@ -116,5 +146,6 @@ class Multipliers(NamedTuple):
 
     @classmethod
     def of_phase(cls, number: tf.Tensor) -> Self:
-        parts = zip(cls.counting(), cls.descending(), cls.calibrating(), strict=True)
+        by_phase = [getattr(cls, name)() for name in Phases._fields]
+        parts = zip(*by_phase, strict=True)
         return cls(*(tf.gather(np.array(part, np.float32), number) for part in parts))

@@ -25,7 +25,7 @@ from dpads.runs.released.ad_model import Run, load_heads
 from dpads.runs.scorer import Scorer
 
 # Raise it when the rounds change, so that an interrupted run is not finished by other rules.
-IDENTITY = {"linear rounds": "1"}
+IDENTITY = {"linear rounds": "2"}
 
 _DEFAULTS = replace(DEFAULTS["ads"], clip_norm=CLIP_NORM, max_examples=4096)
 _BUCKETS_PER_DEVICE = 8  # An empty cell costs time, but adds no noise to a prediction.
@@ -63,7 +63,8 @@ def prepare_linear(
         rows = Table(public, sensitive)
         examples = cells.of_rows(rows), cells.start_logits(rows), *targets
         population = Population(examples, devices.population.sizes)
-        return Algorithm(population, LinearGradient(cells, plan.rounds), LinearNewton(cells, plan))
+        server = LinearNewton(cells, plan)
+        return Algorithm(population, LinearGradient(cells, server.phases), server)
 
     def trained(linear: LinearModel) -> LinearModel:
         linear.schema = schema
