@@ -20,11 +20,11 @@ import tensorflow as tf
 from dpads.federated.linear.messages import CLASS_ROWS, Multipliers, Totals
 
 # Of the devices times mu.
-_AMPLE = 1500
+_AMPLE = 4000
 _LEFT_BY_THE_CAP = 40  # Or this share of them, if that is less:
 _MOST_LEFT = 0.6
 
-_SCARCITY_SLOPE = 0.22
+_SCARCITY_SLOPE = 0.16
 _MOST_SCARCITY = 0.9
 _LEAST_DEVICES = 2.5  # In deviations of their noise. A class with fewer is taken to be empty.
 _USUAL_ROWS = np.maximum(CLASS_ROWS / 2, 1)  # Of a device in each class.

@@ -203,14 +203,16 @@ class LinearNewton:
         index = state["round"]
         times = Multipliers.descending()
         mean_counts = self._mean_counts(state, counts / times.counts)
-        is_real = mean_counts > tf.gather(self._least_counts, index)
+        least_count = tf.gather(self._least_counts, index)
+        is_real = mean_counts > least_count
         # A count that this round clearly passes would give too long a step.
         least = (counts - _CLEAR_EXCESS * self._noise.of_round / gains) / times.counts
         safe_counts = tf.where(is_real, tf.maximum(mean_counts, least), 0.0)
 
         start = self._intercept * state["intercept"]
+        gradients /= times.gradients
         steps = self._steps(
-            weights - start, gains, gradients / times.gradients, safe_counts, state["curvature"]
+            weights - start, gains, gradients, safe_counts, least_count, state["curvature"]
         )
         velocity = _MOMENTUM * state["velocity"] + steps
         moved = weights + _MOMENTUM * velocity + steps
@@ -243,6 +245,7 @@ class LinearNewton:
         gains: tf.Tensor,
         gradients: tf.Tensor,
         counts: tf.Tensor,
+        least_count: tf.Tensor,
         row_curvature: tf.Tensor,
     ) -> tf.Tensor:
         """The class's formula. `changes` are the weights less their start."""
@@ -252,6 +255,8 @@ class LinearNewton:
         # This is 1 / (curvature + ridge), in a form that is 0 for a cell without a count.
         influences = tf.math.divide_no_nan(curvatures, curvatures**2 + variances / self._scales**2)
         freedoms = curvatures * influences
-        overlap = tf.math.divide_no_nan(tf.reduce_sum(counts * freedoms, 0), counts[INTERCEPT])
+        # Noise can hide even the intercept's count, and no overlap would give too long steps.
+        rows = tf.maximum(counts[INTERCEPT], least_count)
+        overlap = tf.math.divide_no_nan(tf.reduce_sum(counts * freedoms, 0), rows)
         steps = -self._rate * (influences * gradients + (1 - freedoms) * changes) / (overlap + 1)
         return tf.clip_by_value(steps, -_LONGEST_STEP, _LONGEST_STEP)
