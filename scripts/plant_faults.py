@@ -749,6 +749,18 @@ FAULTS = [
         "tests/linear/test_users.py -k ten_thousand",
     ),
     Fault(
+        "the sensitive features' mean with too low a sensitivity",
+        "linear/sums.py",
+        {"self.most_weight, share).value /": "self.most_weight / 4, share).value /"},
+        "tests/linear/test_little_evidence.py -k neighbour",
+    ),
+    Fault(
+        "a user's likeness not clipped",
+        "linear/user_sums.py",
+        {"np.clip(likeness(self._history(shard)[0]), -1, 1)": "likeness(self._history(shard)[0])"},
+        "tests/linear/test_users.py -k small_sums",
+    ),
+    Fault(
         "personal offsets centred on all users' labels",
         "runs/personal.py",
         {"History(owners, logits, labels,": "History(owners, logits + labels.mean(), labels,"},

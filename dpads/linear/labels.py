@@ -47,7 +47,10 @@ def measure_labels(sums: Sums, labelled: float | None) -> Labels:
         squares = sums.squared_errors(rate, _MOMENT_SHARE)
         dispersion = (max(float(squares.value), 0) + squares.stddev) / (count * rate * (1 - rate))
         labels = replace(labels, dispersion=float(np.clip(dispersion, 1e-3, 1)))
-    if sums.label.exposure:
-        mean = sums.exposures(_MOMENT_SHARE).value / sums.weight
+    exposure = sums.schema.exposure(sums.label)
+    if exposure:
+        is_public = exposure.role == "public"
+        total = sums.public_exposures() if is_public else sums.exposures(_MOMENT_SHARE).value
+        mean = total / sums.weight
         labels = replace(labels, exposure=float(np.clip(mean, -LARGEST_LOGIT, LARGEST_LOGIT)))
     return labels

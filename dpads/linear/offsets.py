@@ -69,6 +69,20 @@ def drawn_by_features(rows: Table) -> np.ndarray:
     return row_hashes([rows.public[:], rows.sensitive[:]]) % 3 == 0
 
 
+def drawn_by_state(rows: Table, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Like `drawn_by_features`, but by the sensitive inputs alone where that parts a user's rows.
+
+    What is known of a user, such as their number of visits, seldom changes within a session.
+
+    Returns:
+        The drawn rows, and for each user whether their sensitive inputs drew them.
+    """
+    by_state = row_hashes([rows.sensitive[:]]) % 3 == 0
+    shares = np.bincount(owners, by_state) / np.bincount(owners)
+    is_parted = (shares > 0) & (shares < 1)
+    return np.where(is_parted[owners], by_state, drawn_by_features(rows)), is_parted
+
+
 def personal_offsets(history: History, rule: OffsetRule | None) -> np.ndarray:
     """Each user's offset. Without a rule, it is trusted as far as their own rows bear it out."""
     if rule:
@@ -89,6 +103,23 @@ def foresight(history: History, ridges: Sequence[float], periods: np.ndarray | N
     checked = np.stack([_checked(history, ridge, is_held) for ridge in ridges], 1)
     size = np.maximum(checked[:, :, 1].max(1), 0.01)
     return checked / np.sqrt(size * (1 + size))[:, None, None]
+
+
+def likeness(history: History) -> np.ndarray:
+    """[users, 2]: how alike two of a user's residuals are, and the user's mean curvature.
+
+    With r and h each row's residual and curvature, and n the number of rows that count:
+
+        likeness = ((sum of r)² - sum of r²) / ((n - 1) sum of h)
+
+    If users' logits are off by the variance v, its mean is about v times the mean curvature,
+    whatever n is. Both numbers are 0 for a user with fewer than two rows.
+    """
+    residuals, curvatures = _derivatives(history, np.zeros(history.owners.size))
+    by_row = residuals, residuals**2, curvatures, history.counted > 0
+    total, squares, curvature, rows = (np.bincount(history.owners, each) for each in by_row)
+    alike = (total**2 - squares) / np.maximum((rows - 1) * curvature, 1e-12)
+    return np.stack([alike, curvature / np.maximum(rows, 1)], 1) * (rows > 1)[:, None]
 
 
 def _fitted(history: History, ridge: float) -> np.ndarray:

@@ -32,6 +32,7 @@ from dpads.data.table import Table
 from dpads.linear.design import AnyShard, Design
 from dpads.linear.features import Features, KeptTerm, Tally, Term, cross_shape
 from dpads.linear.model import ColumnTable, Fitted, Head, Parts, log_exposures
+from dpads.linear.targets import targets_of
 from dpads.linear.timeline import PERIODS, Timeline
 from dpads.privacy.randomness import GaussianBudget
 
@@ -298,14 +299,16 @@ class Sums:
 
         return self._exact(query) / self.rows
 
+    def public_exposures(self) -> float:
+        """Like `exposures`, of a public column."""
+        return self._growth * self._exact(lambda s: self._weights(s) @ self._public_exposures(s))
+
     def public_mean_prediction(self, point: Point, shift: float) -> float:
         """The weighted mean of p, with `shift` in place of all that is sensitive in the logit."""
         features = point.features
-        head = self.schema.labels.index(self.label)
 
         def query(shard: PublicShard) -> float:
-            exposures = log_exposures(Table(shard.inputs, None), self.schema, sensitive=False)
-            logits = point.constant + shift + exposures[:, head]
+            logits = point.constant + shift + self._public_exposures(shard)
             for kept, own in zip(features.terms, features.by_term(point.weights), strict=True):
                 if kept.term.public:
                     by_pattern = self._design.matrix(shard, kept) @ own
@@ -624,6 +627,11 @@ class Sums:
     def _target(self, shard: Shard) -> "_Target":
         return shard.cached(self, lambda: _Target.of(shard, self))
 
+    def _public_exposures(self, shard: PublicShard) -> np.ndarray:
+        """Their logarithms, or 0 unless the label has a public exposure."""
+        by_label = log_exposures(Table(shard.inputs, None), self.schema, sensitive=False)
+        return by_label[:, self.schema.labels.index(self.label)]
+
     def _logits(self, shard: Shard, point: Point) -> np.ndarray:
         fitted = self._design.logits(shard, point.features, point.weights)
         return point.constant + self._target(shard).fixed_logits + fitted
@@ -701,18 +709,11 @@ class _Target(NamedTuple):
 
     @classmethod
     def of(cls, shard: Shard, sums: Sums) -> "_Target":
-        """A row counts by its weights, if it has the label and meets that label's condition."""
         rows = shard.rows
         schema = sums.schema
         head = schema.labels.index(sums.label)
-        labels = rows.require_labels().reshape(len(rows), -1).astype(float)
-        counts = np.isfinite(labels[:, head])
-        for given in schema.conditions(sums.label)[:1]:
-            counts &= labels[:, schema.labels.index(given)] == 1
-        shares = np.where(counts, np.minimum(labels[:, head] / sums.label.bound, 1), 0)
-        counted = (
-            counts * sums._weights(shard.public) * (1.0 if rows.weights is None else rows.weights)
-        )
+        shares, counted = targets_of(rows, schema, head)
+        counted = counted * sums._weights(shard.public)
         exposures = log_exposures(rows, schema)[:, head]
         fixed = exposures
         if sums.start:

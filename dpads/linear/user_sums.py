@@ -19,7 +19,7 @@ from scipy import sparse
 from dpads.data.schema import Schema
 from dpads.data.shards import PublicShard, Shard, Shards
 from dpads.linear.features import KeptTerm, Tally
-from dpads.linear.offsets import History, drawn_by_features, foresight
+from dpads.linear.offsets import History, drawn_by_state, foresight, likeness
 from dpads.linear.sums import (
     Gains,
     Logits,
@@ -46,7 +46,11 @@ _FORESIGHT_RADIUS = 1.5  # For each ridge.
 
 
 class UserSums(Sums):
-    """The arguments are those of `Sums`. The shards must have their units."""
+    """The arguments are those of `Sums`. The shards must have their units.
+
+    Attributes:
+        sizes: the users' numbers of rows, which are public.
+    """
 
     def __init__(
         self,
@@ -56,14 +60,14 @@ class UserSums(Sums):
         head: int,
         towers: Logits | None = None,
     ) -> None:
-        self._sizes = shards.sum(lambda shard: Tally.of(np.ceil(_sizes(shard.public))))
-        self._cap = _cap_for(self._sizes, budget.mu, *_TO_FIT)
+        self.sizes = shards.sum(lambda shard: Tally.of(np.ceil(_sizes(shard.public))))
+        self._cap = _cap_for(self.sizes, budget.mu, *_TO_FIT)
         super().__init__(shards, budget, schema, head, towers)
 
     def balanced(self) -> "UserSums":
         other = copy.copy(self)
-        capped = _cap_for(self._sizes, self.budget.mu, *_TO_CALIBRATE)
-        other._cap = capped.balanced(self._sizes)
+        capped = _cap_for(self.sizes, self.budget.mu, *_TO_CALIBRATE)
+        other._cap = capped.balanced(self.sizes)
         other._growth = other._growth_needed()
         return other
 
@@ -181,24 +185,45 @@ class UserSums(Sums):
         return self._noisy(query, 2 * radius, share)
 
     def foresight(self, ridges: Sequence[float], timeline: Timeline | None, share: float) -> Noisy:
-        """The sum of each user's `foresight` beside the start, clipped to a radius.
+        """[2, ridges, 2]: sums of each user's `foresight` beside the start, clipped to a radius.
 
-        Sensitivity: twice the radius.
+        The first sum is of the users whose held rows are of other sessions, as far as a time or
+        their sensitive inputs tell. The second is of the others. Sensitivity: twice the radius,
+        also for a user who changes sides.
         """
         radius = _FORESIGHT_RADIUS * math.sqrt(len(ridges))
 
         def query(shard: Shard) -> np.ndarray:
-            target = self._target(shard)
-            counted = target.counted / self._weights(shard.public)
-            drawn = drawn_by_features(shard.rows)
-            history = History(
-                shard.public.owners, target.fixed_logits, target.labels, counted, drawn
-            )
+            history, is_parted = self._history(shard)
             periods = timeline.periods(shard.public) if timeline else None
-            by_user = foresight(history, ridges, periods)
-            return _clipped_sum(by_user.reshape(len(by_user), -1), radius).reshape(-1, 2)
+            by_user = foresight(history, ridges, periods).reshape(is_parted.size, -1)
+            is_apart = is_parted | (timeline is not None)
+            sides = [_clipped_sum(by_user[side], radius) for side in (is_apart, ~is_apart)]
+            return np.reshape(sides, (2, -1, 2))
 
         return self._released(query, 2 * radius, share)
+
+    def likeness(self, most_light: float, share: float) -> Noisy:
+        """[2, 2]: the sums of `likeness` of the users up to a size, and of the others.
+
+        A user stays on their side, since sizes are public. Their likeness is clipped to ±1, and
+        their mean curvature lies from 0 to ¼. Sensitivity: √(4 + 1/16).
+        """
+
+        def query(shard: Shard) -> np.ndarray:
+            by_user = np.clip(likeness(self._history(shard)[0]), -1, 1)
+            is_light = np.ceil(_sizes(shard.public)) <= most_light
+            return np.stack([is_light, ~is_light]) @ by_user
+
+        return self._released(query, math.sqrt(4 + 1 / 16), share)
+
+    def _history(self, shard: Shard) -> tuple[History, np.ndarray]:
+        """Beside the start, and without the cap. Also the users that `drawn_by_state` parts."""
+        target = self._target(shard)
+        owners = shard.public.owners
+        counted = target.counted / self._weights(shard.public)
+        drawn, is_parted = drawn_by_state(shard.rows, owners)
+        return History(owners, target.fixed_logits, target.labels, counted, drawn), is_parted
 
     def _gradients(self, shard: Shard, point: Point, gains: Gains) -> Clipped:
         residuals = self._residuals(shard, point.residuals, self._logits(shard, point))

@@ -258,7 +258,8 @@ class _Progress:
         for label, head in enumerate(learner.heads or [None] * len(schema.labels)):
             budget = GaussianBudget(stage.mu / math.sqrt(len(schema.labels)), key.derive(label))
             if learns_offsets:
-                of_offsets = budget.take(offsets_share(units.size, budget.mu))
+                is_timed = rows.public_times is not None
+                of_offsets = budget.take(offsets_share(units.size, budget.mu, is_timed))
                 budget = budget.take(budget.remaining)
             towers = learner.tower_logits(label)
             sums_beside = partial(kind, shards, budget, schema, label)

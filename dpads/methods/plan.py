@@ -213,8 +213,9 @@ class Plan:
         """What `release.json` holds of it."""
         phases = {}
         for stage in self.stages:
-            own = stage.settings if isinstance(stage, LinearStage) else stage
-            stored = stored_dict(getattr(stage, "schedule", own))
+            stored = stored_dict(getattr(stage, "schedule", stage))
+            if isinstance(stage, LinearStage):  # The fit decides how many it adds.
+                stored["most_new_crosses"] = stored.pop("crosses")
             phases[stage.name] = {k: v for k, v in stored.items() if v != math.inf}  # For JSON.
         return {**self.choices, "phases": phases}
 

@@ -22,6 +22,7 @@ from dpads.data.storage.sources import Data
 from dpads.data.table import Table
 from dpads.errors import InputError, naming_damage, require_between
 from dpads.linear.offsets import History, OffsetRule, drawn_by_features, personal_offsets
+from dpads.linear.targets import targets_of
 from dpads.runs.scorer import Scorer
 
 log = logging.getLogger(__name__)
@@ -218,19 +219,10 @@ def _with_time(wanted: Wanted, schema: Schema) -> Wanted:
 
 
 def _targets(rows: Table, logits: np.ndarray, schema: Schema) -> np.ndarray:
-    """[3, rows, labels]: the logits, the labels' shares of their bounds, and how much each counts.
-
-    A row counts by its weight, if it has the label and meets that label's condition.
-    """
-    labels = rows.require_labels().reshape(len(rows), -1)
-    counts = np.isfinite(labels) & np.isfinite(logits)
-    for head, label in enumerate(schema.labels):
-        for given in schema.conditions(label)[:1]:
-            counts[:, head] &= labels[:, schema.labels.index(given)] == 1
-    shares = np.minimum(labels / [label.bound for label in schema.labels], 1)
-    weights = np.ones(len(rows)) if rows.weights is None else rows.weights
-    targets = [np.where(counts, each, 0) for each in (logits, shares, weights[:, None])]
-    return np.array(targets, np.float32)
+    """[3, rows, labels]: the logits, and `targets_of`. A row without a finite logit has zeros."""
+    by_label = [targets_of(rows, schema, head) for head in range(len(schema.labels))]
+    shares, counted = np.stack(by_label, -1)
+    return np.where(np.isfinite(logits), [logits, shares, counted], 0).astype(np.float32)
 
 
 def _downsampling_shift(

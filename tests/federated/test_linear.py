@@ -15,7 +15,7 @@ from dpads.data.table import Table
 from dpads.federated.aggregation.mechanism import Mechanism
 from dpads.federated.linear.cells import NO_CELL, Cells
 from dpads.federated.linear.client import LinearGradient
-from dpads.federated.linear.messages import Broadcast
+from dpads.federated.linear.messages import Broadcast, Phases
 from dpads.federated.rounds import Rounds
 from tests.helpers import EVERY_LABEL, SCHEMA, make_frame, make_labelled_frame
 
@@ -69,8 +69,22 @@ def test_the_released_heads_add_the_trained_weights_to_the_start():
         np.testing.assert_allclose(start[0].logits(rows, SCHEMA), expected, atol=1e-9)
 
 
-@pytest.mark.parametrize("round_index", [0, 5, 9])
-def test_a_device_with_10000_like_rows_moves_the_sum_by_at_most_the_clip_norm(round_index):
+def test_few_devices_find_the_rate_as_a_private_constant_would():
+    """Its error would be about 0.03."""
+    rng = np.random.default_rng(0)
+    users = np.repeat(np.arange(150), rng.integers(2, 40, 150))
+    labels = 1 * (rng.random(users.size) < 0.15)
+    log = pd.DataFrame({"y": labels, "item": rng.integers(0, 5, users.size), "user": users})
+    run = fit(fed.AdsTask(schema=ITEMS), log, {"epsilon": 1.0}, holdout=0)
+    np.testing.assert_allclose(run.predict(log), 0.15, atol=0.07)
+
+
+@pytest.mark.parametrize(
+    ("scarcity", "round_index"), [(0, 0), (0, 5), (0, 9), (0.5, 1), (0.5, 2), (0.5, 9)]
+)
+def test_a_device_with_10000_like_rows_moves_the_sum_by_at_most_the_clip_norm(
+    scarcity, round_index
+):
     frame = make_labelled_frame(40)
     heavy = frame[:1].assign(click=1, sale=1, value=50, visits=8, w=4)
     rows = read_table(pd.concat([frame, heavy]), EVERY_LABEL).take(np.arange(10_040).clip(0, 40))
@@ -84,7 +98,7 @@ def test_a_device_with_10000_like_rows_moves_the_sum_by_at_most_the_clip_norm(ro
         start = np.where(np.arange(len(rows))[:, None] < 40, 0, np.full(4, start_of_heavy))
         arrays = cells.of_rows(rows), start.astype("f"), rows.labels, rows.weights
         examples = [tf.constant(array[: sum(sizes)]) for array in arrays]
-        updates, _ = LinearGradient(cells, 10).updates(
+        updates, _ = LinearGradient(cells, Phases.of(10, scarcity)).updates(
             broadcast, tf.constant(round_index), examples, tf.constant(sizes)
         )
         return mechanism.report(public, updates)["update"].numpy()

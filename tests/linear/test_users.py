@@ -19,7 +19,7 @@ from dpads.linear import fit, user_sums
 from dpads.linear.design import Incidence, Stacked
 from dpads.linear.features import Tally
 from dpads.linear.model import Fitted
-from dpads.linear.offset_rule import learn_offset_rule
+from dpads.linear.offset_rule import learn_offset_rule, offsets_share
 from dpads.linear.offsets import History, OffsetRule, personal_offsets
 from dpads.linear.sums import Residuals
 from dpads.linear.user_cap import UserCap
@@ -87,14 +87,17 @@ def test_a_users_small_sums_have_their_sensitivity(base_logit):
             sums = UserSums(shards_of(frame, schema, timed=True), budget, schema, 0)
             sums = sums.after(Fitted(fit.blank_head(schema.features).scaled(1, base_logit)))
             sums.probed_residuals(sums.of_start(0, 0), 0, 1, residuals, 0.1, 0.5)
-            sums.foresight([0.5, 8], sums.timeline(), 0.5)
+            sums.foresight([0.5, 8], sums.timeline(), 0.25)
+            sums.likeness(10, 0.25)
         return heard
 
     is_late = np.arange(1000) > 600
-    every = [transcript(1 * own) for own in (is_late, ~is_late, is_late | True, is_late & False)]
+    is_odd = np.arange(1000) % 2 == 1
+    labels = is_late, ~is_late, is_odd, is_late | True, is_late & False
+    every = [transcript(1 * own) for own in labels]
     farthest = np.max([distances(one, other) for one in every for other in every], 0)
     assert (farthest <= 1 + 1e-9).all()
-    assert (farthest > 0.5).all()
+    assert (farthest > [0.5, 0.5, 0.45]).all()
 
 
 def clipped(vectors, own_radii):
@@ -194,6 +197,29 @@ def test_offsets_do_no_harm_where_only_sessions_differ():
     assert log_loss(later.y, run.predict(later, history=past)) < plain + 0.0005
     run.settings["offsets"] = {"y": {"ridge": 2.0, "trust": 1.0}}
     assert log_loss(later.y, run.predict(later, history=past)) > plain + 0.01
+
+
+@pytest.mark.parametrize(
+    ("users", "effects", "has_visits", "least", "most"),
+    [
+        (3000, {"by_session": 2.5}, False, 0, 0.2),
+        (3000, {"own": 1.5}, False, 0.8, 1),
+        (600, {"by_session": 2.5}, True, 0, 0.2),
+        (600, {"own": 1.5}, True, 0.7, 1),
+    ],
+)
+def test_without_a_time_sessions_do_not_pass_for_a_users_own_rate(
+    users, effects, has_visits, least, most
+):
+    """Many users' sizes tell the two apart, and so does a sensitive count of visits."""
+    log = users_log(users, **effects)
+    log["visits"] = log.groupby("user").cumcount() // 5 * has_visits
+    schema = replace(PLAIN, columns=(*PLAIN.columns, Column("visits", "numeric")), unread=("user",))
+    mu = 0.84  # Of epsilon 4.
+    budget = GaussianBudget(mu, Key.new(0)).take(offsets_share(users, mu, is_timed=False))
+    constant = fit.blank_head(schema.features).scaled(1, special.logit(log.y.mean()))
+    sums = UserSums(shards_of(log, schema), budget, schema, 0).after(Fitted(constant))
+    assert least <= learn_offset_rule(sums, None).trust <= most
 
 
 def test_an_offset_is_the_trust_times_the_ridge_fit():

@@ -72,6 +72,7 @@ def test_the_run_the_release_and_the_card_say_what_was_trained(
     said = cli(*line).stdout
     settings = json.loads((tmp_path / "run/release/release.json").read_text())["settings"]
     assert (settings["model"], list(settings["phases"])) == (model, stages.split())
+    assert set(settings["phases"].get("linear", ())) <= {"mu", "calibrates", "most_new_crosses"}
     title = {"linear": "a linear model,", "mlp": "MLP beside a linear part", "fm": "machine,"}[
         model
     ]
