@@ -29,8 +29,11 @@ _WORTH_OF_A_ROW = 0.01
 
 _TOLERANCE = 0.003  # What the rate's noise may add to the loss, over the loss of a constant.
 _CAP_BIAS = 0.4  # By which users' cap is expected to move the rate's logit.
+_MOST_DISSENT = 1.5  # Between the gradients' level and the rate's, in the logit.
 _SENSITIVE_RANGE = 6.0  # Of the sensitive features' part of the logit, in its deviations.
-_RATES = np.sin(np.linspace(0, math.pi / 2, 8192)[1:-1]) ** 2  # Equally likely, by Jeffreys' prior.
+_MARGIN = 0.8  # In deviations of the rate's noise.
+_RATES = np.sin(np.linspace(0, math.pi / 2, 8192)[1:-1]) ** 2  # Dense near 0 and 1.
+_LOG_PRIOR = np.log(_RATES * (1 - _RATES)) / 4  # Beta(¾, ¾): between Jeffreys' and the uniform.
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,9 @@ class Level:
         reach = 4 * LARGEST_LOGIT + np.abs(point.weights).sum()
         shift = optimize.brentq(excess, -reach, reach, xtol=1e-4) - kept * sensitive
         factors = np.where(point.features.public, 1, 1 - self.trust * (1 - kept))
-        constant = point.constant + self.trust * shift
+        # The gradients' level may be far out, where the rate has left them little budget.
+        left = (1 - self.trust) * np.clip(shift, -_MOST_DISSENT, _MOST_DISSENT)
+        constant = point.constant + float(shift - left)
         return replace(point, weights=factors * point.weights, constant=constant)
 
     def doubt_of(self, usual: float) -> float:
@@ -83,7 +88,7 @@ def measure_level(sums: Sums, labels: Labels, labelled: float | None) -> Level |
     if not pilot_share or sums.start or (exposure and exposure.role != "public"):
         return None
     count, mean = _mean_label(sums, labels, labelled, pilot_share)
-    labels = replace(labels, count=count, rate=float(_expected_rate(mean).value))
+    labels = replace(labels, count=count, rate=_expected_rate(mean)[0])
 
     spent = max(_wanted_share(sums, labels), 2 * pilot_share)
     bias = _CAP_BIAS * labels.rate * (1 - labels.rate)
@@ -95,7 +100,7 @@ def measure_level(sums: Sums, labels: Labels, labelled: float | None) -> Level |
         count, more = _mean_label(sums.balanced(), labels, labelled, spent - capped_share)
         mean = _pooled(Noisy(mean.value, math.hypot(mean.stddev, bias)), more)
 
-    rate, stddev = map(float, _expected_rate(mean))
+    rate, stddev = _expected_rate(mean)
     return Level(
         replace(labels, count=count, rate=rate),
         error=stddev / (rate * (1 - rate)),
@@ -158,8 +163,12 @@ def _pooled(one: Noisy, other: Noisy) -> Noisy:
     return Noisy(trust * one.value + (1 - trust) * other.value, one.stddev * math.sqrt(trust))
 
 
-def _expected_rate(mean: Noisy) -> Noisy:
-    """The mean and the deviation of the rate's posterior. That mean has the least log loss."""
-    chances = special.softmax(-(((_RATES - mean.value) / mean.stddev) ** 2) / 2)
-    rate = chances @ _RATES
-    return Noisy(rate, math.sqrt(chances @ (_RATES - rate) ** 2))
+def _expected_rate(mean: Noisy) -> tuple[float, float]:
+    """The mean and the deviation of the rate's posterior.
+
+    The mean keeps a margin from 0 and 1, where a wild draw of the noise would cost most.
+    """
+    chances = special.softmax(_LOG_PRIOR - ((_RATES - mean.value) / mean.stddev) ** 2 / 2)
+    margin = min(_MARGIN * mean.stddev, 0.5)
+    rate = float(np.clip(chances @ _RATES, margin, 1 - margin))
+    return rate, math.sqrt(chances @ (_RATES - rate) ** 2)
