@@ -43,7 +43,8 @@ class Bins(NamedTuple):
     counts: np.ndarray
 
 
-_OF_TOWERS = Expected(shift=0.4, factor=0.5, spread=0.5, width=0.1)
+# The towers were trained on the same rows, which flatter them. So they never count more than once.
+_OF_TOWERS = Expected(shift=0.4, factor=0.5, spread=0.5, width=0.1, most=1.0)
 
 
 def calibration_share(sums: Sums, labels: Labels) -> float:
@@ -134,7 +135,7 @@ def blend(sums: Sums, head: Head, towers: Logits, earlier_factor: float | None) 
     labels = Labels(sums.weight, float(probabilities(np.array(head.intercept))))
     expected = _OF_TOWERS
     if earlier_factor is not None:
-        expected = replace(expected, factor=min(earlier_factor, 2))
+        expected = replace(expected, factor=min(earlier_factor, 2), most=max(earlier_factor, 1))
     split = sums.beside_towers(head, towers)
     shift, factor = calibrate(sums, split, labels, expected, has_rest=True)
     return Fitted(head.scaled(1, shift), factor)

@@ -21,7 +21,14 @@ from dpads.errors import (
 from dpads.methods.plan import LabelStage, Plan, PublicFacts, SgdStage, TowerFacts
 from dpads.methods.trainer import Trainer, optimization_of
 from dpads.neural import ENGINES
-from dpads.neural.schedule import MEASURING_SHARE, Optimization, default_clip_norm
+from dpads.neural.schedule import (
+    DRIFT_BESIDE_A_LINEAR_PART,
+    MEASURING_SHARE,
+    UNBIASED_PACE,
+    USUAL_PACE,
+    Optimization,
+    default_clip_norm,
+)
 from dpads.neural.user_weights import UserWeights
 from dpads.privacy.accounting.events import LaplaceSums, RandomizedResponse
 from dpads.privacy.label_plans import GridLabelPlan, LabelPlan
@@ -102,7 +109,9 @@ class TwoPhases:
             stages.append(self._labels_alone(facts, epsilon, calibrate))
         elif of_labels > 0:
             if _beyond_label_dp(facts):
-                log.warning(f"The label phase does not use {_beyond_label_dp(facts)}. DP-SGD then does.")
+                log.warning(
+                    f"The label phase does not use {_beyond_label_dp(facts)}. DP-SGD then does."
+                )
             stages.append(self._label_stage(facts, of_labels))
         if of_labels < epsilon:
             stage = self.sgd_stage(facts, epsilon - of_labels, delta, calibrate)
@@ -156,8 +165,9 @@ class TwoPhases:
             weights = UserWeights.of(facts.user_sizes, self.sgd.noisy_batch_size(units))
         typical = weights.typical if weights else facts.rows / units
         scale = _towers(facts).gradient_scale * math.sqrt(typical)  # Of a user's sum.
-        is_unbiased = self.calibrate is not False and facts.most_rows == 1
-        is_unbiased = is_unbiased and not _towers(facts).has_own_loss
+        # A user's worst labels would need far too short a gradient, and an own loss's are unknown.
+        has_headroom = facts.most_rows == 1 and not _towers(facts).has_own_loss
+        is_unbiased = has_headroom and self.calibrate is not False
         share = MEASURING_SHARE(units)
         of_calibration = share if calibrate else 0.0
         plan = partial(
@@ -178,7 +188,10 @@ class TwoPhases:
             return draft.mean_noise, draft.clip_norm
 
         each = weights.typical if weights else 1.0
-        schedule = self.sgd.noisy_schedule(units, scale, noise, self.preconditioned, each, is_unbiased)
+        pace = UNBIASED_PACE if is_unbiased else USUAL_PACE
+        if mu:
+            pace = replace(pace, share=DRIFT_BESIDE_A_LINEAR_PART)
+        schedule = self.sgd.noisy_schedule(units, scale, noise, self.preconditioned, each, pace)
         schedule = replace(schedule, user_weights=weights, clips_for_any_label=is_unbiased)
         return SgdStage(
             plan(schedule.batch_size, schedule.steps), schedule, self.engine, self.freeze
@@ -195,7 +208,9 @@ class TwoPhases:
         wanted = _LAPLACE_ROWS * most_rows * len(facts.schema.labels) / rows
         of_labels = epsilon - min(wanted, _MOST_LAPLACE_SHARE * epsilon)
         # This difference is exact, so the two epsilons add up to the very same number.
-        return replace(self._label_stage(facts, of_labels), laplace=LaplaceSums(epsilon - of_labels))
+        return replace(
+            self._label_stage(facts, of_labels), laplace=LaplaceSums(epsilon - of_labels)
+        )
 
     def _label_stage(self, facts: PublicFacts, epsilon: float) -> LabelStage:
         rows, most_rows = facts.label_rows

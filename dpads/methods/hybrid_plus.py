@@ -1,7 +1,10 @@
 """The default method, and its twin without privacy: a linear fit, and any towers beside it."""
 
 import math
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from dpads.data.schema import Schema
 from dpads.errors import InputError, require_between
@@ -23,26 +26,27 @@ from dpads.neural.schedule import Optimization
 from dpads.privacy.accounting.calibration import Allowance
 from dpads.privacy.accounting.events import GaussianSums
 
-# The linear part's shares of mu squared. On the real logs of docs/benchmarks.md the towers add
-# less than their share costs, unless the linear fit cannot read the whole log.
-_BESIDE_TOWERS = 0.75
-_OF_A_LONG_LOG = 0.25
-_BLEND_SHARE = 0.05  # Of the linear part's.
+# The linear part's shares of mu squared, at two amounts of evidence (units times mu) and beyond
+# them. Towers add to it only where the noise is small.
+_EVIDENCE = (100_000, 400_000)
+_BESIDE_TOWERS = (0.95, 0.75)
+_OF_A_LONG_LOG = 0.25  # The linear fit reads a sample of it, and the towers all.
+_BLEND_SHARE = 0.03  # Of the linear part's.
 
 
 class HybridPlus(Trainer):
     """The default method. It gives the guarantee of `Hybrid`, and calibrated predictions.
 
     A `LinearModel` is fitted from noisy sums. A built-in Keras model gets such a fit as its linear
-    part, and its towers are then trained by preconditioned DP-SGD on what that leaves unexplained.
-    A Keras model of your own has no linear part.
+    part, and its towers are then trained by DP-SGD on what that leaves unexplained. A Keras model
+    of your own has no linear part, and is trained by preconditioned DP-SGD.
 
     It takes the arguments of `Hybrid`, of which a linear model needs only the budget's.
 
     Args:
         wide_share: the linear part's share of the budget, in Gaussian DP's mu squared. By default
-            it is 0.75, or 0.25 on a long log; and 0 where the label phase is asked for. With 1
-            there is nothing left for towers, so the result is a linear model.
+            it falls from 0.95 to 0.75 as the rows and epsilon grow. It is 0.25 on a long log, and 0
+            where the label phase is asked for. With 1 the result is a linear model.
     """
 
     method = "hybrid-plus"
@@ -79,15 +83,20 @@ class HybridPlus(Trainer):
         self.phases = phases
 
     def plan_at(self, facts: PublicFacts, epsilon: float, delta: float, is_share: bool) -> Plan:
-        share = _linear_share(self.wide_share, facts)
+        whole_mu = GaussianSums.calibrated(epsilon, delta).mu if delta else math.inf
+        share = _linear_share(self.wide_share, facts, whole_mu)
         if not share:
             return self.phases.plan(facts, epsilon, delta, is_share)
         calibrates = self.phases.calibrate is not False
         choices = {"epsilon": epsilon, "split": 0.0, "wide_share": share, "calibrate": calibrates}
-        mu = GaussianSums.calibrated(epsilon, delta).mu * math.sqrt(share)
+        mu = whole_mu * math.sqrt(share)
         if share == 1:
             return Plan((LinearStage(mu, calibrates, facts.crosses),), delta, choices)
-        sgd = self.phases.sgd_stage(facts, epsilon, delta, calibrate=False, mu=rounded_mu(mu))
+        # The preconditioner favours rarer values. A linear part that read all rows knows those, and
+        # leaves the towers what frequent ones do together. A given rate is on the former's scale.
+        preconditioned = _is_long(facts) or self.phases.sgd.learning_rate is not None
+        phases = replace(self.phases, preconditioned=preconditioned)
+        sgd = phases.sgd_stage(facts, epsilon, delta, calibrate=False, mu=rounded_mu(mu))
         choices |= sgd_choices(sgd)
         if not calibrates:
             return Plan((LinearStage(mu, calibrates), sgd), delta, choices)
@@ -129,7 +138,7 @@ class NonPrivate(Trainer):
             return Plan((linear,))
         is_preconditioned = own.optimizer == "sgd" and own.learning_rate is None
         has_linear = (is_preconditioned or self.wide_share) and _linear_share(
-            self.wide_share, facts
+            self.wide_share, facts, math.inf
         )
         left_out = _latest_share(facts, linear) if has_linear else 0.0
         rows = math.ceil(facts.rows * (1 - left_out))
@@ -155,11 +164,18 @@ def _latest_share(facts: PublicFacts, linear: LinearStage) -> float:
     return 0.0
 
 
-def _linear_share(given: float | None, facts: PublicFacts) -> float:
+def _linear_share(given: float | None, facts: PublicFacts, mu: float) -> float:
     if facts.towers is None:
         return 1.0
     if given is not None:
         return float(given)
     if not facts.towers.takes_linear_part:
         return 0.0
-    return _OF_A_LONG_LOG if linear_sample_rate(facts.rows, facts.schema) < 1 else _BESIDE_TOWERS
+    if _is_long(facts):
+        return _OF_A_LONG_LOG
+    evidence = evidence_of(facts.units, mu)
+    return round(float(np.interp(math.log(evidence), np.log(_EVIDENCE), _BESIDE_TOWERS)), 2)
+
+
+def _is_long(facts: PublicFacts) -> bool:
+    return linear_sample_rate(facts.rows, facts.schema) < 1

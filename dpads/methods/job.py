@@ -43,6 +43,7 @@ from dpads.models.stored import LINEAR_CLASS
 from dpads.privacy.accounting.calibration import Allowance
 from dpads.privacy.randomness import GaussianBudget, Key
 from dpads.privacy.statements.statement import Statement
+from dpads.runs import migrations
 from dpads.runs.charge import marked
 from dpads.runs.checkpoint import Checkpoint, seed_check
 from dpads.runs.identity import identity_text, stored_dict
@@ -83,7 +84,12 @@ def central_job(
         _shift_for_downsampling(learner, rows, sign=-1)  # A release predicts a whole log's rate.
     elif trainer.private:
         require_untrained(learner.is_trained)
-    plan = trainer.plan(_public_facts(trainer, rows, start, learner), allowance)
+    facts = _public_facts(trainer, rows, start, learner)
+    plan = trainer.plan(facts, allowance)
+    first_stages = migrations.first_stages(start.saved.progress if start.saved else start.kept)
+    if first_stages and facts.towers:
+        log.warning("An earlier dpads began this run. It keeps the schedule that it had then.")
+        plan = plan.as_begun(first_stages)
     learner.prepare(plan)
     has_linear_part = bool(learner.heads) or isinstance(plan.stages[0], LinearStage)
     title = model_title(model_name(type(learner.model).__name__), has_linear_part)
@@ -215,7 +221,7 @@ class _Progress:
         self._times_digest = rows.times_digest if reads_times else ""
         self._identity = self._identify(bool(watching.callbacks))
         self._secret = start.key
-        self._kept = dict(start.saved.progress) if start.saved else {}
+        self._kept = dict(start.saved.progress) if start.saved else dict(start.kept)
         self._kept["unit"] = rows.options.unit_record()
         if trainer.seed is not None and not start.saved:
             self._secret = Key.new(trainer.seed).derive(*learner.first_state())

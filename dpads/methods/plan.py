@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -16,10 +16,10 @@ from dpads.privacy.accounting.calibration import Allowance
 from dpads.privacy.accounting.composition import Ledger
 from dpads.privacy.accounting.events import Event, GaussianSums, GaussianSumsAndSgd, LaplaceSums
 from dpads.privacy.accounting.guarantee import Adjacency
-from dpads.privacy.accounting.loss import PrivacyLoss
+from dpads.privacy.accounting.loss import PrivacyLoss, gaussian_mu
 from dpads.privacy.label_plans import GridLabelPlan, LabelPlan
 from dpads.privacy.plans import SgdPlan
-from dpads.runs.identity import stored_dict
+from dpads.runs.identity import from_stored, stored_dict
 
 MOST_VALUES = 50_000_000  # Rows times features, that a linear fit reads.
 
@@ -157,6 +157,7 @@ class PlainStage:
 
 SumsStage = LinearStage | BlendStage | ForwardBlendStage | RefreshStage
 TowerStage = LabelStage | SgdStage | PlainStage
+_ORDER = (LinearStage, LabelStage, SgdStage, PlainStage, BlendStage, ForwardBlendStage)
 
 
 @dataclass(frozen=True)
@@ -208,6 +209,41 @@ class Plan:
         stages = {stage.name: stored_dict(stage) for stage in self.stages}
         stages.get(SgdStage.name, {}).pop("freezes", None)  # The trained weights show that.
         return {"version": 2, "stages": stages}
+
+    def as_begun(self, stored: Mapping[str, Any]) -> "Plan":
+        """The plan of a run that began under other defaults, from the stages of its `identity`.
+
+        If that spends another epsilon or delta, the command is another one, and this plan stays.
+        """
+        stages = [from_stored(kind, stored[kind.name]) for kind in _ORDER if kind.name in stored]
+        freezes = self.choices.get("freeze", False)
+        stages = [replace(s, freezes=freezes) if isinstance(s, SgdStage) else s for s in stages]
+        begun = replace(self, stages=tuple(stages))
+        if not np.allclose(begun._spent, self._spent, rtol=0.01, atol=0):
+            return self
+        return replace(begun, choices={**self.choices, **begun._evident_choices()})
+
+    @property
+    def _spent(self) -> np.ndarray:
+        return np.sum([(0, 0), *((event.epsilon, event.delta) for event in self.ledger.events)], 0)
+
+    def _evident_choices(self) -> dict[str, Any]:
+        """Those of `choices` that depend on the defaults, as the stages show them."""
+        if self.delta is None:
+            return {}
+        epsilon = self.choices["epsilon"]
+        labels = sum(s.plan.event.epsilon for s in self.stages if isinstance(s, LabelStage))
+        mu = math.hypot(*(stage.mu for stage in self.stages if isinstance(stage, SumsStage)))
+        choices: dict[str, Any] = {"split": labels / epsilon}
+        if "split_reason" in self.choices:
+            choices["split_reason"] = "the run began with it"
+        if self.sgd:
+            choices["clip_norm"] = self.sgd.clip_norm
+        if mu:
+            choices["wide_share"] = round((mu / gaussian_mu(epsilon, self.delta)) ** 2, 2)
+        else:
+            choices["calibrate"] = bool(self.sgd and (self.sgd.calibrating or self.sgd.sloping))
+        return choices
 
     def settings(self) -> dict[str, Any]:
         """What `release.json` holds of it."""

@@ -265,7 +265,11 @@ class TwoTowerMLP(TwoTowerModel):
         bin_numbers, gain: see `Tower`.
     """
 
-    _USUAL: ClassVar[Mapping[str, Any]] = {**TwoTowerModel._USUAL, "activation": "relu", "gain": 12.0}
+    _USUAL: ClassVar[Mapping[str, Any]] = {
+        **TwoTowerModel._USUAL,
+        "activation": "relu",
+        "gain": 12.0,
+    }
 
     def __init__(
         self,
@@ -286,17 +290,17 @@ class TwoTowerMLP(TwoTowerModel):
         self.activation: Any = activation
         self.bin_numbers = bin_numbers
         self.gain: Any = gain
-        self.common = dense_layers(common_units, activation, "common")
+        self.common = dense_layers(common_units, self.activation, "common")
         self.head = keras.layers.Dense(len(self.schema.labels), name="head")
 
     def fill_open_settings(self, settings: Mapping[str, Any]) -> None:
         super().fill_open_settings(settings)
         # Past Keras's own assignment, as in `use_token_rules`.
-        vars(self)["gain"] = self.gain or settings.get("gain")
+        object.__setattr__(self, "gain", self.gain or settings.get("gain"))
         if self.activation is None and settings.get("activation"):
-            vars(self)["activation"] = settings["activation"]
+            object.__setattr__(self, "activation", settings["activation"])
             for layer in self.common:
-                vars(layer)["activation"] = keras.activations.get(self.activation)
+                object.__setattr__(layer, "activation", keras.activations.get(self.activation))
 
     def make_tower(self, columns: Sequence[Any], **kwargs: Any) -> Tower:
         return Tower(

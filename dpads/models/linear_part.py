@@ -63,6 +63,12 @@ class LinearPart(keras.layers.Layer):
         for variable, array in zip(self._tables, arrays.values(), strict=True):
             variable.assign(array)
 
+    def scale(self, slope: float) -> None:
+        """Multiplies its own logit, and leaves `tower_factor` as it is."""
+        for name, variable in zip(_SHAPES, self._tables, strict=True):
+            if name in ("intercept", "weights", "cross_weights"):
+                variable.assign(slope * variable)
+
     def read(self) -> Head | None:
         """The head that it was given, if any."""
         arrays = {name: v.numpy() for name, v in zip(_SHAPES, self._tables, strict=True)}

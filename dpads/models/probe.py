@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -85,19 +84,13 @@ class OutputBias:
         """Multiplies each label's logits, before any exposure, if it `can_scale`."""
         model = self._model
         slopes = slopes.astype(np.float32)
-        parts = linear_parts(model)
-        if any(part.read() for part in parts):
-            heads = [part.read().scaled(s) for part, s in zip(parts, slopes, strict=True)]
-            heads = [replace(h, intercept=s * h.intercept) for h, s in zip(heads, slopes, strict=True)]
-            model.assign_heads(heads, slopes * [float(part.tower_factor) for part in parts])
+        if not is_built_in(model):
+            for weight, heads in self._proportional():
+                weight.assign(weight * slopes[heads])
             return
-        for part, slope in zip(parts, slopes, strict=False):
-            part.intercept.assign(slope * part.intercept)
-        if is_built_in(model):
-            model.scale_logits(slopes)
-            return
-        for weight, heads in self._proportional():
-            weight.assign(weight * slopes[heads])
+        model.scale_logits(slopes)
+        for part, slope in zip(model.linear_parts, slopes, strict=False):
+            part.scale(slope)
 
     def start_at(self, rates: Any) -> None:
         """Makes an untrained model predict these rates, unless someone has set its bias."""
@@ -119,7 +112,7 @@ class OutputBias:
         They are those of the layers that hold the biases. A wide part adds all others that have one
         column. Each guess is tried on made-up rows, at the weights of the moment.
         """
-        last = {}
+        last: dict[Any, np.ndarray] = {}
         for layer in self._model.submodules:
             own = vars(layer).get("bias")
             heads = [(place.argmax(), h) for h, (w, place) in enumerate(self._entries) if w is own]

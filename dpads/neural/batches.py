@@ -37,8 +37,9 @@ class Batch(NamedTuple):
 
     def table(self) -> Table:
         weights = None if self.weights is None else self.weights.numpy()
-        arrays = (each.numpy() for each in (self.public, self.sensitive, self.labels))
-        return Table(*arrays, weights=weights)
+        return Table(
+            self.public.numpy(), self.sensitive.numpy(), self.labels.numpy(), weights=weights
+        )
 
     def by_unit(self, vectors: Any) -> Any:
         """The sum for each unit of a dense or sparse array, which has a row for each row."""
@@ -46,7 +47,9 @@ class Batch(NamedTuple):
             return vectors
         units = self.units.numpy()
         shape = (units.max(initial=-1) + 1, units.size)
-        return sparse.csr_array((np.ones(units.size), (units, np.arange(units.size))), shape) @ vectors
+        return (
+            sparse.csr_array((np.ones(units.size), (units, np.arange(units.size))), shape) @ vectors
+        )
 
     def part(self, index: tf.Tensor, count: int) -> "Batch":
         """One of `count` slices, which together hold each unit once, and whole."""

@@ -1,9 +1,9 @@
 """A slope and a shift for a trained model's logits, from two noisy sums for each label.
 
 The first is a histogram of the logits. The second sums the residuals against two probes, and would
-be zero for a calibrated model. `dpads.linear.calibration.most_likely` finds the change that explains
-them. DP-SGD takes the sums in steps of its own. Randomized response has no delta to spend, and takes
-them with Laplace noise.
+be zero for a calibrated model. `dpads.linear.calibration.most_likely` finds the change that
+explains them. DP-SGD takes the sums in steps of its own. Randomized response has no delta to spend,
+and takes them with Laplace noise.
 """
 
 import math

@@ -1,7 +1,7 @@
 """How the towers are optimized: the user's settings, and the schedule that completes them.
 
-The defaults follow from the number of rows alone. They were tuned for AUC on validation rows:
-20,000 rows of Criteo's Display Ads, and synthetic logs of up to 2M rows. It needs no TensorFlow.
+The defaults follow from the number of rows, the noise and the model's gradient scale. They were
+tuned for log loss on validation rows of the benchmark's real logs. It needs no TensorFlow.
 """
 
 import math
@@ -40,19 +40,37 @@ PLAIN_EPOCHS = PowerLaw(3, exponent=-0.15, low=1, high=5)
 PLAIN_COUNT_THRESHOLD = PowerLaw(540, exponent=0.25, low=10, high=3000)
 PLAIN_TOTAL_STEP_SIZE = PowerLaw(1350, exponent=0.28, low=500, high=8000)
 PLAIN_LARGEST_STEP_SIZE = 30
+# Without a preconditioner. Stopping at a total step size of this times the rows acts as a prior.
+LOGIT_VARIANCE = 0.7
+STABLE_STEP_SIZE = 80
 
-# DP-SGD. The drift is how far the noise alone would move a logit over the whole phase.
-BATCH_FACTOR = 10
+# DP-SGD.
+NOISY_BATCH_FACTOR = 10  # Times the root of the rows.
 NOISY_EPOCHS = PowerLaw(20, exponent=-0.35, low=2, high=20)
-NOISE_DRIFT = PowerLaw(0.35, exponent=-0.15, low=0.1, high=0.35)
-UNBIASED_NOISE_DRIFT = PowerLaw(0.4, exponent=0.15, low=0.3, high=0.65)
-LARGEST_STEP_SIZE = 80
-UNBIASED_LARGEST_STEP_SIZE = 350
-PRIOR_VARIANCE = 0.7
-NOISY_LARGEST_BOOST = 3.0
 
-# In units of the model's gradient scale. Clipping biases the predicted rate, so the clip is looser
-# where no calibration corrects that.
+
+@dataclass(frozen=True)
+class Pace:
+    """How large the steps of DP-SGD may be, without a preconditioner.
+
+    Attributes:
+        drift: how far the noise alone may move a logit over the whole phase.
+        share: of that drift, what is taken.
+        largest_boost: see `Schedule.boost`.
+    """
+
+    drift: PowerLaw
+    largest_step_size: float
+    largest_boost: float = 1.0
+    share: float = 1.0
+
+
+USUAL_PACE = Pace(PowerLaw(0.35, exponent=-0.15, low=0.1, high=0.35), STABLE_STEP_SIZE)
+# Where gradients are clipped for any label, a longer training makes no model overconfident.
+UNBIASED_PACE = Pace(PowerLaw(0.4, exponent=0.15, low=0.3, high=0.65), 350, largest_boost=3.0)
+DRIFT_BESIDE_A_LINEAR_PART = 0.5  # As a share. Less is left to learn there.
+
+# In units of the model's gradient scale. The clip is looser where nothing undoes its bias.
 CLIP_NORM = PowerLaw(0.9, exponent=0.2, low=0.9, high=2)
 CALIBRATED_CLIP_NORM = PowerLaw(0.42, exponent=0.11, low=0.4, high=0.8)
 
@@ -141,18 +159,18 @@ class Optimization:
             step = min(PLAIN_TOTAL_STEP_SIZE(rows) / draft.steps, PLAIN_LARGEST_STEP_SIZE)
             return self._preconditioned(draft, rows, scale, step, settings)
         rates = {
-            "sgd": LARGEST_STEP_SIZE * (1 - self.momentum) / scale**2,
+            "sgd": STABLE_STEP_SIZE * (1 - self.momentum) / scale**2,
             "adam": 0.015 / scale,
             "adagrad": 0.3 / scale,
         }
         schedule = self._schedule(rows, batch_size, epochs, rates[self.optimizer])
         if self._follows_labels:
-            total = LARGEST_STEP_SIZE * schedule.steps / 2
-            schedule = replace(schedule, largest_boost=max(round(PRIOR_VARIANCE * rows / total, 1), 1))
+            boost = LOGIT_VARIANCE * rows / (STABLE_STEP_SIZE * schedule.steps / 2)
+            schedule = replace(schedule, largest_boost=max(round(boost, 1), 1))
         return replace(schedule, starts_at_rate=True)
 
     def noisy_batch_size(self, rows: int) -> int:
-        usual = min(max(rows // 10, 1), round(BATCH_FACTOR * math.sqrt(rows)), 32_768)
+        usual = min(max(rows // 10, 1), round(NOISY_BATCH_FACTOR * math.sqrt(rows)), 32_768)
         return min(self.batch_size or usual, rows)
 
     def noisy_schedule(
@@ -162,7 +180,7 @@ class Optimization:
         noise: NoiseEstimate,
         weighted: bool = False,
         each: float = 1.0,
-        is_unbiased: bool = False,
+        pace: Pace = USUAL_PACE,
     ) -> "Schedule":
         """The schedule of DP-SGD, whose steps shrink as the noise in a mean gradient grows.
 
@@ -186,18 +204,17 @@ class Optimization:
             settings = PreconditionerSettings(max(round(threshold / each), 1), True, dense)
             return self._preconditioned(draft, rows, scale, step, settings)
         # The rate at which noise alone would move a logit by `drift` over the whole phase.
-        drift = (UNBIASED_NOISE_DRIFT if is_unbiased else NOISE_DRIFT)(rows)
-        largest = UNBIASED_LARGEST_STEP_SIZE if is_unbiased else LARGEST_STEP_SIZE
+        drift = pace.share * pace.drift(rows)
         drift *= each**0.25  # A user's `scale` overstates how far the noise moves one row's logit.
         adaptive = drift / (scale * math.sqrt(draft.steps * 3 / 8))
         rates = {
-            "sgd": (1 - self.momentum) * min(adaptive / deviation, largest / scale**2),
+            "sgd": (1 - self.momentum)
+            * min(adaptive / deviation, pace.largest_step_size / scale**2),
             "adam": adaptive,
             "adagrad": adaptive * math.sqrt(draft.steps / 4),
         }
         schedule = self._schedule(rows, batch_size, epochs, rates[self.optimizer])
-        is_boosted = is_unbiased and self._follows_labels
-        return replace(schedule, largest_boost=NOISY_LARGEST_BOOST if is_boosted else 1.0)
+        return replace(schedule, largest_boost=pace.largest_boost if self._follows_labels else 1.0)
 
     def _preconditioned(
         self,
@@ -241,7 +258,9 @@ class PreconditionerSettings:
 
     def at(self, rate: Any, agreement: Any = 1.0) -> "PreconditionerSettings":
         """The less a label tells, the more of them a row needs. See `label_information`."""
-        threshold = self.count_threshold * USUAL_LABEL_INFORMATION / label_information(rate, agreement)
+        threshold = (
+            self.count_threshold * USUAL_LABEL_INFORMATION / label_information(rate, agreement)
+        )
         return replace(self, count_threshold=threshold)
 
     def square(self, counts: np.ndarray | float, stddev: float = 0.0) -> np.ndarray:

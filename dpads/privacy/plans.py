@@ -67,7 +67,9 @@ class SgdPlan:
 
     @property
     def training(self) -> range:
-        return range(self.event.steps - self.counting_steps - self.calibrating_steps - self.sloping_steps)
+        return range(
+            self.event.steps - self.counting_steps - self.calibrating_steps - self.sloping_steps
+        )
 
     @property
     def counting(self) -> range:

@@ -7,7 +7,8 @@ differs from its default.
 """
 
 from dataclasses import MISSING, fields, is_dataclass
-from typing import Any
+from enum import EnumType
+from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
@@ -79,6 +80,21 @@ def stored_dict(value: Any) -> dict[str, Any]:
         name: stored_dict(each) if is_dataclass(each) else each
         for name, each in _stored_fields(value).items()
     }
+
+
+def from_stored(kind: Any, stored: Any) -> Any:
+    """The inverse of `stored_dict`, after JSON. Of a union, it makes the class that fits."""
+    if isinstance(stored, list):
+        return tuple(stored)
+    if not isinstance(stored, dict):
+        return kind(stored) if isinstance(kind, EnumType) else stored
+    options: list[Any] = list(filter(is_dataclass, get_args(kind) or [kind]))
+    for option in options:
+        names = {_stored_name(field.name): field.name for field in fields(option)}
+        if stored.keys() <= names.keys():
+            hints = get_type_hints(option)
+            return option(**{names[n]: from_stored(hints[names[n]], v) for n, v in stored.items()})
+    raise ValueError(f"{sorted(stored)} are not the settings of {kind}")
 
 
 def _stored_fields(value: Any) -> dict[str, Any]:

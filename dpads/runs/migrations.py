@@ -247,9 +247,17 @@ def upgrade_checkpoint(header: dict[str, Any], arrays: list[np.ndarray]) -> dict
     if is_tuning or is_central:
         reading = _reading(identity["settings"], identity["schema"])
         progress["unit"] = _unit_record(reading)
+    if is_central:
+        _, texts = _parsed(identity["settings"])
+        stages = {"linear" if name == "wide" else name: _stage(name, text) for name, text in texts}
+        users = {stage.pop("users") for stage in stages.values() if "users" in stage}
+        trained = [stage.pop("trained") for stage in stages.values() if "trained" in stage]
+        progress["first stages"] = stages
     if is_tuning or (is_central and not progress["steps"] and identity["callbacks"] == "False"):
         # Nothing of it can have been seen. It starts again with new noise, and keeps its charge.
-        kept = {name: progress[name] for name in ("charge", "unit") if name in progress}
+        kept = {
+            name: progress[name] for name in ("charge", "unit", "first stages") if name in progress
+        }
         new_secret = Key(secret).derive("version 2").secret
         return {
             "identity": {},
@@ -270,15 +278,11 @@ def upgrade_checkpoint(header: dict[str, Any], arrays: list[np.ndarray]) -> dict
         return {**fields, "arrays": arrays, "progress": progress}
 
     weights, named = _without_wide_layers(arrays)
-    _, texts = _parsed(identity["settings"])
-    stages = {"linear" if name == "wide" else name: _stage(name, text) for name, text in texts}
     if identity["callbacks"] == "True" and _is_before_a_fit(progress["steps"], stages):
         raise InputError(
             "an earlier dpads stopped it in a linear fit that its callbacks may have seen, and "
             "that fit cannot be repeated with the same noise"
         )
-    users = {stage.pop("users") for stage in stages.values() if "users" in stage}
-    trained = [stage.pop("trained") for stage in stages.values() if "trained" in stage]
     progress |= {"lottery": "by place", "seed inputs": [identity["model"], *(t for _, t in texts)]}
     identity |= {
         "settings": json.dumps({"version": 2, "stages": stages}, sort_keys=True),
@@ -324,6 +328,8 @@ def _stage(name: str, text: str) -> dict[str, Any]:
     if name == "dp-sgd":
         plan, schedule, shapes, engine, lazy, users = values
         own = {"plan": plan, "schedule": schedule, "engine": engine}
+        if engine != "fast":
+            own["lazy_noise"] = False
         return {**own, "trained": [shapes, lazy], "users": users}
     if name == "label-dp":
         return {"plan": values[0], "schedule": values[1]}
@@ -351,6 +357,12 @@ def _parsed(text: str) -> Any:
     is_outermost = text.startswith("(Reading(")  # Its stages are texts, which must stay whole.
     plain = text if is_outermost else re.sub(r"<Adjacency\.\w+: ('[\w-]+')>", r"\1", text)
     return value(ast.parse(plain, mode="eval").body)
+
+
+def first_stages(progress: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The stages of a run with this progress, if it began with towers of other defaults."""
+    stages = progress.get("first stages", {})
+    return stages if any("schedule" in stage for stage in stages.values()) else {}
 
 
 def lottery_of(progress: Mapping[str, Any], key: Key) -> Lottery:

@@ -38,7 +38,7 @@ class Engine:
 
     Attributes:
         gains: the preconditioner's, by weight. They scale a gradient before it is clipped.
-        with_headroom: gives `losses`, and each row's headroom. Only a row can be a unit then.
+        with_headroom: gives `losses`, and each row's headroom. A unit takes its rows' largest.
     """
 
     model: keras.Model
@@ -62,8 +62,13 @@ class Engine:
         raise NotImplementedError
 
     def _forward_pass(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor | float]:
-        """Each row's loss and headroom."""
-        return self.with_headroom(batch) if self.with_headroom else (self.losses(batch), 1.0)
+        """Each row's loss, and the headroom of its unit."""
+        if self.with_headroom is None:
+            return self.losses(batch), 1.0
+        losses, headroom = self.with_headroom(batch)
+        if batch.units is not None:  # One factor must serve for all of a unit's rows.
+            headroom = tf.gather(tf.math.segment_max(headroom, batch.units), batch.units)
+        return losses, headroom
 
     def _factors(self, norms: tf.Tensor, headroom: tf.Tensor | float) -> tf.Tensor:
         longest = norms * tf.maximum(headroom, 1.0)
@@ -221,10 +226,14 @@ class TfPrivacyEngine(Engine):
         return sums, self.losses(batch)
 
     def _chunk_sum(self, chunk: Batch, first: tf.Tensor, count: tf.Tensor) -> list[tf.Tensor]:
+        units = chunk.units - first
         with tf.GradientTape() as tape:
             losses, headroom = self._forward_pass(chunk)
-            losses = tf.math.unsorted_segment_sum(losses, chunk.units - first, count)
-        factors = partial(self._factors, headroom=headroom) if self.with_headroom else None
+            losses = tf.math.unsorted_segment_sum(losses, units, count)
+        factors = None
+        if self.with_headroom:
+            by_unit = tf.math.unsorted_segment_max(headroom, units, count)
+            factors = partial(self._factors, headroom=by_unit)
         means = self.optimizer.mean_gradients(losses, tape, self.weights, factors)
         return [
             tf.ensure_shape(mean * tf.cast(count, tf.float32), w.shape)

@@ -338,7 +338,7 @@ class DpSgdStep:
         return [sums[weight.ref()] for weight in self.dense], row_sums, tf.reduce_sum(losses)
 
     def _whole_sums(self, rows: list[tf.Tensor], batch: Batch) -> tuple[list, list, tf.Tensor]:
-        """The same, from an engine that reads the tables themselves, and sums for all their rows."""
+        """The same, from an engine that reads the tables themselves, and sums for every row."""
         totals, losses = self._engine.clipped_sum(batch)
         sums = {weight.ref(): total for weight, total in zip(self._weights, totals, strict=True)}
         row_sums = list(map(tf.gather, (sums[table.weight.ref()] for table in self.tables), rows))
