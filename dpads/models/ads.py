@@ -290,7 +290,7 @@ class TwoTowerMLP(TwoTowerModel):
         self.activation: Any = activation
         self.bin_numbers = bin_numbers
         self.gain: Any = gain
-        self.common = dense_layers(common_units, self.activation, "common")
+        self.common = dense_layers(common_units, activation, "common")
         self.head = keras.layers.Dense(len(self.schema.labels), name="head")
 
     def fill_open_settings(self, settings: Mapping[str, Any]) -> None:

@@ -231,7 +231,9 @@ class Tower(keras.layers.Layer):
         return tf.concat(parts, -2)
 
 
-def dense_layers(units: Sequence[int], activation: str, name: str) -> list[keras.layers.Dense]:
+def dense_layers(
+    units: Sequence[int], activation: str | None, name: str
+) -> list[keras.layers.Dense]:
     """A layer for each width, named name_0, name_1 and so on."""
     for width in units:
         require_count("A layer's width", width)
