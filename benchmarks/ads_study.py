@@ -1,165 +1,162 @@
-"""The comparisons of the ads paper, and hybrid-plus beside them, on a generated log.
+"""The comparisons of the ads paper on real rows: by epsilon, split, freezing and model size.
 
-The plain methods' learning rates and clip norm are tuned on validation rows; hybrid-plus keeps its
-defaults. All are scored on other rows. FOLDER keeps the rows and the runs, so the study resumes.
+    python -m benchmarks.ads_study DATA study --plot docs/images/ads-study.png
+
+Every run is by row, has the default settings but for those, and is scored on the log's test rows.
+Nothing is chosen by the scores. FOLDER keeps a sweep and its report for each log, so the command
+can be started again.
 """
 
 from benchmarks.timing import print_table  # isort: skip
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-import dpads
-from benchmarks.logs import read_rows
-from dpads.data.synth.ads import generate
-from dpads.methods import catalog
-from dpads.models.probe import gradient_scale
-from dpads.runs.provenance import seed_keras
+from benchmarks.logs import open_log, read_rows
+from benchmarks.real_logs import DELTA, shown
+from dpads.reports.page import MARKERS, tidy
 from dpads.sweeps.ads import AdsRuns, AdsSweep
-from dpads.sweeps.record import open_sweep, reference_of
+from dpads.sweeps.record import Point, name_of, open_sweep
 from dpads.sweeps.report import write_results
-from dpads.sweeps.summary import Setting, Summary, grouped
+from dpads.sweeps.summary import Setting, Summary
 
-EPSILONS = (1, 4, 0.5, 8)
-TUNING_EPSILON = 2
-SPLITS = {"mlp": (0, 0.25, 0.5, 0.75, 1), "fm": (0, 0.25, 0.5, 1)}
-PLUS_SPLITS = {"mlp": (0, 0.25, 0.5), "fm": (0, 0.25)}
-SMALL_SIZES = ({"embedding_dim": 2, "buckets": 1024}, {"embedding_dim": 4, "buckets": 4096})
-OTHER_ROWS = {"-valid": 300_000, "-test": 500_000}
-BATCH = 10_000
-EPOCHS = 2  # Of DP-SGD, for every method.
+REPEATS = {"adkdd": 3, "globo": 1}
+MODELS = ("mlp", "fm")
+EPSILONS = (1, 4, 8)
+METHODS: dict[str, Point] = {
+    "DP-SGD": {"method": "dp-sgd"},
+    "Hybrid, split 0.25": {"method": "hybrid", "split": 0.25},
+    "Hybrid, split 0.5": {"method": "hybrid", "split": 0.5},
+    "Hybrid, split 0.5, frozen": {"method": "hybrid", "split": 0.5, "freeze": True},
+    "RR": {"method": "rr"},
+}
+SPLITS = {0: "DP-SGD", 0.25: "Hybrid, split 0.25", 0.5: "Hybrid, split 0.5", 1: "RR"}
+# The sizes are those of the MLP, and the last is the default.
+SIZES = ({"embedding_dim": 2, "buckets": 256}, {"embedding_dim": 4, "buckets": 2048}, {})
+SIZED_METHOD = "Hybrid, split 0.25"
+SIZED_EPSILON = 4
+
+
+def point(model: str, method: str, epsilon: float, size: Point | None = None) -> Point:
+    return {"model": model, **(size or {}), **METHODS[method], "epsilon": epsilon, "delta": DELTA}
+
+
+def reference(model: str, size: Point | None = None) -> Point:
+    """The towers alone, without privacy."""
+    return {"model": model, **(size or {}), "method": "non-private", "wide_share": 0}
+
+
+def points() -> Iterator[Point]:
+    """Those of one model come together, so that they share their compiled steps."""
+    for model in MODELS:
+        yield reference(model)
+        yield from (point(model, method, epsilon) for method in METHODS for epsilon in EPSILONS)
+    for size in filter(None, SIZES):
+        yield reference("mlp", size)
+        yield point("mlp", SIZED_METHOD, SIZED_EPSILON, size)
 
 
 class Study:
-    def __init__(self, name: str, folder: Path, rows: int) -> None:
-        self.name = name
-        self.folder = folder
-        self.rows = rows
-        self.schema = dpads.Schema.load(name)
-        self.runs = {}
-        for seed, (part, size) in enumerate({"": rows, **OTHER_ROWS}.items()):
-            store = folder / f"{name}{part}"
-            if not store.exists():
-                dpads.prepare(list(generate(name, size, seed)), store, self.schema)
-            if part:
-                self.runs[part] = AdsRuns(read_rows(folder / name, store, self.schema))
+    """All runs on one log."""
 
-    def sweep(self, part: str, points: list[dict]) -> Summary:
-        command = ["dpads", "train", self.name, "--eval-data", f"{self.name}{part}"]
-        with open_sweep(self.folder / f"{self.name}{part}-sweep", "train", command, {}) as sweep:
-            sweep.run(points, 1, None, AdsSweep(sweep, self.runs[part]))
+    def __init__(self, data: Path, log: str, folder: Path) -> None:
+        self.log = log
+        train, test, schema = open_log(data, log)
+        runs = AdsRuns(read_rows(train, test, schema))
+        command = ["dpads", "train", str(train), "--eval-data", str(test), "--unit", "row"]
+        with open_sweep(folder / log, "train", command, {}) as sweep:
+            sweep.run(list(points()), REPEATS[log], None, AdsSweep(sweep, runs))
             summary = Summary(sweep)
-            write_results(summary, {"Log": f"synthetic {self.name}"})
-        return summary
+            write_results(summary, {"Log": log})
+        self._settings = {name_of(setting.point): setting for setting in summary.settings}
 
-    def best(self, points: list[dict]) -> dict:
-        summary = self.sweep("-valid", points)
-        return summary.best_of(
-            summary.scored(s for s in summary.settings if s.point in points)
-        ).point
+    def __getitem__(self, wanted: Point) -> Setting:
+        return self._settings[name_of(wanted)]
 
-    def tune(self, model: str) -> tuple[dict, dict]:
-        """The settings of DP-SGD and of the label phase."""
-        seed_keras(0)
-        built = catalog.make_model(self.schema, {"model": model})
-        built.build_for(self.rows)
-        scale = gradient_scale(built, self.schema)
-        base = {"model": model, "epsilon": TUNING_EPSILON}
+    def loss(self, model: str, method: str, epsilon: float) -> float:
+        """The relative AUC loss, in %."""
+        best = self[reference(model)].mean("auc")
+        return 100 * (best - self[point(model, method, epsilon)].mean("auc")) / (1 - best)
 
-        def sgd(rate: float, clip: float) -> dict:
-            own = {"learning_rate": short(rate / scale**2), "clip_norm": short(clip * scale)}
-            return {
-                **base,
-                "method": "dp-sgd",
-                "epochs": EPOCHS,
-                "batch_size": BATCH,
-                "calibrate": True,
-                **own,
-            }
+    def by_size(self) -> list[tuple[Setting, Setting]]:
+        """For each size, the private setting and the one without privacy."""
+        return [
+            (self[point("mlp", SIZED_METHOD, SIZED_EPSILON, size)], self[reference("mlp", size)])
+            for size in SIZES
+        ]
 
-        ladder = {rate: sgd(rate, 0.5) for rate in (10, 25, 60)}
-        best = self.best(list(ladder.values()))
-        rate = next(rate for rate, point in ladder.items() if point == best)
-        best = self.best([best, sgd(rate * 3, 0.25)])
-        rates = (short(rate / scale**2) for rate in (3, 8, 24, 60))
-        return best, self.best([{**base, "method": "rr", "learning_rate": rate} for rate in rates])
+    def report(self) -> None:
+        def auc(setting: Setting) -> str:
+            return shown(setting.values("auc"), ".3f")
 
-    def points(self, model: str) -> list[dict]:
-        sgd, labels = self.tune(model)
-        points = [{"method": "non-private", "model": model, "wide_share": 0}]
-        for epsilon in EPSILONS:
-            for split in SPLITS[model]:
-                # Less budget means more noise, which a smaller rate bears better.
-                factor = (epsilon * (1 - split) / TUNING_EPSILON) ** 0.3
-                point = {
-                    **sgd,
-                    "epsilon": epsilon,
-                    "learning_rate": short(sgd["learning_rate"] * factor),
-                }
-                if split:
-                    point |= {
-                        "method": "hybrid",
-                        "split": split,
-                        "label_learning_rate": labels["learning_rate"],
-                    }
-                points.append({**labels, "epsilon": epsilon} if split == 1 else point)
-                if split == 0.5 and epsilon in (1, 4):
-                    points.append({**point, "freeze": True})
-            plus = {
-                "model": model,
-                "method": "hybrid-plus",
-                "wide_share": 0,
-                "epsilon": epsilon,
-                "epochs": EPOCHS,
-                "batch_size": BATCH,
-            }
-            points += [{**plus, "split": split} for split in PLUS_SPLITS[model]]
-        for size in SMALL_SIZES if model == "mlp" else ():
-            points += [{**points[0], **size}, {**plus, "epsilon": 4, "split": 0, **size}]
-        return points
+        print(f"\nAUC on {self.log}:\n")
+        lines = []
+        for model in MODELS:
+            for method in METHODS:
+                cells = (auc(self[point(model, method, epsilon)]) for epsilon in EPSILONS)
+                lines.append([model, method, *cells])
+            lines.append([model, "not private", *[auc(self[reference(model)])] * len(EPSILONS)])
+        print_table(["model", "method", *(f"ε {epsilon:g}" for epsilon in EPSILONS)], lines)
+        print()
+        lines = [[f"{a.mean('parameters'):,.0f}", auc(a), auc(b)] for a, b in self.by_size()]
+        print_table(["the MLP's weights", f"ε {SIZED_EPSILON}", "not private"], lines)
+
+    def draw(self, panels: list[Axes]) -> None:
+        *by_model, by_split, by_size = panels
+        for model, panel in zip(MODELS, by_model, strict=True):
+            for method, marker in zip(METHODS, MARKERS, strict=False):
+                losses = [self.loss(model, method, epsilon) for epsilon in EPSILONS]
+                panel.plot(EPSILONS, losses, marker=marker, label=method)
+            panel.set(title=f"{self.log}: {model.upper()}", xlabel="ε", xticks=EPSILONS)
+            panel.set_ylabel("relative AUC loss, %")
+        for epsilon, style in zip(EPSILONS, (":", "--", "-"), strict=False):
+            losses = [self.loss("mlp", method, epsilon) for method in SPLITS.values()]
+            by_split.plot(
+                list(SPLITS), losses, style, color="0.2", marker=".", label=f"ε {epsilon}"
+            )
+        by_split.set(title=f"{self.log}: MLP by split", xlabel="split", xticks=list(SPLITS))
+        by_split.set_ylabel("relative AUC loss, %")
+        by_split.legend(frameon=False)
+        private, plain = zip(*self.by_size(), strict=True)
+        weights = [setting.mean("parameters") for setting in private]
+        for settings, title, color in (
+            (private, f"ε {SIZED_EPSILON}", "C1"),
+            (plain, "not private", "0.5"),
+        ):
+            by_size.plot(weights, [s.mean("auc") for s in settings], ".-", color=color, label=title)
+        by_size.set(title=f"{self.log}: MLP by size", xlabel="weights", ylabel="AUC", xscale="log")
+        by_size.legend(frameon=False)
+        for panel in panels:
+            tidy(panel)
 
 
-def short(value: float) -> float:
-    return float(f"{value:.2g}")
-
-
-def cell(setting: Setting, summary: Summary) -> str:
-    """The AUC and, with privacy, the relative AUC loss against the same towers without it."""
-    auc = setting.mean("auc")
-    if "epsilon" not in setting.point:
-        return f"{auc:.4f}"
-    reference = {**reference_of(setting.point), "wide_share": 0}
-    best = next(own.mean("auc") for own in summary.settings if own.point == reference)
-    return f"{auc:.4f} ({(best - auc) / (1 - best):.1%})"
-
-
-def print_results(summary: Summary) -> None:
-    def title(setting: Setting) -> tuple:
-        point = setting.point
-        size = f", {setting.rows[0]['parameters']:,} weights" * ("buckets" in point)
-        split = f", split {point['split']:g}" if "split" in point else ""
-        return point["model"], point["method"] + split + ", frozen" * ("freeze" in point) + size
-
-    epsilons = sorted(EPSILONS)
-    rows = []
-    for key, group in sorted(grouped(summary.settings, title).items()):
-        cells = {setting.point.get("epsilon"): cell(setting, summary) for setting in group}
-        rows.append([*key, *(cells.get(e, cells.get(None, "")) for e in epsilons)])
-    print_table(["model", "method", *(f"ε {epsilon:g}" for epsilon in epsilons)], rows)
+def plot(studies: list[Study], path: Path) -> None:
+    figure = Figure(figsize=(13, 0.4 + 3 * len(studies)), dpi=100, layout="constrained")
+    rows = figure.subplots(len(studies), len(MODELS) + 2, squeeze=False)
+    for study, panels in zip(studies, rows, strict=True):
+        study.draw(list(panels))
+    legend = rows[0, 0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=len(METHODS), frameon=False)
+    figure.savefig(path)
 
 
 @click.command(help=__doc__)
-@click.argument("name", type=click.Choice(["display-ads", "sponsored-search"]))
+@click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.argument("folder", type=Path)
-@click.option("--rows", default=2_000_000, show_default=True)
-def main(name: str, folder: Path, rows: int) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
-    study = Study(name, folder, rows)
-    for model in SPLITS:
-        summary = study.sweep("-test", study.points(model))
-    print_results(summary)
+@click.option("--log", "logs", type=click.Choice(list(REPEATS)), multiple=True)
+@click.option("--plot", "image", type=Path, help="Draw the paper's plots.")
+def main(data: Path, folder: Path, logs: tuple[str, ...], image: Path | None) -> None:
+    logging.getLogger("dpads").setLevel(logging.ERROR)
+    studies = [Study(data, log, folder) for log in logs or REPEATS]
+    for study in studies:
+        study.report()
+    if image:
+        plot(studies, image)
 
 
 if __name__ == "__main__":

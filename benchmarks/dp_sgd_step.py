@@ -1,8 +1,8 @@
 """The default DP-SGD step beside non-private Keras, TF Privacy and Opacus, on synthetic rows.
 
-dpads's step is the one that `HybridPlus` plans, with its gains and beside its linear part. Its
-time includes drawing the Poisson batch and the noise, and a step's share of all that the phase
-does once or now and then. The others are handed a ready batch. It runs on either TensorFlow.
+dpads's step is the heaviest that `HybridPlus` plans: with gains, and beside a linear part. Its time
+includes drawing the Poisson batch and the noise, and a step's share of all that the phase does once
+or now and then. The others are handed a ready batch. It runs on either TensorFlow.
 """
 
 from benchmarks.timing import machine, median_seconds, print_table  # isort: skip
@@ -106,9 +106,8 @@ def make_model(case: Case, schema: dpads.Schema, buckets: int) -> keras.Model:
 
 def default_phase(model: keras.Model, data: TrainingData) -> DpSgdPhase:
     """The DP-SGD phase of a run at ε 4, once the stages before it have run."""
-    trainer = dpads.HybridPlus(
-        model, 4, 1e-6, schema=data.schema, split=0, batch_size=BATCH // data.most_rows
-    )
+    settings = {"batch_size": BATCH // data.most_rows, "learning_rate": 0.1}  # A rate keeps gains.
+    trainer = dpads.HybridPlus(model, 4, 1e-6, schema=data.schema, split=0, **settings)
     start = Start(Key.new())
     watching = Watching(graphs=GraphCache(model, data.schema))
     stages = central_job(trainer, data, start, watching=watching).stages
@@ -189,14 +188,15 @@ def compare(name: str, buckets: int, turns: int, opacus: str | None, dp_keras: b
     phase = default_phase(ours, data)
     rows = data.train.take(slice(BATCH))
     plain = stock_model(case.body, buckets, case.heads)
-    size = sum(weight.shape.num_elements() for weight in ours.trainable_weights)
-    if abs(size - plain.count_params()) > 1:  # The stock factorization machine lacks our one bias.
+    size = plain.count_params()
+    if not 0 <= sum(weight.shape.num_elements() for weight in ours.trainable_weights) - size < size:
         raise RuntimeError("The contenders are not comparable.")
 
     inputs = stock_inputs(rows.public, rows.sensitive)
     others = {PLAIN: keras_step(plain, inputs, rows)}
     if not case.is_own:
         same = make_model(case, schema, buckets)
+        same.adapt(data.train)
         sides = (rows.public, rows.sensitive)
         others["Keras, on dpads's model"] = keras_step(same, tuple(map(tf.constant, sides)), rows)
     if case.rows_per_user == 1 and find_spec("tensorflow_privacy") and not find_spec("tf_keras"):

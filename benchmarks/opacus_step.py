@@ -29,7 +29,7 @@ class Tower(nn.Module):
     def forward(self, numbers: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         ids = torch.cat([ids, (12 * numbers).long()], 1)
         embedded = [table(ids[:, i : i + 1]).flatten(1) for i, table in enumerate(self.tables)]
-        return nn.functional.elu(self.dense(torch.cat([*embedded, numbers], 1)))
+        return nn.functional.relu(self.dense(torch.cat([*embedded, numbers], 1)))
 
 
 class TwoTowers(nn.Module):
@@ -39,9 +39,9 @@ class TwoTowers(nn.Module):
         self.sensitive = Tower(6, buckets)
         self.common = nn.Sequential(
             nn.Linear(2 * UNITS, UNITS),
-            nn.ELU(),
+            nn.ReLU(),
             nn.Linear(UNITS, UNITS),
-            nn.ELU(),
+            nn.ReLU(),
             nn.Linear(UNITS, 1),
         )
 

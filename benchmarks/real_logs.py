@@ -45,6 +45,8 @@ METHODS = {
     "towers alone": {"method": "hybrid-plus", "model": "mlp", "wide_share": 0},
     "hybrid": {"method": "hybrid", "model": "mlp"},
     "dp-sgd": {"method": "dp-sgd", "model": "mlp"},
+    "hybrid, fm": {"method": "hybrid", "model": "fm"},
+    "dp-sgd, fm": {"method": "dp-sgd", "model": "fm"},
     "rr": {"method": "rr", "model": "mlp"},
 }
 REFERENCES = {

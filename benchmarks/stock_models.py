@@ -1,6 +1,7 @@
 """dpads's ad models again, from stock Keras layers, as TF Privacy's layer registry needs them.
 
-Each has a table for every column, and takes ids and bins that are ready to be looked up.
+Each has a table for every column, and takes ids and bins that are ready to be looked up. They have
+less to do than dpads's: one bin for a number, and no rows for frequent ids.
 """
 
 from collections.abc import Callable, Sequence
@@ -55,10 +56,10 @@ def own_model(buckets: int) -> keras.Model:
 
 def _mlp(sides: Sequence[Side], heads: int) -> tf.Tensor:
     towers = [
-        layers.Dense(UNITS, "elu")(layers.Concatenate()([*map(_flat, embedded), numbers]))
+        layers.Dense(UNITS, "relu")(layers.Concatenate()([*map(_flat, embedded), numbers]))
         for numbers, embedded in sides
     ]
-    return layers.Dense(heads)(_common(layers.Concatenate()(towers)))
+    return layers.Dense(heads)(_common(layers.Concatenate()(towers), "relu"))
 
 
 def _fm(sides: Sequence[Side], heads: int) -> tf.Tensor:
@@ -73,11 +74,11 @@ def _dcn(sides: Sequence[Side], heads: int) -> tf.Tensor:
     for _ in range(2):
         inner = layers.Dense(CROSS_RANK, use_bias=False)(crossed)
         crossed += first * layers.Dense(first.shape[1])(inner)
-    return layers.Dense(heads)(layers.Concatenate()([crossed, _common(first)]))
+    return layers.Dense(heads)(layers.Concatenate()([crossed, _common(first, "elu")]))
 
 
-def _common(hidden: tf.Tensor) -> tf.Tensor:
-    return layers.Dense(UNITS, "elu")(layers.Dense(UNITS, "elu")(hidden))
+def _common(hidden: tf.Tensor, activation: str) -> tf.Tensor:
+    return layers.Dense(UNITS, activation)(layers.Dense(UNITS, activation)(hidden))
 
 
 def _flat(embedded: tf.Tensor) -> tf.Tensor:

@@ -39,6 +39,36 @@ HALF_THE_NOISE = {"radius *= np.float32(stddev)": "radius *= np.float32(stddev /
 FAULTS = [
     Fault("half the noise in DP-SGD", "privacy/randomness.py", HALF_THE_NOISE, "audit dp-sgd"),
     Fault(
+        "a headroom that lengthens a gradient",
+        "neural/clipping/engines.py",
+        {"norms * tf.maximum(headroom, 1.0)": "norms * headroom"},
+        "tests/neural/test_calibration.py -k mean_zero",
+    ),
+    Fault(
+        "each Laplace sum spends the whole epsilon",
+        "neural/calibration.py",
+        {"/ (share * self.event.epsilon)": "/ self.event.epsilon"},
+        "tests/neural/test_calibration.py -k spend_their",
+    ),
+    Fault(
+        "a Laplace sum that bounds a row, not a user",
+        "neural/calibration.py",
+        {"scale = self.most_rows * change": "scale = change"},
+        "tests/neural/test_calibration.py -k spend_their",
+    ),
+    Fault(
+        "a step that serves both sums of a calibration",
+        "neural/calibration.py",
+        {"self.plan.sloping[self._histogram_steps :]": "self.plan.sloping"},
+        "tests/neural/test_calibration.py -k taken_once",
+    ),
+    Fault(
+        "tables that are fitted on sensitive columns",
+        "models/public_values.py",
+        {"rows.public[:, span]": "rows.public[rows.labels > 0, span]"},
+        "tests/models/test_tables.py -k public_columns_alone",
+    ),
+    Fault(
         "half the noise in the linear fit",
         "privacy/randomness.py",
         {"noise = stddev * self._fine": "noise = stddev / 2 * self._fine"},

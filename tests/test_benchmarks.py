@@ -415,22 +415,15 @@ def test_own_model_is_of_the_built_in_ones_size(run, data):
 
 
 @pytest.mark.slow
-def test_ads_study_tunes_and_scores_every_method(run, tmp_path):
-    printed = run(
-        "ads_study",
-        "sponsored-search",
-        tmp_path,
-        "--rows=1000",
-        EPSILONS=(8,),
-        SPLITS={"fm": (0, 0.5, 1)},
-        PLUS_SPLITS={"fm": (0,)},
-        OTHER_ROWS={"-valid": 300, "-test": 300},
-        BATCH=250,
-    )
-    best = number(row(printed, "fm", "non-private")[0])
-    for method in ("dp-sgd", "hybrid, split 0.5", "hybrid-plus, split 0", "rr"):
-        auc, loss = row(printed, "fm", method)[0].split(" (")
-        assert number(loss) == pytest.approx(100 * (best - number(auc)) / (1 - best), abs=0.2)
+def test_ads_study_scores_every_method_and_size(run, data, tmp_path):
+    options = ("--log=adkdd", f"--plot={tmp_path / 'study.png'}")
+    small = {"REPEATS": {"adkdd": 1}, "MODELS": ("mlp",), "EPSILONS": (4, 8)}
+    sizes = ({"embedding_dim": 2, "buckets": 16}, {})
+    printed = run("ads_study", data, tmp_path, *options, **small, SIZES=sizes)
+    for method in ("DP-SGD", "Hybrid, split 0.5, frozen", "RR", "not private"):
+        assert number(row(printed, "mlp", method)[1]) > GOOD_AUC - 0.05
+    assert (tmp_path / "study.png").stat().st_size
+    assert (tmp_path / "adkdd" / "report.html").exists()
 
 
 def test_vocabulary_finds_the_one_unknown_word(run, data):

@@ -88,6 +88,20 @@ def _with_schema(model: keras.Model, schema: Schema) -> keras.Model:
     return type(model)(**{**model.get_config(), **changed})
 
 
+def _build(model: TwoTowerModel, rows: TrainingData, start: Start) -> None:
+    """What the model leaves open is as in the towers that it goes on from, or suits the rows."""
+    parent = start.parent and start.parent.release
+    keeps_towers = parent and _keeps_towers(parent, rows.schema)
+    if parent and keeps_towers:
+        model.fill_open_settings(parent.model.settings)
+    if start.is_upgraded:
+        model.fill_open_settings(migrations.FIRST_TOWERS)
+    if keeps_towers or start.is_upgraded:
+        model.build_for(len(rows.train))
+    else:
+        model.adapt(rows.train)
+
+
 class Towers(Learner):
     """Builds the trainer's model, the earlier run's, or else the default MLP.
 
@@ -116,14 +130,7 @@ class Towers(Learner):
                 require_untrained(is_trained(model))
             model.use_token_rules(rows.schema.token_rules)
             model.leave_unread(rows.schema.unread)
-            if start.parent and _keeps_towers(start.parent.release, rows.schema):
-                model.fill_open_settings(start.parent.release.model.settings)
-                model.build_for(len(rows.train))
-            elif start.is_upgraded:
-                model.fill_open_settings(migrations.FIRST_TOWERS)
-                model.build_for(len(rows.train))
-            else:
-                model.adapt(rows.train)
+            _build(model, rows, start)
         self._graphs = watching.graphs or GraphCache(model, rows.schema, watching.workers)
         self._monitor = Monitor(model, watching.callbacks, rows.held_out, trainer.private)
         build(model, rows.schema)

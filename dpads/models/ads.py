@@ -7,7 +7,7 @@ Semi-Sensitive Features".
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import tensorflow as tf
@@ -22,7 +22,7 @@ from dpads.models.inputs import as_read, log_exposures
 from dpads.models.linear_part import LinearPart
 from dpads.models.objectives import Objective
 from dpads.models.public_values import public_settings
-from dpads.models.table_rows import GRIDS
+from dpads.models.table_rows import GRIDS, UNSTATED_GRIDS
 from dpads.models.tower import KERAS_KEYWORDS, DisjointEmbedding, Tower, dense_layers
 
 _ROWS_IF_UNKNOWN = 1_000_000
@@ -234,6 +234,10 @@ class TwoTowerModel(keras.Model):
             "buckets": self.buckets or None,
             **self._table_settings(),
         }
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        return cls(**{"grids": UNSTATED_GRIDS, **config})
 
     def get_build_config(self) -> Any:
         config = super().get_build_config()

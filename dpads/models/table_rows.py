@@ -14,6 +14,7 @@ from dpads.errors import InputError, require_between, require_count
 
 # Bins for each unit of an encoded number. The first grid has about one for each doubling.
 GRIDS = (1.5, 48.0)
+UNSTATED_GRIDS = GRIDS[:1]  # Of a stored configuration that names none.
 # The first grid ends at these bins. Negative numbers get a few, and "missing" has its own.
 _LOWEST_BIN = -6
 _HIGHEST_BIN = 25

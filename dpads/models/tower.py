@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import compress
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import tensorflow as tf
@@ -10,7 +10,7 @@ import tensorflow as tf
 from dpads.compat.keras import keras, refuse_keras_3
 from dpads.data.schema import Column
 from dpads.errors import InputError, refuse_keywords, require_between, require_count
-from dpads.models.table_rows import GRIDS, IdRows, NumberRows
+from dpads.models.table_rows import GRIDS, UNSTATED_GRIDS, IdRows, NumberRows
 
 _LEAST_RELU_INPUT = 1e-6  # At zero a ReLU has no gradient, so its layer would never learn.
 _NUMBER_SCALE = 0.125  # Brings encoded counts to about [0, 1] for a dense layer.
@@ -206,6 +206,10 @@ class Tower(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._config()}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        return cls(**{"grids": UNSTATED_GRIDS, **config})
 
     def _embed(self, slots: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
         parts = []

@@ -21,7 +21,6 @@ from dpads.data.table import Table
 from dpads.errors import InputError
 from dpads.linear.features import cross_shape
 from dpads.linear.model import USUAL_CROSSES, ColumnTable, Cross, Head, stored_heads
-from dpads.models import TOWER_MODELS
 from dpads.models.stored import LINEAR_CLASS, TOWER_FACTORS, StoredModel
 from dpads.privacy.randomness import Key
 from dpads.runs.identity import identity_text
@@ -132,24 +131,6 @@ class PlaceLottery(Lottery):
 FIRST_TOWERS = {"grids": [1.5], "activation": "elu", "gain": 8.0}
 
 
-def upgrade_towers(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of a tower or of a built-in ad model. A number was binned on one grid."""
-    return {"grids": FIRST_TOWERS["grids"], **config}
-
-
-def _with_one_grid(node: Any) -> Any:
-    if isinstance(node, list):
-        return list(map(_with_one_grid, node))
-    if not isinstance(node, dict):
-        return node
-    node = {key: _with_one_grid(value) for key, value in node.items()}
-    classes = ["Tower", *(model.class_name for model in TOWER_MODELS.values())]
-    is_ours = str(node.get("registered_name")).removeprefix("dpads>") in classes
-    if is_ours and isinstance(node.get("config"), dict):
-        node["config"] = upgrade_towers(node["config"])
-    return node
-
-
 def upgrade_settings(settings: dict[str, Any], task: str) -> dict[str, Any]:
     """A user's own ad model without this setting was trained with its output as a logit."""
     return {"probability_by_range": False, **settings} if task == "ads" else settings
@@ -161,13 +142,12 @@ def upgrade_model(stored: StoredModel, settings: Mapping[str, Any]) -> StoredMod
     if named and list(settings.get("phases", ())) == ["wide"] and not named[TOWER_FACTORS].any():
         del named[TOWER_FACTORS]
         return StoredModel({"class_name": LINEAR_CLASS, "config": {}}, (), named, stored.source)
-    return StoredModel(_with_one_grid(stored.architecture), weights, named, stored.source)
+    return replace(stored, weights=weights, named=named)
 
 
 def unused_towers(stored: StoredModel) -> StoredModel:
     """Those that `upgrade_model` leaves out. Devices may have begun to train them."""
-    weights, _ = _without_wide_layers(stored.weights)
-    return replace(stored, architecture=_with_one_grid(stored.architecture), weights=weights)
+    return replace(stored, weights=_without_wide_layers(stored.weights)[0])
 
 
 # The variables of one such layer, in order, each with its kind of number and its number of axes.

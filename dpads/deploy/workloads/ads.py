@@ -27,7 +27,6 @@ from dpads.models.logits import logits_of
 from dpads.models.objectives import objective_for
 from dpads.models.public_values import MOST_FREQUENT_IDS
 from dpads.privacy.statements.statement import Statement
-from dpads.runs.migrations import upgrade_towers
 from dpads.runs.released.ad_model import Run
 
 MOST_SLOTS = 1024
@@ -72,7 +71,7 @@ class Ads(Workload):
         for name, value in model["config"].items():
             require_choice("A setting of the model", name, sorted({*known, *_OF_TABLES}))
             _require_bounded(name, value)
-        built = kind(self._schema, **upgrade_towers(model["config"]))
+        built = kind.from_config({**model["config"], "schema": self._schema})
         built.build_for()
         if model["wide"]:
             built.add_linear_parts()
