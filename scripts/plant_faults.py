@@ -63,9 +63,9 @@ FAULTS = [
         "tests/neural/test_calibration.py -k taken_once",
     ),
     Fault(
-        "tables that are fitted on sensitive columns",
+        "tables that are fitted on the labels",
         "models/public_values.py",
-        {"rows.public[:, span]": "rows.public[rows.labels > 0, span]"},
+        {"block.public[:, spans": "block.public[block.labels > 0, spans"},
         "tests/models/test_tables.py -k public_columns_alone",
     ),
     Fault(

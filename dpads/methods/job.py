@@ -88,8 +88,8 @@ def central_job(
     plan = trainer.plan(facts, allowance)
     first_stages = migrations.first_stages(start.saved.progress if start.saved else start.kept)
     if first_stages and facts.towers:
-        log.warning("An earlier dpads began this run. It keeps the schedule that it had then.")
-        plan = plan.as_begun(first_stages)
+        plan = plan.as_begun(first_stages, facts)
+        log.warning("An earlier dpads began this run. Its schedule goes before today's settings.")
     learner.prepare(plan)
     has_linear_part = bool(learner.heads) or isinstance(plan.stages[0], LinearStage)
     title = model_title(model_name(type(learner.model).__name__), has_linear_part)

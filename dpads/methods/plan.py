@@ -210,18 +210,30 @@ class Plan:
         stages.get(SgdStage.name, {}).pop("freezes", None)  # The trained weights show that.
         return {"version": 2, "stages": stages}
 
-    def as_begun(self, stored: Mapping[str, Any]) -> "Plan":
+    def as_begun(self, stored: Mapping[str, Any], facts: PublicFacts) -> "Plan":
         """The plan of a run that began under other defaults, from the stages of its `identity`.
 
-        If that spends another epsilon or delta, the command is another one, and this plan stays.
+        If that spends another epsilon or delta, or was made for other facts, this plan stays.
         """
         stages = [from_stored(kind, stored[kind.name]) for kind in _ORDER if kind.name in stored]
         freezes = self.choices.get("freeze", False)
         stages = [replace(s, freezes=freezes) if isinstance(s, SgdStage) else s for s in stages]
         begun = replace(self, stages=tuple(stages))
-        if not np.allclose(begun._spent, self._spent, rtol=0.01, atol=0):
+        if not (begun._fits(facts) and np.allclose(begun._spent, self._spent, rtol=0.01, atol=0)):
             return self
         return replace(begun, choices={**self.choices, **begun._evident_choices()})
+
+    def _fits(self, facts: PublicFacts) -> bool:
+        """Whether the mechanisms are for these units, and for as many labels as one can have."""
+        labels = facts.schema.labels
+        for plan in (stage.plan for stage in self.stages if isinstance(stage, LabelStage)):
+            if isinstance(plan, LabelPlan):
+                is_of_kind = facts.schema.is_binary and plan.masked_rate == facts.masked_rate
+            else:
+                is_of_kind = plan.bounds == tuple(label.bound for label in labels)
+            if not is_of_kind or plan.event.labels != facts.label_rows[1] * len(labels):
+                return False
+        return self.sgd is None or self.sgd.rows == facts.units
 
     @property
     def _spent(self) -> np.ndarray:

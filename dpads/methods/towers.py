@@ -319,12 +319,12 @@ class Towers(Learner):
         self.model.assign_heads(heads, [0.0] * len(heads))
 
     def _require_repeatable_steps(self) -> None:
-        sgd = self._phases.get(SgdStage.name)
+        noised = (phase.step.run for phase in self._phases.values() if phase.adds_noise_to_sums)
         is_seen_twice = self._monitor.watched or self._is_seeded
-        if sgd and is_seen_twice and digests.draws_at_random(sgd.step.run):
+        if is_seen_twice and any(map(digests.draws_at_random, noised)):
             raise InputError(
                 "A model with dropout or other random layers cannot resume under callbacks or "
-                "a seed: its steps could be seen twice, with one noise on two gradients."
+                "a seed: its steps could be seen twice, with one noise on two sums."
             )
 
     def _phase(self, stage: TowerStage, table: Table, starts_untrained: bool) -> Phase:

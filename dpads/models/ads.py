@@ -109,7 +109,13 @@ class TwoTowerModel(keras.Model):
         if not self.built:
             self.fill_open_settings({"buckets": default_buckets(len(rows))})
             self.fill_open_settings(public_settings(rows, self.schema, most_ids=self.buckets))
+            self._is_adapted = True
             self.build_for()
+
+    @property
+    def is_adapted(self) -> bool:
+        """Whether its tables show exact values of some log's public columns."""
+        return getattr(self, "_is_adapted", False)
 
     def use_token_rules(self, version: int) -> None:
         """For a run that follows its store, parent or checkpoint. No layer depends on them."""

@@ -121,7 +121,7 @@ class OutputBias:
                 last |= {weight.ref(): columns for weight in layer.weights}
         narrow = (w for w in self._model.trainable_weights if w.shape[-1:] == [1])
         wide = {weight.ref(): np.zeros(1, int) for weight in narrow} | last
-        guesses = ([(ref.deref(), heads) for ref, heads in own.items()] for own in (last, wide))
+        guesses = ([(ref.deref(), heads) for ref, heads in own.items()] for own in (wide, last))
         return next(filter(self._scales_logits, guesses), [])
 
     def _scales_logits(self, weights: list[tuple[tf.Variable, np.ndarray]]) -> bool:

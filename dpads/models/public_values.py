@@ -4,19 +4,17 @@ Neighbouring logs share these columns, so this costs no privacy in a central run
 no column is public.
 """
 
-import functools
-import operator
 from typing import Any
 
 import numpy as np
 
-from dpads.data.schema import Schema
+from dpads.data.schema import Column, Schema
 from dpads.data.table import Table
 from dpads.linear.features import Tally
 
 MOST_FREQUENT_IDS = 65_536  # Of all columns. A device builds no model with more.
 _QUANTILES = 64
-_BLOCK_ROWS = 1 << 22
+_BLOCK_ROWS = 1 << 20
 
 
 def public_settings(rows: Table, schema: Schema, most_ids: int) -> dict[str, Any]:
@@ -25,10 +23,7 @@ def public_settings(rows: Table, schema: Schema, most_ids: int) -> dict[str, Any
     most_ids = min(most_ids, MOST_FREQUENT_IDS // max(id_columns, 1))
     frequent_ids = {}
     edges = {}
-    for column, span in zip(schema.public, schema.spans, strict=False):
-        if column.name in schema.unread:
-            continue
-        tally = _tally(rows.public[:, span])
+    for column, tally in _tallies(rows, schema).items():
         if column.kind == "numeric":
             edges[column.name] = _edges(tally).tolist()
         else:
@@ -39,10 +34,17 @@ def public_settings(rows: Table, schema: Schema, most_ids: int) -> dict[str, Any
     }
 
 
-def _tally(slots: np.ndarray) -> Tally:
-    """Of the values that are not missing."""
-    blocks = (slots[start : start + _BLOCK_ROWS] for start in range(0, len(slots), _BLOCK_ROWS))
-    return functools.reduce(operator.add, (Tally.of(block[block != 0]) for block in blocks))
+def _tallies(rows: Table, schema: Schema) -> dict[Column, Tally]:
+    """For each public column that is read, the values that are not missing."""
+    spans = dict(zip(schema.public, schema.spans, strict=False))
+    tallies = {
+        column: Tally.of(np.zeros(0)) for column in spans if column.name not in schema.unread
+    }
+    for block in rows.blocks(_BLOCK_ROWS):
+        for column in tallies:
+            slots = block.public[:, spans[column]]
+            tallies[column] += Tally.of(slots[slots != 0])
+    return tallies
 
 
 def _frequent(tally: Tally, most: int) -> np.ndarray:

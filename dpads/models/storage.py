@@ -114,6 +114,8 @@ def load_architecture(stored: StoredModel) -> keras.Model:
 
 
 def load_weights(model: keras.Model, stored: StoredModel) -> None:
+    if isinstance(model, TwoTowerModel) and stored.weights and stored.settings:
+        _require_same_settings(model, stored)
     try:
         if not stored.weights and stored.class_name != LINEAR_CLASS and model.weights:
             raise ValueError("it holds no weights")
@@ -125,8 +127,21 @@ def load_weights(model: keras.Model, stored: StoredModel) -> None:
         ) from None
 
 
+def _require_same_settings(model: TwoTowerModel, stored: StoredModel) -> None:
+    """Of those that change what the weights mean, and need not change their shapes."""
+    own = model.get_config()
+    for name in ("activation", "gain", "edges", "frequent_ids"):
+        if own.get(name) != stored.settings.get(name):
+            raise InputError(
+                f"The model in {stored.source} was made with another {name}=. Pass a model that "
+                "has no weights yet and leaves that setting out, and it takes the stored one."
+            )
+
+
 def _with_fine_rows(weights: Sequence[np.ndarray], model: keras.Model) -> list[np.ndarray]:
     """A table of the first grid alone also fits a tower with finer ones, which start at zero."""
+    if any(isinstance(layer, TwoTowerModel) for layer in model.submodules):
+        return list(weights)  # Nothing has checked that inner model's settings.
     towers = (layer for layer in model.submodules if isinstance(layer, Tower))
     fine_rows = {tower.table.embeddings.ref(): tower.fine_rows for tower in towers if tower.table}
     padded = list(weights)

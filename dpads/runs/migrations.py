@@ -235,9 +235,8 @@ def upgrade_checkpoint(header: dict[str, Any], arrays: list[np.ndarray]) -> dict
         progress["first stages"] = stages
     if is_tuning or (is_central and not progress["steps"] and identity["callbacks"] == "False"):
         # Nothing of it can have been seen. It starts again with new noise, and keeps its charge.
-        kept = {
-            name: progress[name] for name in ("charge", "unit", "first stages") if name in progress
-        }
+        names = ("charge", "first stages", "unit") if "charge" in progress else ("unit",)
+        kept = {name: progress[name] for name in names if name in progress}
         new_secret = Key(secret).derive("version 2").secret
         return {
             "identity": {},

@@ -27,7 +27,7 @@ from dpads.runs.folder import Release
 from dpads.runs.identity import identity_text
 from dpads.runs.migrations import FIRST_TOWERS, as_started, began_with_user_ids
 from dpads.runs.parent import Parent, ParentSource
-from dpads.runs.provenance import seed_keras
+from dpads.runs.provenance import is_trained, seed_keras
 from dpads.runs.released.ad_model import Run, require_same_schema, towers_for
 from dpads.runs.released.vocabulary import DiscoveredVocabulary
 from dpads.runs.scorer import Scorer
@@ -131,8 +131,14 @@ class AdsTask(Task):
 
     def _prepare_towers(self, setup: Setup, devices: Devices) -> Prepared:
         self.model = self.model or TwoTowerMLP(self.schema)
-        if setup.is_upgraded and isinstance(self.model, TwoTowerModel):
-            self.model.fill_open_settings(FIRST_TOWERS)
+        if isinstance(self.model, TwoTowerModel):
+            if self.model.is_adapted and not is_trained(self.model):
+                raise InputError(
+                    "A central run has fitted this model's tables to its public columns, and on "
+                    "devices no column is public. Start from a new model."
+                )
+            if setup.is_upgraded:
+                self.model.fill_open_settings(FIRST_TOWERS)
         self._build(setup.sizing_count(devices) // _DEVICES_PER_ROW + 1, setup.seed)
         return Prepared(
             devices,

@@ -21,6 +21,7 @@ class Phase:
         step: the compiled step, with its variables as `state`.
         event: what the phase costs; None without privacy.
         starts_untrained: whether the model is untrained when this phase begins.
+        adds_noise_to_sums: that depend on the weights, which a resume must therefore repeat.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Phase:
     event: Event | None = None
     reads_sensitive = True
     starts_untrained = True
+    adds_noise_to_sums = False
 
     def steps(self, key: Key, done: int = 0, state: Sequence[np.ndarray] = ()) -> StepLosses:
         """Trains on from the `state()` that there was after `done` steps. Yields each loss."""

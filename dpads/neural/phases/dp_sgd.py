@@ -41,6 +41,7 @@ from dpads.prefetch import prefetched
 from dpads.privacy.accounting.events import Event
 from dpads.privacy.plans import SgdPlan
 from dpads.privacy.randomness import Key
+from dpads.runs import digests
 from dpads.runs.identity import identity_text
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,7 @@ class DpSgdPhase(Phase):
     lazy_noise: bool = True
 
     name = "dp-sgd"
+    adds_noise_to_sums = True
 
     def __post_init__(self) -> None:
         self.event: Event | None = self.plan.event
@@ -126,8 +128,9 @@ class DpSgdPhase(Phase):
     def settings(self) -> str:
         shapes, lazy = self.trained
         users = self.users and self.users.digest()
-        # Both engines take the same sums, so one seed gives them the same noise.
-        return identity_text((self.plan, self.schedule, shapes, lazy, users))
+        # Both engines take the same sums and so share a seed's noise, but not under dropout.
+        engine = self.engine if digests.draws_at_random(self.step.run) else None
+        return identity_text((self.plan, self.schedule, shapes, engine, lazy, users))
 
     @property
     def trained(self) -> tuple[list, tuple[int, int]]:

@@ -48,6 +48,7 @@ class LabelDpPhase(PlainPhase):
         self.plan = plan
         self.event = plan.event
         self._laplace = laplace
+        self.adds_noise_to_sums = laplace is not None
 
     def steps(self, key: Key, done: int = 0, state: Sequence[np.ndarray] = ()) -> StepLosses:
         for taken, loss in enumerate(super().steps(key, done, state), done + 1):
