@@ -29,13 +29,14 @@ method = options.stack(
     click.option(
         "--wide-share",
         type=float,
-        help="The budget's share for the linear part beside towers; 0 is none. [default: 0.75]",
+        help="The budget's share for the linear part beside towers; 0 is none. "
+        "[default: 0.75 to 0.95]",
     ),
     click.option("--freeze", is_flag=True, help="Keep the public tower fixed during DP-SGD."),
     click.option(
         "--calibrate/--no-calibrate",
         default=None,
-        help="Correct the predictions, within the budget. [default: with hybrid-plus]",
+        help="Correct the predictions, within the budget. [default: yes]",
     ),
 )
 

@@ -222,7 +222,8 @@ class TwoPhases:
             are_whole = [label.type != "value" for label in facts.schema.labels]
             plan = GridLabelPlan.of(epsilon, most_rows, bounds, are_whole)
         scale = _towers(facts).gradient_scale
-        return LabelStage(plan, self.labels.plain_schedule(rows, scale, self.preconditioned))
+        schedule = self.labels.plain_schedule(rows, scale, self.preconditioned)
+        return LabelStage(plan, replace(schedule, starts_at_rate=True))
 
 
 def sgd_choices(stage: SgdStage) -> dict[str, Any]:

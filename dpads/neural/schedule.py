@@ -167,7 +167,7 @@ class Optimization:
         if self._follows_labels:
             boost = LOGIT_VARIANCE * rows / (STABLE_STEP_SIZE * schedule.steps / 2)
             schedule = replace(schedule, largest_boost=max(round(boost, 1), 1))
-        return replace(schedule, starts_at_rate=True)
+        return schedule
 
     def noisy_batch_size(self, rows: int) -> int:
         usual = min(max(rows // 10, 1), round(NOISY_BATCH_FACTOR * math.sqrt(rows)), 32_768)

@@ -28,8 +28,8 @@ def run(cli, log):
         ("hybrid-plus", "fm", ["gaussian-sums-and-poisson-gaussian"]),
         ("hybrid", "fm", ["randomized-response", "poisson-gaussian"]),
         ("dp-sgd", "mlp", ["poisson-gaussian"]),
-        ("rr", "fm", ["randomized-response"]),
-        ("rr", "mlp", ["randomized-response"]),
+        ("rr", "fm", ["randomized-response", "laplace-sums"]),
+        ("rr", "mlp", ["randomized-response", "laplace-sums"]),
         ("non-private", "fm", []),
     ],
 )

@@ -54,7 +54,7 @@ def retrain(cli, folder, parent, out, *more, code=0, log="log.tsv"):
 
 
 def test_a_child_starts_from_its_parent_and_adds_its_cost(cli, folder, tmp_path):
-    more = ["--epsilon=0.5", "--learning-rate=1e-9"]
+    more = ["--epsilon=0.5", "--learning-rate=1e-9", "--no-calibrate"]
     privacy = retrain(cli, folder, "second", tmp_path / "third", *more)["privacy"]
     assert privacy["epsilon"] == joint(3, 1, 0.5)
     assert (privacy["delta"], privacy["delta_sum"]) == pytest.approx((1e-4, 3e-4))

@@ -79,3 +79,24 @@ def test_a_new_model_takes_the_settings_of_the_one_that_is_loaded_into_it(is_bui
     first.set_weights([np.random.default_rng(0).normal(0, 0.2, w.shape) for w in first.weights])
     storage.load_model(storage.stored_form(first), new, SCHEMA)
     np.testing.assert_allclose(new(INPUTS), first(INPUTS), atol=1e-6)
+
+
+@pytest.mark.parametrize("other", [{"gain": 3.0}, {"activation": "elu"}, {"edges": {"price": [2]}}])
+def test_weights_are_refused_by_a_built_model_that_would_read_them_otherwise(other):
+    first, new = (
+        dpads.TwoTowerMLP(SCHEMA, buckets=16, **{"edges": {"price": [1]}, **settings})
+        for settings in ({}, other)
+    )
+    first.build_for()
+    new.build_for()
+    with pytest.raises(dpads.InputError, match=f"another {next(iter(other))}="):
+        storage.load_model(storage.stored_form(first), new, SCHEMA)
+
+
+def test_devices_take_no_tables_that_were_fitted_to_a_logs_public_columns():
+    from dpads import federated
+
+    settings = federated.FederatedSettings(epsilon=8, rounds=1, clients_per_round=5)
+    trainer = federated.FederatedTrainer(federated.AdsTask(adapted(TABLE)), settings)
+    with pytest.raises(dpads.InputError, match="no column is public"):
+        trainer.fit(make_frame(400))

@@ -99,6 +99,21 @@ def test_both_engines_give_one_model_under_one_seed():
     np.testing.assert_allclose(trained("tf-privacy"), fast, atol=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.needs_tf_privacy
+def test_under_dropout_the_engines_take_other_sums_and_so_get_other_noise(monkeypatch):
+    keys = set()
+    noise = SgdPlan.noise
+    monkeypatch.setattr(SgdPlan, "noise", lambda p, k, *a: keys.add(k.secret) or noise(p, k, *a))
+    for engine in ("fast", "tf-privacy"):
+        keras.utils.set_random_seed(0)
+        inputs = [keras.Input((width,)) for width in SCHEMA.widths]
+        model = keras.Model(inputs, layers.Dense(1)(layers.Dropout(0.5)(inputs[0][:, :1])))
+        trainer = dpads.DPSGD(model, 4, schema=SCHEMA, engine=engine, epochs=0.1, seed=1)
+        trainer.fit(FRAME, verbose=False, unit="row")
+    assert len(keys) == 2
+
+
 def rows_like(logits, shares, counted):
     return Scored(logits[None], logits[None, ::-1] / 3, shares[None], counted[None])
 

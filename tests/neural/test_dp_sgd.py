@@ -28,6 +28,7 @@ PLAIN_SGD = {
     "batch_size": 50,
     "epochs": 2,
     "clip_norm": 0.5,
+    "calibrate": False,
 }
 
 
@@ -102,8 +103,10 @@ def test_the_batches_that_run_are_the_poisson_samples_that_are_stated(monkeypatc
     sizes, visits = np.array(list(map(len, seen))), np.bincount(np.concatenate(seen))
     assert sizes.mean() == pytest.approx(20, rel=0.03)
     assert sizes.var() == pytest.approx(18, rel=0.2)  # Shuffling would make this 0,
-    assert visits.var() == pytest.approx(54, rel=0.3)  # and this.
-    replace_one = SampledGaussian(phase["noise_multiplier"], 0.1, 600, 1e-3, Adjacency.REPLACE_ONE)
+    assert visits.var() == pytest.approx(0.09 * len(seen), rel=0.3)  # and this.
+    replace_one = SampledGaussian(
+        phase["noise_multiplier"], 0.1, len(seen), 1e-3, Adjacency.REPLACE_ONE
+    )
     assert (privacy.adjacency, privacy.delta) == ("replace-one", 1e-3)
     assert 2.99 < privacy.epsilon == replace_one.epsilon <= 3
 
@@ -166,11 +169,11 @@ def test_samples_and_label_flips_are_secret(monkeypatch):
         ).fit(FRAME, unit="row")
         for _ in range(2)
     )
-    assert not np.array_equal(*samples)
+    assert not np.array_equal(samples[0], samples[len(samples) // 2])
     assert not np.array_equal(one.noisy_labels, other.noisy_labels)
 
 
-def test_the_data_reaches_a_dp_sgd_model_through_the_clipped_sum_alone(monkeypatch):
+def test_the_data_reaches_a_dp_sgd_model_through_the_bounded_sums_alone(monkeypatch):
     """Privacy rule 7."""
     monkeypatch.setattr(Key, "new", lambda seed=None: Key(bytes(32)))
     # Deferred noise is dealt out by the rows read, which changes the draws but not their law.
@@ -180,6 +183,7 @@ def test_the_data_reaches_a_dp_sgd_model_through_the_clipped_sum_alone(monkeypat
         "clipped_sum",
         lambda self, b, _: (list(map(tf.zeros_like, self.weights)), b.labels),
     )
+    monkeypatch.setattr(SgdPlan, "noisy_sum", lambda p, k, s, v, b: np.ones(v.shape[1]))
     weights = []
     for frame in (FRAME.assign(click=0), FRAME.assign(click=1, age=3, user="x", interests="")):
         keras.utils.set_random_seed(0)

@@ -72,13 +72,16 @@ def test_noisy_labels_are_drawn_once_for_all_epochs(monkeypatch):
     assert stats.binomtest(int(sum(seen.argmax(1) == FRAME.click)), 600, 0.731).pvalue > 1e-3
 
 
-def test_the_labels_reach_an_rr_model_through_the_noisy_labels_alone(monkeypatch):
+def test_the_labels_reach_an_rr_model_through_its_two_mechanisms_alone(monkeypatch):
     """Privacy rule 7: no base rate or other statistic is taken from the true labels."""
+    from dpads.linear.sums import Noisy
+    from dpads.neural.calibration import WithLaplaceNoise
     from dpads.privacy.label_plans import LabelPlan
     from dpads.privacy.randomness import Key
 
     monkeypatch.setattr(Key, "new", lambda seed=None: Key(bytes(32)))
     monkeypatch.setattr(LabelPlan, "randomize", lambda *_: np.arange(600, dtype=np.float32) % 2)
+    monkeypatch.setattr(WithLaplaceNoise, "_noisy_sum", lambda *_: Noisy(np.ones(2), 1.0))
     weights = []
     for click in (0, 1):
         keras.utils.set_random_seed(0)
@@ -93,7 +96,9 @@ def test_the_labels_reach_an_rr_model_through_the_noisy_labels_alone(monkeypatch
 def test_rr_is_debiased(holdout):
     frame = make_frame(30_000)
     frame["click"] *= np.arange(30_000) % 2  # A rate of 0.2, whose noisy labels have 0.36.
-    trainer = dpads.LabelDP(dpads.FactorizationMachine(SCHEMA), 1.0, epochs=6, seed=0)
+    trainer = dpads.LabelDP(
+        dpads.FactorizationMachine(SCHEMA), 1.0, calibrate=False, epochs=6, seed=0
+    )
     assert trainer.fit(frame, holdout=holdout, unit="row").metrics["calibration"] == pytest.approx(
         1, abs=0.12
     )

@@ -39,8 +39,8 @@ def on_numbers(head, schema=SCHEMA):
     return keras.Model(inputs, head(layers.Concatenate()([side[:, :1] for side in inputs])))
 
 
-def fit(model, schema=SCHEMA, **options):
-    trainer = dpads.DPSGD(model, 8.0, schema=schema, seed=0, epochs=1)
+def fit(model, schema=SCHEMA, calibrate=None, **options):
+    trainer = dpads.DPSGD(model, 8.0, calibrate=calibrate, schema=schema, seed=0, epochs=1)
     return trainer.fit(FRAME, verbose=False, unit="row", **options)
 
 
@@ -148,7 +148,7 @@ def test_a_compiled_loss_is_used_with_its_own_noise_and_the_optimizer_is_not(cap
     monkeypatch.setattr(SgdPlan, "noise", lambda p, k, *a: keys.add(k.secret) or noise(p, k, *a))
     wary = keras.losses.BinaryFocalCrossentropy(True, alpha=0.02)
     losses = (None, "binary_crossentropy", wary)
-    plain, same, low = (fit(compiled(loss)).predict(FRAME) for loss in losses)
+    plain, same, low = (fit(compiled(loss), calibrate=False).predict(FRAME) for loss in losses)
     np.testing.assert_array_equal(plain, same)
     assert low.mean() < plain.mean() - 0.1
     assert len(keys) == 2
@@ -214,7 +214,8 @@ def test_regularizers_and_weight_decay_give_keras_own_steps(private, monkeypatch
 
     ours, theirs = make(0.0), make(0.15)
     options = {"epochs": 5, "batch_size": 600, "learning_rate": 0.3, "weight_decay": 0.3}
-    trainer = partial(dpads.DPSGD, epsilon=50, clip_norm=9) if private else dpads.NonPrivate
+    as_in_the_paper = partial(dpads.DPSGD, epsilon=50, clip_norm=9, calibrate=False)
+    trainer = as_in_the_paper if private else dpads.NonPrivate
     trainer(ours, schema=SCHEMA, **options).fit(FRAME, verbose=False, unit="row")
     rate = keras.optimizers.schedules.CosineDecay(0.3, 5)
     theirs.compile(keras.optimizers.legacy.SGD(rate, 0.9), "binary_crossentropy")

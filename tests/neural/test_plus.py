@@ -125,8 +125,10 @@ def test_counting_and_calibrating_take_fresh_steps_of_the_stated_event(monkeypat
     )
     (phase,) = run.privacy.phases
     assert sorted(steps) == list(range(phase["steps"]))
-    assert "30 sum gradients, 3 count sensitive values and 1 measure" in run.privacy.scope["steps"]
-    event = SampledGaussian(phase["noise_multiplier"], 0.1, 34, 1e-3)
+    assert (
+        "30 sum gradients, 3 count labels or sensitive values and 3" in run.privacy.scope["steps"]
+    )
+    event = SampledGaussian(phase["noise_multiplier"], 0.1, 36, 1e-3)
     assert run.privacy.epsilon == event.epsilon <= 2
 
 

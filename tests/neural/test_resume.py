@@ -141,17 +141,18 @@ def test_a_killed_command_resumes(cli, tmp_path):
     assert dpads.load(run.path).privacy.to_dict() == whole["privacy"]
 
 
-def test_a_model_is_told_by_its_graph_and_random_layers_are_not_replayed_in_view(tmp_path):
+@pytest.mark.parametrize("method", [dpads.DPSGD, dpads.LabelDP])
+def test_a_model_is_told_by_its_graph_and_random_layers_are_not_replayed_in_view(tmp_path, method):
     def fit_own(factor, resume):
         inputs = [keras.Input((width,)) for width in SCHEMA.widths]
-        hidden = keras.layers.Dropout(0.5)(inputs[1][:, :1] * factor)
+        hidden = keras.layers.Dropout(0.5)(inputs[0][:, :1] * factor)
         model = keras.Model(inputs, keras.layers.Dense(1)(hidden))
         failing = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
-        trainer = dpads.DPSGD(model, 1, schema=SCHEMA)
+        trainer = method(model, 1, schema=SCHEMA)
         trainer.fit(FRAME, callbacks=[failing], out=tmp_path / "run", resume=resume, unit="row")
 
     with pytest.raises(ZeroDivisionError):
         fit_own(2.0, False)
-    for factor, message in ((3.0, "other model"), (2.0, "one noise on two gradients")):
+    for factor, message in ((3.0, "other model"), (2.0, "one noise on two sums")):
         with pytest.raises(dpads.InputError, match=message):
             fit_own(factor, True)

@@ -1,3 +1,4 @@
+import json
 import logging
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import pytest
 import dpads
 from dpads import Schema
 from dpads.methods.hybrid import TwoPhases
-from dpads.methods.plan import PublicFacts
+from dpads.methods.plan import PublicFacts, TowerFacts
 from tests.helpers import SCHEMA, make_frame
 
 LOG = Schema.display_ads()
@@ -26,7 +27,7 @@ ALL_PUBLIC, NONE_PUBLIC = (
         (4, {"rows": 20_000}, {}, 0),
         (4, {"most_rows": 16}, {}, 0),
         (40, {"schema": ALL_PUBLIC, "user_sizes": np.full(250_000, 8)}, {}, 1),
-        (40, {"schema": ALL_PUBLIC, "user_sizes": np.full(20_000, 100)}, {}, 0.25),
+        (40, {"schema": ALL_PUBLIC, "user_sizes": np.full(40_000, 50)}, {}, 0.25),
         (4, {"is_warm": True}, {}, 0),
         (4, {"schema": NONE_PUBLIC}, {}, 0),
         (4, {"schema": ALL_PUBLIC}, {}, 1),
@@ -48,3 +49,24 @@ def test_auto_says_why_costs_nothing_and_ignores_protected_values(caplog):
     assert runs[0].settings["split_reason"] == runs[1].settings["split_reason"]
     assert runs[0].settings["split_reason"] in caplog.text
     assert 1.999 < runs[0].privacy.epsilon <= 2
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "facts", "is_kept"),
+    [
+        (4, {}, True),
+        (2, {}, False),
+        (4, {"most_rows": 20}, False),  # Its labels would cost twenty times the epsilon.
+        (4, {"masked_rate": 0.2}, False),
+        (4, {"units": 900}, False),
+    ],
+)
+def test_a_run_keeps_the_plan_that_it_began_with_only_on_the_same_facts(epsilon, facts, is_kept):
+    then = PublicFacts(LOG, rows=1000, units=1000, towers=TowerFacts(1.0))
+    first = TwoPhases(0.5, calibrate=False).plan(then, 4, 1e-6, False)
+    stored = json.loads(json.dumps(first.identity()["stages"]))
+    now = replace(then, **facts)
+    today = TwoPhases(0.0).plan(now, epsilon, 1e-6, False)
+    begun = today.as_begun(stored, now)
+    assert begun.stages == (first if is_kept else today).stages
+    assert begun.choices["split"] == (0.5 if is_kept else 0)

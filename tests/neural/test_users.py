@@ -135,7 +135,7 @@ def test_a_user_with_10000_rows_moves_no_sum_by_more_than_twice_its_bound(monkey
     def recorded(plan, key, step, vectors, bound):
         total = noisy_sum(plan, key, step, vectors, bound)
         measured.append(total / bound)
-        return total
+        return np.ones_like(total)  # So that both logs go on to the same queries.
 
     monkeypatch.setattr(SgdPlan, "noisy_sum", recorded)
     model = dpads.TwoTowerMLP(SCHEMA, buckets=16)
@@ -150,7 +150,7 @@ def test_a_user_with_10000_rows_moves_no_sum_by_more_than_twice_its_bound(monkey
         )
         table = read_table(changed, SCHEMA)
         users = bound_users(table, None, LOTTERY)[1]
-        plan = SgdPlan(SampledGaussian(1.0, 1.0, 3, 1e-5), len(users), 0.05, 1, 1)
+        plan = SgdPlan(SampledGaussian(1.0, 1.0, 5, 1e-5), len(users), 0.05, 1, 1, 2)
         weights = replace(UserWeights.of(users.sizes, len(users)), full=10_000)
         schedule = Schedule("sgd", len(users), 0.0, len(users), 1, 1, user_weights=weights)
         model.set_weights(first)
@@ -161,16 +161,18 @@ def test_a_user_with_10000_rows_moves_no_sum_by_more_than_twice_its_bound(monkey
         noisy_counts(plan, key, sample, graphs.objective, phase.step.lookups, None)
         phase._calibrate(key)
         model.set_weights(first)
-        phase.plan = replace(plan, event=replace(plan.event, steps=2), calibrating_steps=0)
+        phase.plan = SgdPlan(replace(plan.event, steps=1), len(users), plan.clip_norm)
         list(phase.steps(key))
         return [flat(model.get_weights()) / plan.clip_norm, *measured]
 
-    gradient, counts, calibration = (
+    gradient, counts, shift, logits, residuals = (
         np.linalg.norm(one - other) for one, other in zip(sums(0, 1), sums(1, 79), strict=True)
     )
     assert 1 < gradient <= 2.01
     assert 0.3 < counts <= 2.001
-    assert 1 < calibration <= 2.001
+    assert 1 < shift <= 2.001
+    assert 1 < residuals <= 2.001
+    assert logits <= 2.001
 
 
 def test_no_bound_and_no_batch_grows_with_the_heaviest_user():
@@ -218,7 +220,9 @@ def test_randomized_response_answers_for_eight_rows_of_a_user_which_stand_for_al
     model = dpads.FactorizationMachine(SCHEMA, 2, 16)
     run = dpads.LabelDP(model, 16).fit(frame, user_column="user", verbose=False)
     assert run.noisy_labels.size == 2000 + 200 * 8
-    assert run.privacy.phases[0]["keep_probability"] == special.expit(16 / 8)
+    labels, sums = run.privacy.phases
+    assert labels["keep_probability"] == special.expit(labels["epsilon"] / 8)
+    assert labels["epsilon"] + sums["epsilon"] == 16
     assert "Randomized response answers for at most 8" in run.privacy.scope["users"]
     assert run.predict(frame).mean() == pytest.approx(1 / 6, abs=0.07)  # Unweighted, it is 0.56.
 
