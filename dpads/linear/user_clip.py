@@ -8,12 +8,11 @@ Two such vectors are at most √(2 (A² + B²)) apart. With A = B it is the usua
 positive labels are rare their residuals are the large ones, and a larger A leaves them more room.
 """
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from dpads.compiled import compiled
 from dpads.linear.design import Stacked
 
 
@@ -43,19 +42,8 @@ def clipped_by_user(
     sizes = np.zeros(starts.size - 1)
     patterns = stacked.public.patterns, stacked.sensitive.patterns
     matrix = design.indptr, design.indices, values
-    _compiled_add()(patterns, matrix, starts, by_row, radii, total, sizes)
+    compiled(_add)(patterns, matrix, starts, by_row, radii, total, sizes)
     return Clipped(total, sizes)
-
-
-@functools.cache
-def _compiled_add() -> Callable[..., None]:
-    """Only a fit by user waits for numba's import."""
-    import numba
-
-    try:
-        return numba.njit(_add, cache=True, nogil=True)
-    except RuntimeError:  # There is no folder that it may write its cache to.
-        return numba.njit(_add, nogil=True)
 
 
 def _add(

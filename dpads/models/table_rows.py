@@ -47,17 +47,19 @@ class NumberRows:
         self._grids = tuple(grids)
         counts = np.array([len(own) for own in edges], np.int32)
         self._has_edges = counts > 0
-        self._cells = counts + 1
+        cells = counts + 1
         powers = np.arange(1, len(grids) + 1)[:, None] / len(grids)
-        self._groups = np.round(self._cells**powers).astype(np.int32)
+        groups = np.round(cells**powers).astype(np.int32)
         usual = np.array([_BINS, *[_FINE_BINS] * (len(grids) - 1)])
-        self.sizes = np.where(self._has_edges, self._groups + 1, usual[:, None])
+        self.sizes = np.where(self._has_edges, groups + 1, usual[:, None])
         self.missing = np.zeros_like(self.sizes)
         self.missing[0, ~self._has_edges] = -_LOWEST_BIN
         self._depth = int(counts.max(initial=0)).bit_length()
         self._edges = np.full((counts.size, 1 << self._depth), np.finfo(np.float32).max, np.float32)
         for padded, own in zip(self._edges, edges, strict=True):
             padded[1 : len(own) + 1] = own
+        places = np.minimum(np.arange(1 << self._depth), counts[:, None])
+        self._rows = (1 + places * groups[..., None] // cells[:, None]).astype(np.int32)
 
     def __call__(self, numbers: tf.Tensor) -> list[tf.Tensor]:
         """For each grid, the rows in the shape of `numbers`."""
@@ -80,11 +82,10 @@ class NumberRows:
         edges = tf.constant(self._edges.ravel())
         places = tf.zeros_like(numbers, tf.int32) + starts
         for bit in reversed(range(self._depth)):
-            is_past = tf.gather(edges, places + (1 << bit)) <= numbers
-            places += (1 << bit) * tf.cast(is_past, tf.int32)
-        cells = tf.minimum(places - starts, self._cells - 1)
+            tried = places + (1 << bit)
+            places = tf.where(tf.gather(edges, tried) <= numbers, tried, places)
         is_present = tf.cast(tf.not_equal(numbers, 0), tf.int32)
-        return [is_present * (1 + cells * groups // self._cells) for groups in self._groups]
+        return [is_present * tf.gather(rows.ravel(), places) for rows in self._rows]
 
 
 class IdRows:

@@ -33,7 +33,34 @@ KERAS_KEYWORDS = (
 
 @keras.utils.register_keras_serializable("dpads")
 class DisjointEmbedding(keras.layers.Embedding):
-    """Several columns' tables in one. The ids along the last axis never share a row."""
+    """Several columns' tables in one. The ids along the last axis never share a row.
+
+    Args:
+        fields: for each of those ids, the embedding that it adds to; by default each has its own.
+            They count up from 0, and then repeat the last few.
+    """
+
+    def __init__(self, *args: Any, fields: Sequence[int] | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        is_summed = fields is not None and len(set(fields)) < len(fields)
+        self._fields = np.array(fields, np.int32) if is_summed else None
+
+    @property
+    def fields(self) -> np.ndarray | None:
+        """None unless some ids are summed."""
+        return self._fields
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return self.summed(super().call(inputs))
+
+    def summed(self, rows: tf.Tensor) -> tf.Tensor:
+        """From [..., ids, width] to [..., fields, width]."""
+        if self._fields is None:
+            return rows
+        counts = np.bincount(self._fields)
+        shared = int(np.sum(counts > 1))
+        alone, *parts = tf.split(rows, [counts.size - shared, *[shared] * counts.max()], -2)
+        return tf.concat([alone, tf.add_n(parts)], -2)
 
 
 @keras.utils.register_keras_serializable("dpads")
@@ -127,11 +154,15 @@ class Tower(keras.layers.Layer):
         self._missing_rows = [0] * self._ids.size + self._number_rows.missing.ravel().tolist()
         self._list_names = names[kinds == "tokens"]
 
-        def table(cls: type, rows: int, name: str) -> keras.layers.Embedding:
+        def table(cls: type, rows: int, name: str, **more: Any) -> keras.layers.Embedding:
             initializer = keras.initializers.RandomNormal(stddev=initial_scale / gain)
-            return cls(rows, embedding_dim, embeddings_initializer=initializer, name=name)
+            return cls(rows, embedding_dim, embeddings_initializer=initializer, name=name, **more)
 
-        self.table = table(DisjointEmbedding, sum(sizes), "table") if sizes else None
+        fields = [
+            *range(self._ids.size),
+            *np.tile(self._ids.size + np.arange(len(binned)), len(grids)),
+        ]
+        self.table = table(DisjointEmbedding, sum(sizes), "table", fields=fields) if sizes else None
         self.list_tables = [
             table(keras.layers.Embedding, rows.sizes[0], f"list_{i}")
             for i, rows in enumerate(self._list_rows)
@@ -217,12 +248,7 @@ class Tower(keras.layers.Layer):
             rows = [self._id_rows(tf.gather(slots, self._ids, axis=-1))]
             if self._bin_numbers and self._numbers.size:
                 rows += self._number_rows(numbers)
-            found = self.table(tf.concat(rows, -1) + self._offsets)
-            if len(rows) > 2:
-                of_ids, *by_grid = tf.split(found, [each.shape[-1] for each in rows], -2)
-                parts += [of_ids, tf.add_n(by_grid)]
-            else:
-                parts.append(found)
+            parts.append(self.table(tf.concat(rows, -1) + self._offsets))
         lists = zip(self.list_tables, self._list_rows, self._lists, strict=True)
         for table, rows_of, (start, end) in lists:
             with tf.device("CPU"):  # A GPU would send the slots back for int32 arithmetic.

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from dpads.compat.keras import keras
 from dpads.compat.tensorflow import prunable_function, pruned
+from dpads.compiled import compiled
 from dpads.models.tower import DisjointEmbedding
 from dpads.neural.batches import Batch, Losses
 from dpads.neural.clipping.coverage import recording, unwrapped_layers
@@ -86,17 +87,33 @@ class Lookups:
         found = []
         every = self.ids(batch) if tables else []
         for number in map(self.number_of, tables):
-            ids = every[number].astype(np.intp).ravel()
-            marks = self._marks[number]
-            order = np.arange(ids.size, dtype=np.int32)
-            marks[ids] = order  # Of the places that hold one id, the last one's mark stays.
-            rows = ids.take(np.flatnonzero(marks.take(ids) == order))
-            marks[rows] = order[: rows.size]
-            found.append(Read(rows.astype(np.int32), marks.take(ids).reshape(every[number].shape)))
+            ids = every[number].astype(np.int32, copy=False)
+            rows, places = compiled(_distinct)(ids.ravel(), self._marks[number])
+            found.append(Read(rows, places.reshape(ids.shape)))
         return found
 
     def number_of(self, table: tf.Variable) -> int:
         return next(number for number, known in enumerate(self.tables) if known is table)
+
+
+def _distinct(ids: np.ndarray, marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct ids by their last occurrence, and each id's place among them.
+
+    Args:
+        marks: room for one number for each row of the table.
+    """
+    if ids.size and (ids.min() < 0 or ids.max() >= marks.size):
+        raise IndexError("An id lies outside its embedding table.")
+    for place in range(ids.size):
+        marks[ids[place]] = place
+    rows = np.empty(ids.size, np.int32)
+    count = 0
+    for place in range(ids.size):
+        rows[count] = ids[place]
+        count += marks[ids[place]] == place
+    for place in range(count):
+        marks[rows[place]] = place
+    return rows[:count], marks[ids]
 
 
 def _sources(tensor: tf.Tensor) -> set[tf.Operation]:

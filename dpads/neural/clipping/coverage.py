@@ -83,7 +83,7 @@ def recording(
 
     routes = {x: partial(RULES[type(x)].call, x, partial(record, x)) for x in layers}
     with rerouted(
-        routes | {x: rows.reader(partial(record, x)) for x, rows in (read or {}).items()}
+        routes | {x: rows.reader(x, partial(record, x)) for x, rows in (read or {}).items()}
     ):
         yield calls
 

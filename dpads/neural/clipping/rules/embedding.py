@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from dpads.compat.keras import keras
@@ -18,31 +19,49 @@ from dpads.neural.clipping.rules.base import (
 
 
 class ScaledSlices(tf.IndexedSlices):
-    """Gradients of table rows, each times its clipping factor.
+    """Gradients of table rows: for each id, the one of `grads` at its source, times its factor.
 
     A graph that only calls `sum_by_row` never forms the products, which is several times faster.
     """
 
     def __init__(
-        self, grads: tf.Tensor, factors: tf.Tensor, ids: tf.Tensor, shape: tf.Tensor
+        self,
+        grads: tf.Tensor,
+        sources: tf.Tensor,
+        factors: tf.Tensor,
+        ids: tf.Tensor,
+        shape: tf.Tensor,
     ) -> None:
-        super().__init__(grads * factors[:, None], ids, shape)
+        super().__init__(tf.gather(grads, sources) * factors[:, None], ids, shape)
         self._grads = grads
+        self._sources = sources
         self._factors = factors
 
     def sum_by_row(self, rows: tf.Tensor) -> tf.Tensor:
         """The slices summed into [rows, width], where `rows` is more than every index."""
-        with tf.device("CPU"):  # Where a GPU's kernels read sizes.
-            shape = tf.cast(tf.stack([rows, tf.size(self.indices)]), tf.int64)
-            size = shape[1]
-        # The pairs (row, slice) as the halves of one number, which is quicker than stacking them.
-        pairs = tf.cast(self.indices, tf.int64) + tf.range(size, dtype=tf.int64) * 2**32
-        return tf.raw_ops.SparseTensorDenseMatMul(
-            a_indices=tf.bitcast(pairs, tf.int32),
-            a_values=self._factors,
-            a_shape=shape,
-            b=self._grads,
-        )
+        return _sparse_product(self.indices, self._sources, self._factors, rows, self._grads)
+
+
+def _sparse_product(
+    rows: tf.Tensor, columns: tf.Tensor, values: tf.Tensor, height: tf.Tensor, dense: tf.Tensor
+) -> tf.Tensor:
+    """The matrix of this height with these entries, times `dense`."""
+    with tf.device("CPU"):  # Where a GPU's kernels read sizes.
+        shape = tf.cast(tf.stack([height, tf.shape(dense)[0]]), tf.int64)
+    # The pairs as the halves of one number, which is quicker than stacking them.
+    pairs = tf.cast(rows, tf.int64) + tf.cast(columns, tf.int64) * 2**32
+    return tf.raw_ops.SparseTensorDenseMatMul(
+        a_indices=tf.bitcast(pairs, tf.int32), a_values=values, a_shape=shape, b=dense
+    )
+
+
+def _fields_of(layer: keras.layers.Layer) -> np.ndarray | None:
+    return layer.fields if isinstance(layer, DisjointEmbedding) else None
+
+
+def _outputs_of(fields: np.ndarray, examples: tf.Tensor) -> tf.Tensor:
+    """For each id of all examples in turn, the number of the output that it adds to."""
+    return tf.reshape(tf.range(examples)[:, None] * (int(fields.max()) + 1) + fields, [-1])
 
 
 class EmbeddingRule:
@@ -57,10 +76,18 @@ class EmbeddingRule:
     ) -> None:
         self.table = layer.embeddings
         self.ids = by_position([ids[..., None] for ids in inputs], 1)[..., 0]
-        self.grads = by_position(grads, layer.output_dim)
         # On a sequence, even a table of disjoint columns can be read twice at one row.
         once = len(inputs) == 1 and inputs[0].shape.rank <= 2
         self.disjoint = self.ids.shape[1] == 1 or (once and isinstance(layer, DisjointEmbedding))
+        # Ids that are summed have the same gradient. `grads` repeats it, and `_outputs` need not.
+        self._fields = _fields_of(layer)
+        by_id = grads
+        if self._fields is not None:
+            by_id = [tf.gather(each, self._fields, axis=-2) for each in grads]
+        self.grads = by_position(by_id, layer.output_dim)
+        self._outputs = by_position(grads, layer.output_dim) if once else self.grads
+        if not once:
+            self._fields = None
         self.gains = tf.ones_like(self.ids, tf.float32)
         if gains is not None:
             self.gains = tf.squeeze(tf.gather(gains, self.ids), 2)
@@ -69,12 +96,16 @@ class EmbeddingRule:
     def call(layer: keras.layers.Embedding, record: Record, inputs: tf.Tensor) -> tf.Tensor:
         ids = tf.cast(inputs, tf.int32)
         rows = tf.gather(layer.embeddings, ids)
+        if isinstance(layer, DisjointEmbedding):
+            rows = layer.summed(rows)
         record(ids, rows)
         return rows
 
     def squared_norms(self) -> dict[object, tf.Tensor]:
         if self.disjoint:
-            shares = tf.square(tf.math.reduce_euclidean_norm(self.grads, 2))
+            shares = tf.square(tf.math.reduce_euclidean_norm(self._outputs, 2))
+            if self._fields is not None:
+                shares = tf.transpose(tf.gather(tf.transpose(shares), self._fields))
         else:
             same_row = tf.cast(self.ids[:, :, None] == self.ids[:, None, :], tf.float32)
             # Each position meets its row's total gradient; a row read k times counts 1 / k each.
@@ -96,8 +127,11 @@ class EmbeddingRule:
 
     def sums(self, factors: tf.Tensor) -> dict[object, Gradient]:
         each, ids = (tf.reshape(x, [-1]) for x in (factors[:, None] * self.gains, self.ids))
-        grads = merge_positions(without_dropped(self.grads, factors))
-        return {self.table.ref(): ScaledSlices(grads, each, ids, tf.shape(self.table))}
+        grads = merge_positions(without_dropped(self._outputs, factors))
+        sources = tf.range(tf.size(ids))
+        if self._fields is not None:
+            sources = _outputs_of(self._fields, tf.size(factors))
+        return {self.table.ref(): ScaledSlices(grads, sources, each, ids, tf.shape(self.table))}
 
 
 class ReadRows(NamedTuple):
@@ -111,7 +145,7 @@ class ReadRows(NamedTuple):
     gains: tf.Tensor | None
     places: tf.Tensor
 
-    def reader(self, record: Record) -> Callable[[tf.Tensor], tf.Tensor]:
+    def reader(self, layer: keras.layers.Layer, record: Record) -> Callable[[tf.Tensor], tf.Tensor]:
         """What stands in for the layer's `call`. It uses no more than the shape of its ids."""
         start = 0
 
@@ -120,8 +154,20 @@ class ReadRows(NamedTuple):
             end = start + inputs.shape[1:].num_elements()
             places = tf.reshape(self.places[:, start:end], (-1, *inputs.shape[1:]))
             start = end
-            rows = tf.gather(self.weights, places)
+            rows = self._read(places, _fields_of(layer))
             record(places, rows)
             return rows
 
         return call
+
+    def _read(self, places: tf.Tensor, fields: np.ndarray | None) -> tf.Tensor:
+        if fields is None:
+            return tf.gather(self.weights, places)
+        count = int(fields.max()) + 1
+        flat = tf.reshape(places, [-1])
+        examples = tf.size(flat) // fields.size
+        ones = tf.ones_like(flat, tf.float32)
+        rows = _sparse_product(
+            _outputs_of(fields, examples), flat, ones, examples * count, self.weights
+        )
+        return tf.reshape(rows, (-1, *places.shape[1:-1], count, self.weights.shape[1]))

@@ -1,0 +1,16 @@
+"""Loops that numba compiles. Only a run that takes one waits for its import."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+
+@functools.cache
+def compiled(loop: Callable[..., Any]) -> Callable[..., Any]:
+    """It releases the GIL, and its machine code is kept for later processes."""
+    import numba
+
+    try:
+        return numba.njit(loop, cache=True, nogil=True)
+    except RuntimeError:  # There is no folder that it may write its cache to.
+        return numba.njit(loop, nogil=True)
