@@ -158,10 +158,8 @@ class Tower(keras.layers.Layer):
             initializer = keras.initializers.RandomNormal(stddev=initial_scale / gain)
             return cls(rows, embedding_dim, embeddings_initializer=initializer, name=name, **more)
 
-        fields = [
-            *range(self._ids.size),
-            *np.tile(self._ids.size + np.arange(len(binned)), len(grids)),
-        ]
+        of_numbers = list(range(self._ids.size, self._ids.size + len(binned)))
+        fields = [*range(self._ids.size), *of_numbers * len(grids)]
         self.table = table(DisjointEmbedding, sum(sizes), "table", fields=fields) if sizes else None
         self.list_tables = [
             table(keras.layers.Embedding, rows.sizes[0], f"list_{i}")
