@@ -12,6 +12,7 @@ from dpads.linear.model import Fitted, Head
 from dpads.linear.sums import Logits, Noisy, Residuals, Split, Sums, probabilities, probes
 
 _HISTOGRAM_SHARE = 0.2
+_WARM_DOUBT = 2.0  # Against another factor for the towers than the earlier run found.
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Bins(NamedTuple):
 
 
 # The towers were trained on the same rows, which flatter them. So they never count more than once.
-_OF_TOWERS = Expected(shift=0.4, factor=0.5, spread=0.5, width=0.1, most=1.0)
+_OF_TOWERS = Expected(shift=0.2, factor=0.5, spread=0.5, width=0.1, most=1.0)
 
 
 def calibration_share(sums: Sums, labels: Labels) -> float:
@@ -135,7 +136,9 @@ def blend(sums: Sums, head: Head, towers: Logits, earlier_factor: float | None) 
     labels = Labels(sums.weight, float(probabilities(np.array(head.intercept))))
     expected = _OF_TOWERS
     if earlier_factor is not None:
-        expected = replace(expected, factor=min(earlier_factor, 2), most=max(earlier_factor, 1))
+        expected = replace(
+            expected, factor=min(earlier_factor, 2), most=max(earlier_factor, 1), doubt=_WARM_DOUBT
+        )
     split = sums.beside_towers(head, towers)
     shift, factor = calibrate(sums, split, labels, expected, has_rest=True)
     return Fitted(head.scaled(1, shift), factor)

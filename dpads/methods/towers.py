@@ -203,6 +203,8 @@ class Towers(Learner):
         saved = self._start.saved
         self._scale = saved.progress["scale"] if saved else self._graphs.gradient_scale()
         if not (saved or self._graphs.workers.alone):
+            # Other rows would have given tables of other sizes.
+            self._graphs.workers.require_agreement({"data": self._rows.train.digest()})
             first = self._graphs.workers.chiefs_checkpoint(self.state())
             self.restore(first)
             self._scale = first.progress["scale"]
@@ -319,9 +321,9 @@ class Towers(Learner):
         self.model.assign_heads(heads, [0.0] * len(heads))
 
     def _require_repeatable_steps(self) -> None:
-        noised = (phase.step.run for phase in self._phases.values() if phase.adds_noise_to_sums)
+        noised = (phase for phase in self._phases.values() if phase.adds_noise_to_sums)
         is_seen_twice = self._monitor.watched or self._is_seeded
-        if is_seen_twice and any(map(digests.draws_at_random, noised)):
+        if is_seen_twice and any(phase.draws_at_random() for phase in noised):
             raise InputError(
                 "A model with dropout or other random layers cannot resume under callbacks or "
                 "a seed: its steps could be seen twice, with one noise on two sums."

@@ -238,7 +238,7 @@ def test_the_mean_prediction_is_that_of_rows_and_not_of_users(monkeypatch):
     monkeypatch.setattr(SgdPlan, "noisy_sum", lambda *a: steps.append(a[2]) or noisy_sum(*a))
     trainer = dpads.DPSGD(dpads.FactorizationMachine(SCHEMA, 2, 16), 8, seed=0)
     run = trainer.fit(frame, user_column="user", verbose=False)
-    assert len(set(steps)) == len(steps) == 20  # No step's noise serves both rounds.
+    assert len(set(steps)) == len(steps) == 5 + 7 + 20  # No step's noise serves two sums.
     assert run.predict(frame).mean() == pytest.approx(clicks.mean(), rel=0.15)
 
 

@@ -51,7 +51,8 @@ def test_two_workers_are_charged_once_and_refused_together(cli, tmp_path):
 def test_two_workers_add_the_noise_once_and_spend_what_one_does(cli, tmp_path):
     cli("synth", "display-ads", "--rows", 400, "--out", log := tmp_path / "log.tsv")
     train = ["train", log, "--model=fm", "--buckets=2000", "--epsilon=4", "--split=0.5", "--json"]
-    train += ["--epochs=1", "--momentum=0", "--holdout=0.2", "--method=hybrid", "--seed=1", "--out"]
+    train += ["--epochs=1", "--momentum=0", "--holdout=0.2", "--method=hybrid", "--seed=1"]
+    train += ["--no-calibrate", "--out"]  # Which would scale the tables.
     alone = cli(*train, tmp_path / "one")
     results = on_two_workers(tmp_path, [*train, tmp_path / "two"], [*train, tmp_path / "unused"])
     for code, output, errors in results:

@@ -18,7 +18,8 @@ ANSWERS = sorted(HERE.glob("*/*.answers.json"))
 INTERFACES = sorted(HERE.glob("*/interface.json"))
 # These were stopped before a linear fit or a blend, whose sums and noise have changed since.
 WITH_NEW_NOISE = ("interrupted-default", "interrupted-default-towers")
-WITH_NEW_NOISE += ("seeded-users",)  # A new run by user does not read the id, and has another key.
+# New runs have other defaults, and so other keys.
+WITH_NEW_KEYS = ("seeded-hybrid", "seeded-users")
 # Its own release refuses to resume it under another TensorFlow too.
 ON_ITS_OWN_TENSORFLOW = ("6f25934", "interrupted-personalized")
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
@@ -90,10 +91,10 @@ def test_a_stored_instance_answers_as_recorded(answers, tmp_path, monkeypatch):
         return
     found = json.loads(json.dumps(question_for(name)(name)))
     recorded = json.loads(answers.read_text())
-    if name in WITH_NEW_NOISE:
+    if name in WITH_NEW_NOISE + WITH_NEW_KEYS:
         new, old = ([row["probability"] for row in x.pop("predictions")] for x in (found, recorded))
         assert 0 < np.abs(np.subtract(new, old)).mean() < 0.1
-    if name == "seeded-users":
+    if name in WITH_NEW_KEYS:
         assert found.pop("key") != recorded.pop("key")
     if name == "budgeted-sweep":  # It trained linear models, and called them by the default's name.
         recorded["runs"] = [{**run, "model": "linear"} for run in recorded["runs"]]

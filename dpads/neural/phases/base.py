@@ -9,6 +9,7 @@ from dpads.data.table import Table
 from dpads.neural.schedule import Schedule
 from dpads.privacy.accounting.events import Event
 from dpads.privacy.randomness import Key
+from dpads.runs import digests
 from dpads.runs.identity import identity_text
 
 StepLosses = Generator[float, None, None]
@@ -36,6 +37,10 @@ class Phase:
     def steps(self, key: Key, done: int = 0, state: Sequence[np.ndarray] = ()) -> StepLosses:
         """Trains on from the `state()` that there was after `done` steps. Yields each loss."""
         raise NotImplementedError
+
+    def draws_at_random(self) -> bool:
+        """Whether a step's gradients depend on chance, as under dropout."""
+        return digests.draws_at_random(self.step.run)
 
     def settings(self) -> str:
         """All settings that decide its sums. Under a seed, they enter the noise key."""

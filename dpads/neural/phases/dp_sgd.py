@@ -125,11 +125,18 @@ class DpSgdPhase(Phase):
                 for table in self.step.tables:
                     table.weight.assign(tf.zeros_like(table.weight))
 
+    def draws_at_random(self) -> bool:
+        if self.engine == "fast":
+            return super().draws_at_random()
+        # TF Privacy's optimizer draws noise of its own, and multiplies it by zero.
+        losses = tf.function(self.graphs.losses).get_concrete_function(batch_spec(self.table))
+        return digests.draws_at_random(losses)
+
     def settings(self) -> str:
         shapes, lazy = self.trained
         users = self.users and self.users.digest()
         # Both engines take the same sums and so share a seed's noise, but not under dropout.
-        engine = self.engine if digests.draws_at_random(self.step.run) else None
+        engine = self.engine if self.draws_at_random() else None
         return identity_text((self.plan, self.schedule, shapes, engine, lazy, users))
 
     @property
