@@ -22,9 +22,9 @@ from dpads.methods.plan import LabelStage, Plan, PublicFacts, SgdStage, TowerFac
 from dpads.methods.trainer import Trainer, optimization_of
 from dpads.neural import ENGINES
 from dpads.neural.schedule import (
+    CALIBRATED_PACE,
     DRIFT_BESIDE_A_LINEAR_PART,
     MEASURING_SHARE,
-    UNBIASED_PACE,
     USUAL_PACE,
     Optimization,
     default_clip_norm,
@@ -165,9 +165,11 @@ class TwoPhases:
             weights = UserWeights.of(facts.user_sizes, self.sgd.noisy_batch_size(units))
         typical = weights.typical if weights else facts.rows / units
         scale = _towers(facts).gradient_scale * math.sqrt(typical)  # Of a user's sum.
-        # A user's worst labels would need far too short a gradient, and an own loss's are unknown.
-        has_headroom = facts.most_rows == 1 and not _towers(facts).has_own_loss
-        is_unbiased = has_headroom and self.calibrate is not False
+        # A user's gradient, and that of an own loss, have scales for which no bolder pace is known.
+        is_known = facts.most_rows == 1 and not _towers(facts).has_own_loss
+        is_bold = is_known and self.calibrate is not False
+        # The worst of several labels, or of a count, is so far out that it would leave no signal.
+        is_unbiased = is_bold and facts.schema.is_binary
         share = MEASURING_SHARE(units)
         of_calibration = share if calibrate else 0.0
         plan = partial(
@@ -176,7 +178,7 @@ class TwoPhases:
             delta=delta,
             gaussian_mu=mu,
             rows=units,
-            clip_norm=self.clip_norm or default_clip_norm(units, scale, calibrate or is_unbiased),
+            clip_norm=self.clip_norm or default_clip_norm(units, scale, calibrate or is_bold),
             counting=share if self.preconditioned else of_calibration / 4,
             # While the mean is far off, heavy users are clipped. A first shift comes near it.
             calibrating=of_calibration / 3 if facts.most_rows > 1 else 0.0,
@@ -188,7 +190,7 @@ class TwoPhases:
             return draft.mean_noise, draft.clip_norm
 
         each = weights.typical if weights else 1.0
-        pace = UNBIASED_PACE if is_unbiased else USUAL_PACE
+        pace = CALIBRATED_PACE if is_bold else USUAL_PACE
         if mu:
             pace = replace(pace, share=DRIFT_BESIDE_A_LINEAR_PART)
         schedule = self.sgd.noisy_schedule(units, scale, noise, self.preconditioned, each, pace)

@@ -51,19 +51,6 @@ class Objective:
         shares, counted = self.targets(labels, weights)
         return tf.reduce_sum(counted * (tf.nn.softplus(logits) - shares * logits), 1)
 
-    def headroom(
-        self, logits: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor | None = None
-    ) -> tf.Tensor:
-        """For each row, the largest residual that any label could give it, over its own.
-
-            headroom = |max(p, 1 - p)| / |c (share - p)|
-
-        with norms over the heads, and c for how much the row counts. It is infinite without one.
-        """
-        p = tf.sigmoid(tf.stop_gradient(self.by_head(logits)))
-        shares, counted = self.targets(labels, weights)
-        return tf.norm(tf.maximum(p, 1 - p), axis=1) / tf.norm(counted * (shares - p), axis=1)
-
     def shares(self, logits: tf.Tensor) -> tf.Tensor:
         """By row and head, the expected share: its own, times the chances of its conditions."""
         own = tf.unstack(tf.sigmoid(self.by_head(logits)), axis=1)
@@ -114,6 +101,18 @@ class Binary(Objective):
     ) -> tf.Tensor:
         match = tf.sigmoid(logits * (2 * answers - 1))
         return -tf.math.log(tf.maximum(1 - agreement, 1e-30) + (2 * agreement - 1) * match)
+
+
+def headroom(logits: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor | None = None) -> tf.Tensor:
+    """For each row of one binary label, the larger of its two possible residuals, over its own.
+
+        headroom = max(p, 1 - p) / |weight (label - p)|
+
+    It is infinite for a row without a residual.
+    """
+    p = tf.sigmoid(tf.stop_gradient(logits))
+    residuals = labels - p if weights is None else weights * (labels - p)
+    return tf.maximum(p, 1 - p) / tf.abs(residuals)
 
 
 def objective_for(schema: Schema) -> Objective:

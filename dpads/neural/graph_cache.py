@@ -12,7 +12,7 @@ from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.models.ads import is_built_in
 from dpads.models.logits import compiled_logits, logits_of, outputs_of
-from dpads.models.objectives import objective_for
+from dpads.models.objectives import headroom, objective_for
 from dpads.models.probe import OutputBias, gradient_scaler
 from dpads.neural.batches import Batch
 from dpads.neural.own_model import compiled_loss
@@ -78,10 +78,10 @@ class GraphCache:
         return self.objective.losses(logits, batch.labels, batch.weights)
 
     def losses_with_headroom(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each row's loss, and its `Objective.headroom`."""
+        """Each row's loss, and its `headroom`. The label must be one binary one."""
         inputs = self.model, self.schema, batch.public, batch.sensitive
         rows = logits_of(*inputs, training=True, linear=batch.linear), batch.labels, batch.weights
-        return self.objective.losses(*rows), self.objective.headroom(*rows)
+        return self.objective.losses(*rows), headroom(*rows)
 
     def logits(self, public: Any, sensitive: Any, reads_sensitive: bool = True) -> tf.Tensor:
         """The model's logits as it predicts, without dropout."""

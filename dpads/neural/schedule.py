@@ -66,8 +66,8 @@ class Pace:
 
 
 USUAL_PACE = Pace(PowerLaw(0.35, exponent=-0.15, low=0.1, high=0.35), STABLE_STEP_SIZE)
-# Where gradients are clipped for any label, a longer training makes no model overconfident.
-UNBIASED_PACE = Pace(PowerLaw(0.4, exponent=0.15, low=0.3, high=0.65), 350, largest_boost=3.0)
+# Where the clip has no bias, or a calibration undoes it, a longer training does no harm.
+CALIBRATED_PACE = Pace(PowerLaw(0.4, exponent=0.15, low=0.3, high=0.65), 350, largest_boost=3.0)
 DRIFT_BESIDE_A_LINEAR_PART = 0.5  # As a share. Less is left to learn there.
 
 # In units of the model's gradient scale. The clip is looser where nothing undoes its bias.
@@ -276,7 +276,7 @@ class Schedule:
 
     Attributes:
         user_weights: for DP-SGD on all of each user's rows. Without them, every row weighs 1.
-        clips_for_any_label: DP-SGD shortens a row's gradient as its worst label would need.
+        clips_for_any_label: DP-SGD shortens a row's gradient as its worse label would need.
         starts_at_rate: plain training of a new model sets its bias first, by the labels' mean.
         largest_boost: see `boost`.
     """

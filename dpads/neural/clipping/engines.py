@@ -3,7 +3,7 @@
     sum over units of g * clip_norm / max(headroom * |g|, clip_norm).
 
 With a headroom of 1 that is DP-SGD's usual clip. It shortens large residuals more than small ones,
-and so makes a model overconfident. With `Objective.headroom`, a row gets the factor that its worst
+and so makes a model overconfident. With `objectives.headroom`, a row gets the factor that its worse
 label would need. The factor then does not depend on the label, so a gradient's mean is zero at the
 true probability. A headroom counts as 1 at least, so no term is longer than the clip norm.
 
