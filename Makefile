@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest $(IN_PARALLEL)
 INSTALLER := setup.cfg scripts/install.sh scripts/find_python.sh
 LOCK := uv pip compile setup.cfg --all-extras --no-header --no-annotate --quiet
 
-.PHONY: demo docs test test-slow test-all test-current install install-current lint lock
+.PHONY: demo docs test test-slow test-long test-all test-current install install-current lint lock
 
 demo: install
 	$(BIN)/dpads demo
@@ -21,6 +21,9 @@ test: lint
 
 test-slow: install
 	$(PYTEST) -m slow
+
+test-long: install
+	$(PYTEST) -m long
 
 test-all: lint
 	$(PYTEST)

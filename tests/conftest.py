@@ -35,29 +35,32 @@ def pytest_runtest_setup(item):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="no slow tests, and cheaper graphs")
+    parser.addoption(
+        "--quick", action="store_true", help="no slow or long tests, and cheaper graphs"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
-        config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
-        items[:] = [item for item in items if "slow" not in item.keywords]
+        later = {item for item in items if any(map(item.get_closest_marker, ("slow", "long")))}
+        config.hook.pytest_deselected(items=list(later))
+        items[:] = [item for item in items if item not in later]
 
 
 @pytest.fixture(scope="session", autouse=True)
 def quick(pytestconfig):
     """Most of the suite's time goes to building graphs that run for a moment.
 
-    With --quick, their ops do not record Python's stack, and they are not optimized.
+    So their ops do not record Python's stack. With --quick, they are not optimized either.
     """
-    if is_quick := pytestconfig.getoption("quick"):
-        import tensorflow as tf
-        from tensorflow.python.util import tf_stack
+    import tensorflow as tf
+    from tensorflow.python.util import tf_stack
 
-        stack = tf_stack.extract_stack()
-        tf_stack.extract_stack = lambda stacklevel=1: stack
-        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
-        gc.freeze()
+    stack = tf_stack.extract_stack()
+    tf_stack.extract_stack = lambda stacklevel=1: stack
+    is_quick = pytestconfig.getoption("quick")
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": is_quick})
+    gc.freeze()
     return is_quick
 
 

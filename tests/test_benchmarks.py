@@ -17,6 +17,8 @@ from click.testing import CliRunner
 
 import dpads
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parents[1]
 # These have no command of their own. `app_peers` runs under `--pfl`.
 SHARED = {"__init__", "log_peers", "logs", "plots", "stock_models", "timing", "app_peers"}
@@ -242,7 +244,6 @@ def test_weekly_scores_each_week_with_earlier_rows_only(data):
     assert replay.before(1).time.max() < replay.during(1).time.min()
 
 
-@pytest.mark.slow
 def test_weekly_charges_a_row_once_for_each_run_that_reads_it(run, data):
     from benchmarks.weekly import STRATEGIES
     from dpads.privacy.accounting.loss import gaussian_epsilon, gaussian_mu
@@ -388,7 +389,6 @@ def test_dp_sgd_step_times_the_step_beside_a_fitted_linear_part(step):
     assert step.other_seconds(phase) > 0
 
 
-@pytest.mark.slow
 def test_dp_sgd_step_compares_models_of_one_size(run, step):
     printed = run("dp_sgd_step", "--model=mlp", "--buckets=16", "--turns=1")
     assert row(printed, "dpads")[1] == "1x"
@@ -396,7 +396,6 @@ def test_dp_sgd_step_compares_models_of_one_size(run, step):
     assert ("TF Privacy" in printed) == (sys.version_info < (3, 12))
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("opacus"), reason="Opacus is not installed")
 def test_opacus_step_has_the_size_of_the_stock_model(capsys):
     from benchmarks import opacus_step, stock_models
@@ -406,7 +405,6 @@ def test_opacus_step_has_the_size_of_the_stock_model(capsys):
     assert int(size) == stock_models.stock_model("mlp", 16).count_params()
 
 
-@pytest.mark.slow
 def test_own_model_is_of_the_built_in_ones_size(run, data):
     printed = run("own_model", data, "--turns=1")
     own, _, auc = row(printed, "own model")
@@ -414,7 +412,6 @@ def test_own_model_is_of_the_built_in_ones_size(run, data):
     assert number(auc) > 0.7
 
 
-@pytest.mark.slow
 def test_ads_study_scores_every_method_and_size(run, data, tmp_path):
     options = ("--log=adkdd", f"--plot={tmp_path / 'study.png'}")
     small = {"REPEATS": {"adkdd": 1}, "MODELS": ("mlp",), "EPSILONS": (4, 8)}
@@ -431,14 +428,12 @@ def test_vocabulary_finds_the_one_unknown_word(run, data):
     assert re.search("epsilon 4: 1 real and 0 false.* cover 100.0%", printed)
 
 
-@pytest.mark.slow
 def test_vocabulary_spends_one_total_on_ids(run, data, few_rounds):
     printed = run("vocabulary", "ids", data, "--repeats=1")
     totals = list(map(float, re.findall(r"total epsilon (\S+),", printed)))
     assert totals == pytest.approx([8, 8, 8], abs=0.1)
 
 
-@pytest.mark.slow
 def test_gboard_recipe_stays_within_each_epsilon(run, data, few_rounds):
     text = data / "text"
     files = text / "startups.jsonl.gz", text / "public"
@@ -448,7 +443,6 @@ def test_gboard_recipe_stays_within_each_epsilon(run, data, few_rounds):
     assert printed.count("(the default)") == 1
 
 
-@pytest.mark.slow
 def test_gboard_study_states_both_epsilons(run, data, tmp_path):
     text = data / "text"
     options = ["--rounds=5", "--clients-per-round=6", "--plot", tmp_path / "plot.png"]
@@ -459,7 +453,6 @@ def test_gboard_study_states_both_epsilons(run, data, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
 @pytest.mark.needs_tff
 def test_gboard_round_runs_three_contenders(run, monkeypatch):
     from dpads.models.next_word import PRESETS
@@ -473,7 +466,6 @@ def test_gboard_round_runs_three_contenders(run, monkeypatch):
     assert number(row(printed, "3", "2")[0]) > 100
 
 
-@pytest.mark.slow
 def test_checkins_finds_each_users_habit(run, tmp_path, few_rounds):
     visits = [
         {"user": user, "place": f"{user} {day % 4 == 3}", "time": 1_600_000_000 + day * 864_000}
@@ -486,7 +478,6 @@ def test_checkins_finds_each_users_habit(run, tmp_path, few_rounds):
     assert 0 <= number(row(printed, "top fine-tuned")[0]) <= 1
 
 
-@pytest.mark.slow
 @pytest.mark.needs_tff
 def test_app_devices_gives_the_peer_the_commands_defaults(run, cli, tmp_path):
     records = tmp_path / "records.parquet"
@@ -497,7 +488,6 @@ def test_app_devices_gives_the_peer_the_commands_defaults(run, cli, tmp_path):
     assert len(re.findall("--runtime (local|tff)", printed)) == 2
 
 
-@pytest.mark.slow
 @pytest.mark.needs_tff
 def test_app_round_runs_the_papers_model_in_stock_tff(run):
     printed = run("app_round", "--cohort=4", *PFL, ROUNDS=2)

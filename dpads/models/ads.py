@@ -271,7 +271,8 @@ class TwoTowerMLP(TwoTowerModel):
         buckets: the rows of each categorical column's table; by default it follows the log's size.
         tower_units: the widths of each tower's dense layers.
         common_units: the widths of the common dense layers.
-        activation: by default relu, which learns interactions that a smoother one misses.
+        activation: by default relu, which learns interactions that a smoother one misses. A
+            federated run takes elu.
         bin_numbers, gain: see `Tower`.
     """
 

@@ -44,7 +44,7 @@ def test_every_method_learns(cli, log, tmp_path, model, method, mechanisms):
 
 
 @pytest.mark.parametrize("model", ["mlp", "fm"])
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_defaults_reach_the_target_on_real_rows(cli, real_data, tmp_path, model):
     train, test = (real_data / "criteo" / f"{name}.tsv.gz" for name in ("train", "test"))
     result = cli("train", train, "--eval-data", test, "--epsilon", 4, "--model", model, "--seed", 0,

@@ -146,7 +146,7 @@ def test_a_usage_log_converts_and_trains(cli, tmp_path):
     assert result["metrics"]["requests"] > 0
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_script_makes_the_papers_tables_and_figures(tmp_path, monkeypatch):
     # Its nine runs compile faster with one epoch and a plain loop.
     monkeypatch.setattr(trainer, "LocalWork", lambda *_: fed.LocalWork(1))

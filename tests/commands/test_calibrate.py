@@ -125,7 +125,7 @@ def test_a_linear_release_needs_no_tensorflow(folder, tmp_path):
     assert dpads.load(tmp_path / "new").settings["method"] == "calibration"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("kind", [dpads.HybridPlus, dpads.DPSGD, dpads.LabelDP])
 def test_towers_are_corrected_and_the_result_is_a_whole_run(cli, kind, tmp_path):
     model = dpads.TwoTowerMLP(SCHEMA, buckets=16)

@@ -102,7 +102,7 @@ def test_the_export_suggests_completes_and_rescores_as_the_release_does(cli, fil
     assert scores["log_probabilities"] == pytest.approx([expected[t] for t in texts], abs=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_run_from_an_earlier_one_says_so(cli, files, trained, tmp_path):
     """Privacy rule 9."""
     more = ["--rounds", 1, "--epsilon", 2, "--mechanism", "gaussian", "--init-from", files / "run"]
@@ -114,7 +114,7 @@ def test_a_run_from_an_earlier_one_says_so(cli, files, trained, tmp_path):
     assert privacy["not_covered"][-1] in child["not_covered"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.needs_tff
 def test_a_resume_on_tff_through_a_pipe_ends_as_the_unbroken_local_run(
     cli, files, tmp_path, monkeypatch
@@ -154,7 +154,7 @@ def test_a_resume_on_tff_through_a_pipe_ends_as_the_unbroken_local_run(
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.needs_tff
 def test_the_script_runs_on_tff(files):
     script = Path(__file__).parents[2] / "federated" / "gboard.py"

@@ -106,7 +106,7 @@ def test_a_log_trains_by_the_command_and_refuses_the_options_of_images(cli, tmp_
     assert len(dpads.load(tmp_path / "run").predict(log)) == 400
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_script_makes_its_table_and_keeps_finished_runs(images, tmp_path, monkeypatch):
     main = runpy.run_path(str(Path(__file__).parents[2] / "federated" / "feddpa.py"))["main"]
     script = main.callback.__globals__

@@ -119,7 +119,7 @@ def test_costs_that_cannot_be_added_are_refused(cli, folder, tmp_path):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_downsampled_log_predicts_the_whole_logs_rate(cli, tmp_path):
     cli("synth", "display-ads", "--rows", 20_000, "--out", whole := tmp_path / "whole.csv")
     frame = pd.read_csv(whole, dtype=str)

@@ -84,7 +84,7 @@ def test_a_bad_row_leaves_no_store_and_another_schema_cannot_read_one(tmp_path):
         read_table(tmp_path / "store", dpads.Schema.display_ads())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_command_takes_a_store_for_its_log(cli, tmp_path):
     log, prepared, run = tmp_path / "log.tsv", tmp_path / "store", tmp_path / "run"
     cli("synth", "sponsored-search", "--rows", 600, "--out", log)

@@ -11,12 +11,14 @@ import dpads
 from dpads import federated as fed
 from dpads.data.ads.reader import read_table
 from dpads.data.synth import text as synthetic
+from dpads.data.synth.any_log import CLICKS, generate
 from dpads.data.text import SPECIAL, sentences_of
 from dpads.deploy import Criteria, DeviceStore, plugin
 from dpads.deploy.policy import Policy
 from dpads.deploy.records import reader_of
 from dpads.deploy.serving import FirstModel
 from dpads.deploy.store import DeclinedError
+from dpads.deploy.workloads.ads import Ads
 from dpads.errors import InputError
 from dpads.runs.parent import Parent
 from tests.deploy.helpers import deployed
@@ -126,14 +128,26 @@ def test_a_store_takes_one_users_rows_once_and_refuses_malformed_ones(cli, tmp_p
     assert cli("device", tmp_path, *options)["records_by_task"] == {"ads": 15, "gboard": 1}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("task", "metric"), [("gboard", "accuracy"), ("ads", "auc")])
-def test_a_fleet_with_dropouts_learns_and_leaves_no_process(cli, tmp_path, task, metric):
+@pytest.mark.long
+@pytest.mark.parametrize("task", ["gboard", "ads"])
+def test_a_fleet_with_dropouts_learns_and_leaves_no_process(cli, tmp_path, monkeypatch, task):
+    later = generate(CLICKS, 20_000, 2, True).to_pandas()
+    make, first = Ads.synthetic_baseline, []
+
+    def baseline():
+        run = make()
+        first.append(run.evaluate(later)["log_loss"])
+        return run
+
+    monkeypatch.setattr(Ads, "synthetic_baseline", staticmethod(baseline))
     before = psutil.Process().children()
     options = ["--devices=20", "--rounds=3", "--epsilon=3000", "--dropout=0.2", "--json"]
     result = cli("fleet", "--task", task, *options, "--out", tmp_path / "run")
     assert psutil.Process().children() == before
     assert result["reports"] == [16] * 5 and result["rounds_trained"] == 3
-    assert result["comparison"][metric]["change"]["estimate"] > 0
+    if task == "ads":  # Twenty devices' own comparison is too noisy to tell so small a gain.
+        assert dpads.load(tmp_path / "run").evaluate(later)["log_loss"] < first[0]
+    else:
+        assert result["comparison"]["accuracy"]["change"]["estimate"] > 0
     assert dpads.load(tmp_path / "run").task == task
     cli("verify", tmp_path / "run")

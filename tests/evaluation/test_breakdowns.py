@@ -159,7 +159,7 @@ def test_a_sensitive_time_gives_periods_only_without_an_epsilon():
     assert (len(dated.periods), private.periods) == (5, None)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_label_is_shown_in_the_terminal_and_on_the_card(cli, tmp_path):
     trainer = dpads.HybridPlus(dpads.TwoTowerMLP(EVERY_LABEL, buckets=16), 8)
     trainer.fit(make_labelled_frame(300), out=tmp_path / "run", verbose=False, unit="row")

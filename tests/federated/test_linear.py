@@ -160,7 +160,7 @@ def test_a_run_that_began_with_towers_and_user_ids_resumes_so(tmp_path, monkeypa
     assert (run.settings["model"], run.schema.unread, len(run.history)) == ("mlp", (), 10)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_movielens_by_user_passes_an_auc_of_067(real_data):
     """With half of the default's rounds, and at most 64 rows of a user in each."""
     folder = real_data / "logs" / "movielens"

@@ -130,7 +130,7 @@ def test_discovered_words_are_learned_at_the_joint_cost_and_once(cli, public, tm
 
 
 @pytest.mark.parametrize("has_recipe", [True, False], ids=["adapter", "before recipes"])
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_resume_keeps_its_pretrained_weights_and_its_defaults(
     public, tmp_path, monkeypatch, has_recipe
 ):

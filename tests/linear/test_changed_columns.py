@@ -108,7 +108,7 @@ def test_labels_go_with_their_names():
         assert np.corrcoef(own, second.predict(FRAME)[name])[0, 1] > 0.85
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_towers_stay_with_their_features_and_are_new_beside_others(cli, tmp_path, caplog):
     def retrain(schema, parent, model=None, **settings):
         trainer = dpads.HybridPlus(model, 4, schema=schema, seed=0, **settings)

@@ -214,7 +214,7 @@ def test_towers_count_as_far_as_what_they_learn_lasts(lasts):
     assert gain > (0.08 if lasts else -0.002)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("calibrate", [None, False])
 def test_towers_that_a_parent_rejected_do_not_come_back_in_a_small_warm_start(calibrate):
     parent = train()

@@ -115,7 +115,7 @@ def test_keras_and_both_exports_predict_as_the_run_does(folder):
         (dpads.NonPrivate, dpads.TwoTowerMLP, {"wide_share": 0}),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_method_and_model_learns_every_type(cli, tmp_path, trainer, model, options):
     schema = labelled_schema("click", "sale", "spend", "visits")
     run = trainer(model(schema), seed=0, **options).fit(

@@ -132,7 +132,7 @@ def test_counting_and_calibrating_take_fresh_steps_of_the_stated_event(monkeypat
     assert run.privacy.epsilon == event.epsilon <= 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_hybrid_plus_beats_hybrid_on_skewed_ids():
     rng = np.random.default_rng(0)
     ids = np.minimum(rng.zipf(1.2, (30_000, 6)), 2000)

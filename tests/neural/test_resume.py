@@ -55,7 +55,7 @@ def test_a_resume_ends_where_the_unbroken_run_did(tmp_path, monkeypatch, optimiz
 
 
 @pytest.mark.parametrize(("options", "step"), [({"split": 0.5}, 5), ({"weight_decay": 0.01}, 9)])
-@pytest.mark.slow
+@pytest.mark.long
 def test_several_weighted_labels_resume_too(tmp_path, monkeypatch, options, step):
     frame = make_labelled_frame(300)
     options = {"frame": frame, "schema": EVERY_LABEL, "split": "auto", **options}

@@ -70,7 +70,7 @@ def test_a_sweep_resumes_shares_its_steps_and_reports(cli, log, tmp_path, monkey
     assert "other data" in cli(*arguments, "--holdout=0.3", code=2).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_sweep_under_a_budget_keeps_its_best_model_at_its_whole_cost(
     cli, log, tmp_path, monkeypatch
 ):

@@ -63,7 +63,7 @@ def test_it_chooses_the_good_setting_and_all_that_ran_is_within_epsilon(cli, tmp
     assert "past the tuning's limit" in cli("verify", tmp_path / "run", code=1).output
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_whole_users_and_randomized_response_fit_too(cli, tmp_path):
     grid = {**SMALL, "method": ["rr", "hybrid-plus"]}
     users = {"user_column": "user", "max_rows_per_user": 2, "seed": 0}

@@ -38,6 +38,7 @@ _CLIENT_RATE = 2.0
 _CLIP_NORM = 0.9
 # Tables are sized as for a log with a row for every 8 devices: each round noises all of them.
 _DEVICES_PER_ROW = 8
+_SMOOTH = {"activation": "elu", "gain": 8.0}  # A round's noise hides what a ReLU could add.
 _FIELDS = ("public", "sensitive", "labels", "weights")  # Of an example, in order.
 
 
@@ -139,6 +140,7 @@ class AdsTask(Task):
                 )
             if setup.is_upgraded:
                 self.model.fill_open_settings(FIRST_TOWERS)
+            self.model.fill_open_settings(_SMOOTH)
         self._build(setup.sizing_count(devices) // _DEVICES_PER_ROW + 1, setup.seed)
         return Prepared(
             devices,
