@@ -35,9 +35,7 @@ def pytest_runtest_setup(item):
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--quick", action="store_true", help="no slow or long tests, and cheaper graphs"
-    )
+    parser.addoption("--quick", action="store_true", help="quick tests alone, on cheaper graphs")
 
 
 def pytest_collection_modifyitems(config, items):

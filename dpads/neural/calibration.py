@@ -152,6 +152,7 @@ class InSgdSteps:
     Attributes:
         sample: gives a step's batch.
         most_rows: a unit's sum is clipped to the longest that so many rows can have.
+        growth: the rows' total weight over what is left of it if no unit has more than that.
     """
 
     graphs: GraphCache
@@ -159,25 +160,33 @@ class InSgdSteps:
     key: Key
     sample: Callable[[int], Batch]
     most_rows: int
+    growth: float = 1.0
 
     def histogram(self, query: Query) -> Noisy:
-        return self._sum(query, self.plan.sloping[: self._histogram_steps])
+        """A heavy user's rows do not cancel here. They are cut down, and the total is put back."""
+        most = query.change * self.most_rows
+
+        def capped(by_unit: Any) -> Any:
+            return by_unit * (most / np.maximum(by_unit.sum(1), most))[:, None]
+
+        value, stddev = self._sum(query, self.plan.sloping[: self._histogram_steps], capped)
+        return Noisy(self.growth * value, self.growth * stddev)
 
     def residuals(self, query: Query) -> Noisy:
-        return self._sum(query, self.plan.sloping[self._histogram_steps :])
+        return self._sum(query, self.plan.sloping[self._histogram_steps :], lambda sums: sums)
 
     @property
     def _histogram_steps(self) -> int:
         return math.ceil(len(self.plan.sloping) * _HISTOGRAM_SHARE)
 
-    def _sum(self, query: Query, steps: range) -> Noisy:
+    def _sum(self, query: Query, steps: range, adjust: Callable[[Any], Any]) -> Noisy:
         """Scaled to the whole log."""
         bound = query.norm * self.most_rows
         total: Any = 0.0
         for step in steps:
             batch = self.sample(step)
             vectors = query.vectors(Scored.of(batch.table(), self.graphs, sensitive=True))
-            total += self.plan.noisy_sum(self.key, step, batch.by_unit(vectors), bound)
+            total += self.plan.noisy_sum(self.key, step, adjust(batch.by_unit(vectors)), bound)
         visits = len(steps) * self.plan.event.sampling_rate
         stddev = self.plan.event.noise_multiplier * bound * math.sqrt(len(steps))
         return Noisy(total / visits, stddev / visits)

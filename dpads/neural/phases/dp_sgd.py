@@ -225,10 +225,12 @@ class DpSgdPhase(Phase):
     def _calibrate(self, key: Key) -> None:
         most_rows = self.users.most_rows if self.users else 1
         rows = len(self.table)
+        growth = 1.0
         weights = self.schedule.user_weights
         if self.users and weights:
             most_rows = weights.bound
             rows = np.minimum(self.users.sizes, weights.full).sum()
+            growth = rows / np.minimum(self.users.sizes, most_rows).sum()
         plan = self.plan
         sample = partial(self._sample, key)
         if plan.calibrating:
@@ -236,7 +238,8 @@ class DpSgdPhase(Phase):
             shift = calibrating_offsets(plan, key, sample, self.graphs, most_rows, rows, is_whole)
             self.graphs.bias.shift(shift)
         if plan.sloping:
-            calibrate(InSgdSteps(self.graphs, plan, key, sample, most_rows), self.graphs, _STEEPEST)
+            measure = InSgdSteps(self.graphs, plan, key, sample, most_rows, growth)
+            calibrate(measure, self.graphs, _STEEPEST)
 
     def _can_be_lazy(self) -> bool:
         obstacles = {
