@@ -46,8 +46,9 @@ def _sparse_product(
     rows: tf.Tensor, columns: tf.Tensor, values: tf.Tensor, height: tf.Tensor, dense: tf.Tensor
 ) -> tf.Tensor:
     """The matrix of this height with these entries, times `dense`."""
+    width = tf.shape(dense)[0]
     with tf.device("CPU"):  # Where a GPU's kernels read sizes.
-        shape = tf.cast(tf.stack([height, tf.shape(dense)[0]]), tf.int64)
+        shape = tf.cast(tf.stack([height, width]), tf.int64)
     # The pairs as the halves of one number, which is quicker than stacking them.
     pairs = tf.cast(rows, tf.int64) + tf.cast(columns, tf.int64) * 2**32
     return tf.raw_ops.SparseTensorDenseMatMul(
