@@ -15,7 +15,8 @@ def test_a_learning_rate_that_switches_the_method_and_ruins_the_model_says_both(
     usual = cli(*line, tmp_path / "usual").stderr
     assert "method is hybrid-plus" in usual
     assert "Warning" not in usual
-    ruined = cli(*line, tmp_path / "ruined", "--learning-rate=10", "--epochs=1").stderr
+    options = "--learning-rate=10", "--epochs=1", "--no-calibrate"  # A calibration flattens it.
+    ruined = cli(*line, tmp_path / "ruined", *options).stderr
     assert "method is hybrid, not the default hybrid-plus, because of --learning-rate" in ruined
     assert "no better than a constant" in ruined
     assert "no better than a constant" in cli("evaluate", tmp_path / "ruined", log).stderr
