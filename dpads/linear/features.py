@@ -48,6 +48,15 @@ class Tally:
             counts[np.searchsorted(values, tally.values)] += tally.counts
         return Tally(values, counts)
 
+    def quantiles(self, pieces: int) -> np.ndarray:
+        """Those between so many pieces, and the value after each.
+
+        As edges, they give a frequent value a cell to itself.
+        """
+        shares = np.cumsum(self.counts) / self.counts.sum()
+        places = np.searchsorted(shares, np.arange(1, pieces) / pieces)
+        return np.unique(self.values[np.minimum([places, places + 1], self.values.size - 1)])
+
 
 def public_edges(tally: Tally) -> np.ndarray:
     """Even steps over a public number's range, and its quantiles, which no outlier can spread."""
@@ -55,10 +64,7 @@ def public_edges(tally: Tally) -> np.ndarray:
     values = tally.values[is_present]
     if values.size < 2:
         return _edges_at(_FIRST_KNOTS, np.zeros(_FIRST_KNOTS.size - 1))
-    shares = np.cumsum(tally.counts[is_present]) / tally.counts[is_present].sum()
-    places = np.searchsorted(shares, np.arange(1, _QUANTILES) / _QUANTILES)
-    # The next value starts a cell too, so that a frequent one shares its cell with no other.
-    quantiles = values[np.minimum([places, places + 1], values.size - 1)]
+    quantiles = Tally(values, tally.counts[is_present]).quantiles(_QUANTILES)
     even = np.linspace(values[0], values[-1], _EVEN_EDGES + 1, dtype=np.float32)[1:]
     return np.union1d(even, quantiles)
 

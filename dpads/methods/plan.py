@@ -182,6 +182,11 @@ class Plan:
         return isinstance(self.stages[-1], ForwardBlendStage)
 
     @property
+    def _mu(self) -> float:
+        """Of all Gaussian sums together."""
+        return rounded_mu(math.hypot(*(s.mu for s in self.stages if isinstance(s, SumsStage))))
+
+    @property
     def ledger(self) -> Ledger:
         """All Gaussian sums are one event, whose mu is the root of the sum of their squares.
 
@@ -191,7 +196,7 @@ class Plan:
         for stage in self.stages:
             if isinstance(stage, LabelStage):
                 events += filter(None, [stage.plan.event, stage.laplace])
-        mu = rounded_mu(math.hypot(*(s.mu for s in self.stages if isinstance(s, SumsStage))))
+        mu = self._mu
         if mu and self.sgd:
             events.append(GaussianSumsAndSgd(mu, self.sgd.event))
         elif mu:
@@ -245,14 +250,13 @@ class Plan:
             return {}
         epsilon = self.choices["epsilon"]
         labels = sum(s.plan.event.epsilon for s in self.stages if isinstance(s, LabelStage))
-        mu = math.hypot(*(stage.mu for stage in self.stages if isinstance(stage, SumsStage)))
         choices: dict[str, Any] = {"split": labels / epsilon}
         if "split_reason" in self.choices:
             choices["split_reason"] = "the run began with it"
         if self.sgd:
             choices["clip_norm"] = self.sgd.clip_norm
-        if mu:
-            choices["wide_share"] = round((mu / gaussian_mu(epsilon, self.delta)) ** 2, 2)
+        if self._mu:
+            choices["wide_share"] = round((self._mu / gaussian_mu(epsilon, self.delta)) ** 2, 2)
         else:
             choices["calibrate"] = bool(self.sgd and (self.sgd.calibrating or self.sgd.sloping))
         return choices

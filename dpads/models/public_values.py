@@ -54,9 +54,7 @@ def _frequent(tally: Tally, most: int) -> np.ndarray:
 
 
 def _edges(tally: Tally) -> np.ndarray:
-    """The quantiles, and the value after each, so that a frequent value has a bin to itself."""
+    """Each value if they are few, and else the quantiles. The least value needs no edge."""
     if tally.values.size <= _QUANTILES:
         return tally.values[1:]
-    shares = np.cumsum(tally.counts) / tally.counts.sum()
-    places = np.searchsorted(shares, np.arange(1, _QUANTILES) / _QUANTILES)
-    return np.unique(tally.values[np.clip([places, places + 1], 1, tally.values.size - 1)])
+    return np.setdiff1d(tally.quantiles(_QUANTILES), tally.values[:1])
