@@ -11,6 +11,6 @@ def compiled(loop: Callable[..., Any]) -> Callable[..., Any]:
     import numba
 
     try:
-        return numba.njit(loop, cache=True, nogil=True)
+        return numba.njit(loop, cache=True, nogil=True, error_model="numpy")
     except RuntimeError:  # There is no folder that it may write its cache to.
-        return numba.njit(loop, nogil=True)
+        return numba.njit(loop, nogil=True, error_model="numpy")

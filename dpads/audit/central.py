@@ -14,7 +14,6 @@ from dpads.audit.bounds import DELTA, Audit, Finding
 from dpads.compat.keras import keras
 from dpads.data.schema import Column, Schema
 from dpads.data.table import Table
-from dpads.data.users import UserRows
 from dpads.methods.catalog import make_trainer
 from dpads.methods.job import central_job
 from dpads.methods.learner import Watching
@@ -95,7 +94,4 @@ def _rows(audit: Audit, schema: Schema, coins: np.ndarray) -> TrainingData:
     table = Table(
         ids, ids, labels[:, None] if audit.values else labels, ids[:, 0].astype(np.uint64)
     )
-    if not audit.by_user:
-        return TrainingData(schema, DataOptions(), table)
-    users = UserRows(np.arange(len(table)), np.arange(coins.size + 1) * rows, rows)
-    return TrainingData(schema, DataOptions(), table, users=users, user_column="user")
+    return TrainingData(schema, DataOptions(), table, user_column="user" if audit.by_user else None)

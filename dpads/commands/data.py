@@ -109,12 +109,15 @@ def _draft(data: tuple[Path, ...], out: Path, as_json: bool, choices: dict[str, 
 @options.data
 @options.schema
 @click.option("--out", type=options.PATH, required=True, help="A new folder for the store.")
+@options.cluster
 @options.as_json
-def prepare(data: tuple[Path, ...], schema: str | None, out: Path, as_json: bool) -> None:
+def prepare(
+    data: tuple[Path, ...], schema: str | None, out: Path, cluster: str | None, as_json: bool
+) -> None:
     """Encode a log once, into a store. Other commands take it as DATA; it is not private."""
     from dpads.data.ads import reader
 
-    rows = reader.prepare(data, out, schema)
+    rows = reader.prepare(data, out, schema, cluster=cluster)
     emit(as_json, {"rows": rows, "out": str(out)}, f"Prepared {rows:,} rows in {out}.")
 
 

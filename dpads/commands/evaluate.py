@@ -29,6 +29,7 @@ _OF_SLICES = ("auc", "log_loss", "r2", "poisson_deviance", "calibration")
 @click.option("--csv", type=options.PATH, help="A new file for the figures, a line for each slice.")
 @options.public_only
 @options.history
+@options.cluster
 @options.seed
 @options.as_json
 def evaluate(

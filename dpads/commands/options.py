@@ -52,6 +52,11 @@ resume = click.option("--resume", is_flag=True, help="Go on from the last checkp
 checkpoint_every = click.option(
     "--checkpoint-every", type=float, metavar="SECONDS", help="[default: 30 or more]"
 )
+cluster = click.option(
+    "--cluster",
+    metavar="ADDRESS|N",
+    help="Work on the Dask cluster of this scheduler, or on N local workers.",
+)
 public_only = click.option(
     "--public-only", is_flag=True, help="Score traffic that has no sensitive columns."
 )

@@ -20,6 +20,7 @@ _prefix = click.option("--prefix", default="", help="The letters of the next wor
 @click.option("--keep", metavar="COLUMN", multiple=True, help="Copy this column to the output.")
 @options.public_only
 @options.history
+@options.cluster
 @options.as_json
 def predict(
     run: Path,

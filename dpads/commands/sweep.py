@@ -89,7 +89,7 @@ def sweep(
     rows = read(earlier.lottery if earlier else new_lottery)
     if is_private:
         rows.announce_unit()
-    points = ads.with_references(ads.with_models(points, rows))
+    points = ads.with_references(points)
     evaluation = [word for path in eval_data for word in ("--eval-data", str(path))]
     spelled = {"schema": schema, **rows.unit.settings(), **data_options.unit_record(), **reading}
     fixed = flags(options.take(spelled, *spelled))

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 @train_options.optimization
 @options.init_from("same")
 @options.budget
+@options.cluster
 @options.resume
 @options.checkpoint_every
 @options.seed
@@ -50,7 +51,8 @@ def train(
     has_budget = settings["epsilon"] is not None or settings["budget"] is not None
     if settings["method"] != "non-private" and not has_budget:
         raise InputError("Private training needs a budget, such as --epsilon 4.")
-    fitting = options.take(settings, *train_options.READING, "init_from", "init_data", "budget")
+    of_the_run = "init_from", "init_data", "budget", "cluster"
+    fitting = options.take(settings, *train_options.READING, *of_the_run)
     if "init_from" not in fitting:
         options.refuse_given(["init_data"], "a run without --init-from")
     from dpads.runs.checkpoint import open_run
@@ -78,7 +80,7 @@ def train(
     result = {"run": str(out), "model": run.settings["model"], "metrics": run.metrics}
     emit(
         as_json,
-        {**result, "privacy": run.privacy.to_dict()},
+        {**result, "rows_used": run.rows_used, "privacy": run.privacy.to_dict()},
         f"Trained {run.title}, by {run.settings['method']}.",
         run.privacy.summary(),
         table(run.metrics),

@@ -71,7 +71,7 @@ model = options.stack(
     click.option(
         "--model",
         type=click.Choice(list(MODELS)),
-        help="[default: linear; mlp given an option of the towers, or a long log]",
+        help="[default: linear; mlp given an option of the towers]",
     ),
     click.option("--crosses", type=int, help="The linear model's, at most. [default: 12]"),
     _sizes,

@@ -93,6 +93,15 @@ class NumberCheck:
             values = cells.to_numbers(raw, schema.missing, schema.decimal, column.whole)
             self._samples[column].append(np.stack([values, inputs[rows]], 1)[values != 0])
 
+    def extend(self, later: "NumberCheck") -> None:
+        """Adds the blocks that another has seen."""
+        for column in list(self._samples):
+            self._inputs[column] |= later._inputs[column]
+            if len(self._inputs[column]) > _FEW_INPUTS:
+                del self._samples[column]
+            else:
+                self._samples[column] += later._samples[column]
+
     def refuse_lost(self) -> None:
         """Refuses a column in which most numbers, zeros aside, share an input with many others."""
         for column, samples in self._samples.items():

@@ -12,9 +12,11 @@ A file that a store was prepared from counts as a file. Equal rows within one so
 So are sources that are short or uniform enough to agree by chance: see `_bits`.
 """
 
+import io
 import math
+import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from operator import itemgetter
@@ -33,7 +35,7 @@ _MOST_FINDS = 8  # Of one opening.
 _PROBES = 32  # Rows of a source, by which it is suspected to be a sample.
 _MOST_SUSPECTS = 8  # Each takes a pass over all hashes.
 _CHUNK_ROWS = 1 << 18
-_PIECE_ROWS = 64  # See `share_rows`.
+_PIECE_ROWS = 64  # See `share_hashes`.
 
 
 class Origin(NamedTuple):
@@ -82,8 +84,8 @@ class SeenRows:
                 "alike, save both as one file."
             )
 
-    def add_block(self, block: Block, arrays: Sequence[np.ndarray]) -> None:
-        """The next rows of files or frames. `arrays` are what was read from `block`."""
+    def add_block(self, block: Block, arrays: Sequence[np.ndarray] = ()) -> None:
+        """The next rows of files or frames: `arrays` of them, or else `add_hashes` follows."""
         for name, lines in block.sources:
             # Frames have one name, so only their rows' numbers tell them apart.
             goes_on = self._sources and self._sources[-1].name == name
@@ -93,10 +95,19 @@ class SeenRows:
             self._sources[-1] = source._replace(stop=source.stop + len(lines))
             self.origins[-1] = Origin(name, self._sources[-1].rows)
             self._last_line = lines[-1]
-        self.add_rows(arrays)
+        if arrays:
+            self.add_rows(arrays)
+
+    def extend(self, later: "SeenRows") -> None:
+        """Adds the files that another has seen, which kept any hashes in memory."""
+        for source in later._sources:
+            self.add_source(source.name, source.rows)
+        self._last_line = sys.maxsize
+        if isinstance(later._file, io.BytesIO):
+            self.add_hashes(np.frombuffer(later._file.getbuffer(), np.uint64))
 
     def add_source(self, name: str, rows: int, origins: Sequence[Origin] = ()) -> None:
-        """Announces a whole source, whose rows follow by `add_rows`."""
+        """Announces a whole source, whose rows follow by `add_rows` or `add_hashes`."""
         start = self._sources[-1].stop if self._sources else 0
         self._sources.append(_Span(name, start, start + rows))
         self.origins += origins or [Origin(name, rows)]
@@ -106,11 +117,12 @@ class SeenRows:
             start += origin.rows
 
     def add_rows(self, arrays: Sequence[np.ndarray]) -> None:
-        if self._file is None:
-            return
-        for start in range(0, len(arrays[0]), _CHUNK_ROWS):
-            chunks = [array[start : start + _CHUNK_ROWS] for array in arrays]
-            self._file.write(row_hashes(chunks).data)
+        for start in range(0, len(arrays[0]), _CHUNK_ROWS) if self._file else ():
+            self.add_hashes(row_hashes([array[start : start + _CHUNK_ROWS] for array in arrays]))
+
+    def add_hashes(self, hashes: np.ndarray | None) -> None:
+        if self._file is not None and hashes is not None:
+            self._file.write(hashes.data)
 
     def repeat(self) -> str | None:
         """A clause that names two sources with the same rows, if there are any."""
@@ -127,16 +139,20 @@ class SeenRows:
         )
 
 
-def share_rows(
-    one: Sequence[np.ndarray], other: Sequence[np.ndarray], scratch: Path | None = None
+def share_rows(one: Sequence[np.ndarray], other: Sequence[np.ndarray]) -> bool:
+    """`share_hashes` of two logs in memory, each as its arrays."""
+    return share_hashes([row_hashes(one)], [row_hashes(other)])
+
+
+def share_hashes(
+    one: Iterable[np.ndarray], other: Iterable[np.ndarray], scratch: Path | None = None
 ) -> bool:
-    """Whether two logs, each as its arrays, share a long run of rows, or one is in the other."""
+    """Whether two logs share a long run of rows, or one is in the other. Each comes in blocks."""
     with tempfile.TemporaryFile(dir=scratch) as file:
         seen = SeenRows(file)
-        seen.add_source("one", len(one[0]))
-        seen.add_rows(one)
-        seen.add_source("other", len(other[0]), pieces(len(other[0]), _PIECE_ROWS))
-        seen.add_rows(other)
+        rows = [sum(file.write(hashes.data) for hashes in log) // 8 for log in (one, other)]
+        seen.add_source("one", rows[0])
+        seen.add_source("other", rows[1], pieces(rows[1], _PIECE_ROWS))
         return seen.repeat() is not None
 
 

@@ -1,7 +1,7 @@
 """Encoded rows."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,12 +9,15 @@ import numpy as np
 
 from dpads.data.schema import Schema
 from dpads.errors import InputError
+from dpads.mapped import window
+from dpads.workers import Workers
 
 BLOCK_ROWS = 1 << 16
+LONG_BLOCK_ROWS = 1 << 20  # Worth a task on a cluster.
 
 
 class Selection:
-    """Some rows of an array, which are read only when they are asked for."""
+    """Some rows of an array, in rising order, which are read only when they are asked for."""
 
     def __init__(self, array: np.ndarray, rows: np.ndarray) -> None:
         self._array = array  # The array may itself be a selection.
@@ -33,6 +36,11 @@ class Selection:
     def take(self, rows: np.ndarray, axis: int) -> np.ndarray:
         return self[rows]
 
+    def window(self, start: int, stop: int) -> "Selection":
+        rows = self._rows[start:stop]
+        first, last = rows[[0, -1]] if rows.size else (0, -1)
+        return Selection(window(self._array, first, last + 1), rows - first)
+
 
 class Joined:
     """Arrays end to end, whose rows are read only when they are asked for."""
@@ -46,12 +54,14 @@ class Joined:
         return self.shape[0]
 
     def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        if isinstance(rows, slice) and rows == slice(None):
+            return np.concatenate([np.array(array[:]) for array in self._arrays])
         if isinstance(rows, slice):
             return self.take(np.arange(*rows.indices(len(self))), axis=0)
         return self.take(np.flatnonzero(rows) if rows.dtype == bool else rows, axis=0)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.concatenate(self._arrays, dtype=dtype)
+        return np.asarray(self[:], dtype)
 
     def take(self, rows: np.ndarray, axis: int) -> np.ndarray:
         order = np.argsort(rows, kind="stable")
@@ -64,6 +74,15 @@ class Joined:
             own = slice(cuts[part], cuts[part + 1])
             taken[order[own]] = self._arrays[part].take(rising[own] - self._starts[part], axis=0)
         return taken
+
+    def window(self, start: int, stop: int) -> Any:
+        first, last = np.searchsorted(self._starts[1:-1], [start, stop - 1], "right")
+        starts = self._starts[first : max(first, last) + 1]
+        parts = [
+            window(array, max(start - before, 0), min(stop - before, len(array)))
+            for array, before in zip(self._arrays[first:], starts, strict=False)
+        ]
+        return Joined(parts) if len(parts) > 1 else parts[0]
 
 
 class Blanked:
@@ -88,6 +107,9 @@ class Blanked:
     def take(self, rows: np.ndarray, axis: int) -> np.ndarray:
         return self[rows]
 
+    def window(self, start: int, stop: int) -> "Blanked":
+        return Blanked(window(self._array, start, stop), self._slots)
+
 
 @dataclass(frozen=True)
 class Table:
@@ -96,8 +118,7 @@ class Table:
     `labels` are as in `dpads.data.labels`. A row with NaN for all is masked: it stays in the table
     but must not be learned from (see `dpads.data.selection`). `users` holds fingerprints, 0 where
     there is no id. `weights` are from 0 to 1. The inputs may be larger than memory, as mapped
-    arrays, `Joined` or `Blanked` ones or `Selection`s, so
-    read them by `blocks` or `take`.
+    arrays, `Joined` or `Blanked` ones or `Selection`s, so read them by `blocks` or `take`.
     """
 
     public: Any
@@ -140,7 +161,25 @@ class Table:
         return known if known.ndim == 1 else known.any(1)
 
     def take(self, rows: np.ndarray | slice) -> "Table":
-        return Table(**{name: array[rows] for name, array in self.fields.items()})
+        return self.with_each(lambda array: array[rows])
+
+    def with_each(self, change: Callable[[Any], Any]) -> "Table":
+        return replace(self, **{name: change(array) for name, array in self.fields.items()})
+
+    def window(self, start: int, stop: int) -> "Table":
+        """A run of rows, which must be `read`. A cluster gets those in files by their paths."""
+        return self.with_each(lambda array: window(array, start, min(stop, len(self))))
+
+    def windows(self, size: int) -> Iterator["Table"]:
+        return (self.window(start, start + size) for start in range(0, len(self), size))
+
+    def thin(self) -> "Table":
+        """Without the features."""
+        none = np.empty((len(self), 0), np.float32)
+        return replace(self, public=none, sensitive=none)
+
+    def read(self) -> "Table":
+        return self.take(slice(None))
 
     def select(self, chosen: np.ndarray) -> "Table":
         """The rows where `chosen` is true, without a copy of their inputs."""
@@ -158,7 +197,7 @@ class Table:
         return replace(self, public=public, sensitive=sensitive)
 
     def blocks(self, size: int = BLOCK_ROWS) -> Iterator["Table"]:
-        return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
+        return map(Table.read, self.windows(size))
 
     def digest(self) -> str:
         return Digest().update(self).hex()
@@ -184,6 +223,21 @@ class Digest:
         return hashlib.sha256(b"".join(running.digest() for running in self._hashes)).hexdigest()
 
 
+def digest_by_parts(table: Table, workers: Workers) -> str:
+    """A SHA-256 of all fields, which workers share the work of."""
+    parts = workers.map(_digest_of_fields, list(table.windows(LONG_BLOCK_ROWS)))
+    return hashlib.sha256("".join(parts).encode()).hexdigest()
+
+
+def _digest_of_fields(table: Table) -> str:
+    return digest_of(array for block in table.blocks() for array in block.fields.values())
+
+
+def blocks_of(array: Any, size: int = LONG_BLOCK_ROWS) -> Iterator[np.ndarray]:
+    """Like `Table.blocks`, of one field."""
+    return (block.public for block in Table(array, None).blocks(size))
+
+
 def made_up_rows(schema: Schema, rows: int) -> list[np.ndarray]:
     """A model's two inputs, with numbers and ids of ordinary size."""
     rng = np.random.default_rng(0)
@@ -199,5 +253,7 @@ def digest_of(arrays: Iterable[np.ndarray]) -> str:
     """A SHA-256 of the arrays' contents."""
     running = hashlib.sha256()
     for array in arrays:
-        running.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        values = np.ascontiguousarray(array).reshape(-1)
+        for block in blocks_of(values):
+            running.update(block.view(np.uint8).data)
     return running.hexdigest()

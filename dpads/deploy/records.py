@@ -16,7 +16,8 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from dpads.data.ads.reader import choose_schema, columns_for, read_blocks
+from dpads.data.ads.reader import choose_schema, columns_for
+from dpads.data.ads.scan import read_blocks
 from dpads.data.apps.app_records import (
     FORMAT_VERSION,
     METADATA,

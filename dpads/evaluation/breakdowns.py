@@ -16,6 +16,7 @@ from dpads.errors import InputError
 from dpads.linear.model import Head, LinearModel
 from dpads.runs.released.ad_model import Run
 from dpads.runs.seen_ids import id_columns, ids_of
+from dpads.workers import Workers
 
 PERIODS = 5
 _STRAY_TIMES = 0.001  # At each end, this share of the rows does not stretch the periods.
@@ -113,12 +114,14 @@ def _heads(model: Any) -> Sequence[Head]:
     return list(filter(None, (part.read() for part in getattr(model, "linear_parts", ()))))
 
 
-def times_of(data: Data, schema: Schema, rows: int) -> tuple[np.ndarray | None, list[str]]:
+def times_of(
+    data: Data, schema: Schema, rows: int, workers: Workers
+) -> tuple[np.ndarray | None, list[str]]:
     """The times of the `rows` that were scored, or a note on why there are none."""
     if schema.find("time") is None:
         return None, []
     try:
-        times = read_time_column(data, schema)
+        times = read_time_column(data, schema, workers)
     except InputError as error:
         return None, [f"There are no figures over time. {error}"]
     if len(times) != rows:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dpads.cluster import ClusterSource, open_workers
 from dpads.data.formats.tf_dataset import read_dataset
 from dpads.data.schema import Schema, name_key
 from dpads.data.selection import Lottery, bound_users
@@ -32,6 +33,7 @@ from dpads.runs.charge import Charge, marked, period_charged, public_time
 from dpads.runs.personal import Past
 from dpads.runs.released.ad_model import Run
 from dpads.runs.tables import flattened
+from dpads.workers import Workers
 
 _SAME_UNIT = "The private evaluation's rows may overlap with the training rows, so it is composed."
 _OTHER_FIGURES = "Training losses, and evaluations without an epsilon: they have no noise."
@@ -115,6 +117,7 @@ def evaluate(
     seed: int | None = None,
     history: Data | None = None,
     history_negative_rate: float | None = None,
+    cluster: ClusterSource = None,
 ) -> Evaluation:
     """Scores an ad model on labelled rows, with an interval for every metric.
 
@@ -128,6 +131,7 @@ def evaluate(
         public_only: predict without the sensitive columns.
         seed: makes the noise repeatable. The guarantee then rests on the seed staying secret.
         history, history_negative_rate: as in `Run.predict`. It must not repeat the rows of `data`.
+        cluster: as in `Run.predict`. Its workers read and predict, and any noise is added here.
     """
     if not isinstance(run, Run):
         raise InputError(f"Slices and intervals are for ad models, not a {type(run).__name__}.")
@@ -138,14 +142,15 @@ def evaluate(
     if is_private and history is not None:
         _require_whole_users(run)
     past = run._past(history, public_only, history_negative_rate)
-    if is_private:
-        return _private(run, data, by, public_only, epsilon, delta, budget, seed, past)
-    if (delta, seed) != (None, None):
+    if not is_private and (delta, seed) != (None, None):
         raise InputError("A delta or a seed applies only to a private evaluation, with an epsilon.")
-    scorer = run._scorer(public_only)
-    known = KnownIds.of_training(run)
-    rows = score(data, run.schema, scorer, known.parts, by, past=past)
-    times, notes = times_of(data, run.schema, len(rows))
+    with open_workers(cluster) as workers:
+        if is_private:
+            return _private(run, data, by, public_only, epsilon, delta, budget, seed, past, workers)
+        scorer = run._scorer(public_only)
+        known = KnownIds.of_training(run)
+        rows = score(data, run.schema, scorer, known.parts, by, past=past, workers=workers)
+        times, notes = times_of(data, run.schema, len(rows), workers)
     breakdowns = [*known.breakdowns(rows.id_parts), *by_period(times)]
 
     def of_slice(_: str, own: ScoredRows) -> dict[str, Any]:
@@ -176,22 +181,24 @@ def _private(
     budget: Budget | None,
     seed: int | None,
     past: Past | None,
+    workers: Workers,
 ) -> Evaluation:
     schema = run.schema
     unit = Unit.of(run.settings)
     user = unit.user_column
     key = Key.new(seed)
     _require_protectable(run, by)
-    run._scorer(public_only).require_separate_rows()
+    scorer = run._scorer(public_only)
+    scorer.require_separate_rows()
     allowance = budget.share() if budget and epsilon is None else None
     if epsilon is not None:
         require_positive("epsilon", epsilon)
     times = public_time(schema) if unit.periods or (budget and not user) else ()
     known = KnownIds.of_release(run, "A private evaluation does not read which ids training saw.")
-    rows = score(data, schema, run._scorer(public_only), known.parts, by, unit, times, True, past)
+    rows = score(data, schema, scorer, known.parts, by, unit, times, True, past, workers)
     if public_time(schema) and not times:
         # The note could put a file's name in a release.
-        rows = rows.at(times_of(data, schema, len(rows))[0])
+        rows = rows.at(times_of(data, schema, len(rows), workers)[0])
     bound = run.settings.get("max_rows_per_user")
     users = None
     if user:

@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from dpads.data.ads.reader import encode_wanted, read_blocks, read_tables
 from dpads.data.ads.units import require_units, with_unit_columns
-from dpads.data.encoding import fingerprints
+from dpads.data.formats.block import Block
 from dpads.data.formats.cells import to_tokens
-from dpads.data.repeats import SeenRows
 from dpads.data.schema import Schema
 from dpads.data.storage.sources import Data, has_store
 from dpads.data.table import Table, digest_of
@@ -21,8 +19,10 @@ from dpads.errors import InputError
 from dpads.evaluation.balance import Balance
 from dpads.metrics import metrics_of
 from dpads.privacy.units import Unit
-from dpads.runs.personal import Past, columns_with, offsets_from
+from dpads.runs.personal import Past, columns_with
 from dpads.runs.scorer import Scorer
+from dpads.runs.scoring import scored_blocks
+from dpads.workers import Workers
 
 MOST_SLICES = 200
 
@@ -92,6 +92,7 @@ def score(
     optional: tuple[str, ...] = (),
     private: bool = False,
     past: Past | None = None,
+    workers: Workers | None = None,
 ) -> ScoredRows:
     """Reads and predicts. If `private`, a prediction of NaN raises nothing, as that would tell."""
     wanted = columns_with(past, scorer, label=True)
@@ -99,49 +100,37 @@ def score(
     user_column = unit.user_column if unit else None
     if unit:
         wanted = with_unit_columns(wanted, unit, schema)
-    spelling: Any = {"missing": schema.markers, "rules": schema.token_rules}
+    if by and has_store(data):
+        raise InputError("A prepared store holds no text to slice by. Give the raw files.")
+
+    def more(rows: Table, block: Block | None) -> tuple[np.ndarray, Any]:
+        tokens = partial(to_tokens, missing=schema.markers, rules=schema.token_rules)
+        texts = block.convert(by, tokens).dictionary_encode() if block and by else None
+        return id_parts(rows), texts
+
+    reading: Any = {"also": [by] if by else [], "user_column": user_column, "checks": not private}
     indices: dict[str, int] = {}
-    slices: list[np.ndarray] = []
-
-    def sliced(by: str, seen: SeenRows) -> Iterator[Table]:
-        if has_store(data):
-            raise InputError("A prepared store holds no text to slice by. Give the raw files.")
-        needed = dict.fromkeys([*wanted.required, by, *filter(None, [user_column])])
-        more = tuple(name for name in wanted.optional if name not in needed)
-        with_by = replace(wanted, required=tuple(needed), optional=more, user=user_column)
-        for block in read_blocks(data, schema, with_by):
-            texts = block.convert(by, partial(to_tokens, **spelling))
-            texts = texts.dictionary_encode()
-            own = [indices.setdefault(text, len(indices)) for text in texts.dictionary.to_pylist()]
-            if len(indices) > MOST_SLICES:
-                raise InputError(
-                    f"{by} has more than {MOST_SLICES} values. Slice by a coarser column."
-                )
-            slices.append(np.array(own, np.uint8)[texts.indices.to_numpy()])
-            table = encode_wanted(block, schema, wanted)
-            seen.add_block(block, list(table.fields.values()))
-            if user_column:
-                users = block.convert(user_column, partial(fingerprints, **spelling))
-                table = replace(table, users=users)
-            yield table
-
-    tables = []
-    predictions = []
-    parts = []
-    with SeenRows().refusing_repeats() as seen, offsets_from(past) as offsets_of:
-        read = sliced(by, seen) if by else read_tables(data, schema, wanted, user_column)
-        predict = scorer.unchecked if private else scorer
-        for table in past.apart_from(read) if past else read:
-            predictions.append(predict(table, offsets_of(table)))
-            parts.append(id_parts(table))
-            none = np.empty((len(table), 0), np.float32)
-            tables.append(replace(table, public=none, sensitive=none))
-    of_rows = np.concatenate(slices) if by else None
+    blocks = []
+    for rows, predictions, (parts, texts) in scored_blocks(
+        data, scorer, wanted, past, workers, more=more, **reading
+    ):
+        blocks.append((rows, predictions, parts, _numbered(texts, indices, by) if by else None))
+    tables, scores, all_parts, slices = zip(*blocks, strict=True)
     whole = Table.concatenate(tables)
     if unit:
         require_units(whole, unit, data, schema)
-    scores = np.concatenate(predictions)
-    return ScoredRows(whole, scores, of_rows, (*indices,), np.concatenate(parts))
+    of_rows = np.concatenate(slices) if by else None
+    return ScoredRows(
+        whole, np.concatenate(scores), of_rows, (*indices,), np.concatenate(all_parts)
+    )
+
+
+def _numbered(texts: Any, indices: dict[str, int], by: str) -> np.ndarray:
+    """Each row's slice. `indices` gets the texts that are new."""
+    own = [indices.setdefault(text, len(indices)) for text in texts.dictionary.to_pylist()]
+    if len(indices) > MOST_SLICES:
+        raise InputError(f"{by} has more than {MOST_SLICES} values. Slice by a coarser column.")
+    return np.array(own, np.uint8)[texts.indices.to_numpy()]
 
 
 def exact_figures(schema: Schema, rows: ScoredRows) -> dict[str, Any]:

@@ -101,7 +101,7 @@ class FederatedPlan:
                 released.training_metrics["clip_norm"] = history.rounds[-1]["clip_norm"]
         earlier = filter(None, [self.parent, *self.rounds.task.vocabularies])
         inherited = (digest for each in earlier for digest in each.inherited_digests())
-        users = unit_sample(prepared.devices.population.ids)
+        users = unit_sample([prepared.devices.population.ids])
         released._data_digests = (prepared.devices.digest, *users, *inherited)
         if isinstance(released, Run):
             seen = SeenIds.of(Table(*prepared.devices.population.examples[:3]), released.schema)
@@ -356,7 +356,7 @@ def _require_start(task: Task, prepared: Prepared, parent: Parent | None) -> Non
                 )
     elif parent.relation == "disjoint":
         parent.require_relation([prepared.devices.digest, prepared.devices.population.digest()])
-        parent.require_other_units(prepared.devices.population.ids)
+        parent.require_other_units([prepared.devices.population.ids])
         if task.vocabularies:
             raise InputError(
                 "A vocabulary may come from the earlier run's devices as well as from this one's, "

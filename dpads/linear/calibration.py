@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
+from dpads.linear.by_row import Logits, Residuals, probabilities
 from dpads.linear.labels import Labels
 from dpads.linear.model import Fitted, Head
-from dpads.linear.sums import Logits, Noisy, Residuals, Split, Sums, probabilities, probes
+from dpads.linear.sums import Noisy, Split, Sums, probes
 
 _HISTOGRAM_SHARE = 0.2
 _WARM_DOUBT = 2.0  # Against another factor for the towers than the earlier run found.

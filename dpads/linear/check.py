@@ -16,9 +16,10 @@ import numpy as np
 from scipy import optimize
 
 from dpads.data.table import Table
+from dpads.linear.by_row import Residuals, bounded_logits
 from dpads.linear.labels import Labels
-from dpads.linear.model import Fitted, Head
-from dpads.linear.sums import Noisy, Residuals, Sums, bounded_logits
+from dpads.linear.model import Fitted, Head, column_major
+from dpads.linear.sums import Noisy, Sums
 
 _STEP_SHARES = (0.25, 0.75)
 _LONGEST_STEP = 1.5
@@ -75,15 +76,18 @@ def check(sums: Sums, model: Fitted, doubted: Fitted, labels: Labels) -> Correct
     residuals = Residuals.around(labels.base_logit, bounded=sums.budget.mu < math.inf)
     unknown = Head([table.with_unknown(1) for table in model.head.scaled(0).columns])
 
+    schema, towers = sums.schema, sums.towers
+
     def directions(rows: Table) -> np.ndarray:
+        rows = Table(column_major(rows.public), column_major(rows.sensitive))
         z = np.zeros((layout.size, len(rows)))
-        for place, term in zip(layout.terms, head.terms(rows, sums.schema), strict=True):
+        for place, term in zip(layout.terms, head.terms(rows, schema), strict=True):
             z[place] += term
-        for number, term in enumerate(unknown.terms(rows, sums.schema)):
+        for number, term in enumerate(unknown.terms(rows, schema)):
             if number in layout.unknown:
                 z[layout.unknown[number]] += term
-        if sums.towers and doubted.factor:
-            z[layout.towers] = doubted.factor * bounded_logits(sums.towers, rows)
+        if towers and doubted.factor:
+            z[layout.towers] = doubted.factor * bounded_logits(towers, rows)
         z[layout.shift] = 1
         return z.T
 

@@ -7,10 +7,11 @@ import numpy as np
 from scipy import optimize, special
 
 from dpads.interrupts import raise_if_interrupted
-from dpads.linear.features import Features
+from dpads.linear.by_row import Gains, Point, Residuals, probabilities
+from dpads.linear.design import Features
 from dpads.linear.labels import Labels
 from dpads.linear.settings import LinearSettings
-from dpads.linear.sums import Gains, Point, Residuals, Sums, probabilities
+from dpads.linear.sums import Sums
 from dpads.linear.user_sums import UserSums, radii
 
 CURVATURE_SHARE = 0.01  # Of the budget, in each round but the first.
@@ -47,7 +48,7 @@ class State:
         residuals = Residuals.around(labels.base_logit, bounded=sums.budget.mu < math.inf)
         constant = 0.0 if sums.start else labels.base_logit - labels.exposure
         nothing = np.zeros(0)
-        point = Point(Features((), nothing, nothing), nothing, constant, residuals)
+        point = Point(Features.none(), nothing, constant, residuals)
         curvature = _base_curvature(labels, residuals)
         return cls(point, nothing, nothing, nothing, nothing, nothing, curvature)
 
@@ -135,6 +136,7 @@ def descend(
     for _ in range(steps):
         raise_if_interrupted()
         measured = sums.gradient(replace(point, weights=weights), gains, share / steps).value * unit
+        sums.bar(sums.passes(1))
         gradient = trust * measured + (1 - trust) * curvature * (state.estimate - weights)
         mean_weights += weights / steps
         mean_gradient += gradient / steps

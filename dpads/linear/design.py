@@ -1,176 +1,384 @@
-"""A shard's rows as sparse matrices of features, which the queries of `sums` multiply by.
+"""A shard's rows as the patterns of their terms, which the queries of `sums` add up by.
 
-Nothing here crosses from one unit to another, and all of it stays in its shard.
+A *pattern* is a cell that has a feature; all other cells of a term are its pattern 0. A pass turns
+the weights into one number for each pattern, sums those by row, and sums the rows' residuals by
+pattern. Nothing here crosses from one unit to another.
 """
 
-import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
+from dpads.compiled import compiled
 from dpads.data.schema import Schema
 from dpads.data.shards import PublicShard, Shard
-from dpads.data.table import Table
-from dpads.linear.features import Features, KeptTerm, Term, cross_shape
-from dpads.linear.model import ColumnTable, Parts, slots_of
+from dpads.linear import loops
+from dpads.linear.cells import Cells
+from dpads.linear.features import KeptTerm, Term, cross_shape
+from dpads.linear.model import MOST_CROSSED, ColumnTable, Part, Parts, column_major, tokens_of
+from dpads.mapped import read_only
+from dpads.workers import Shared
 
 AnyShard = Shard | PublicShard
 
 
-@dataclass(frozen=True)
-class Design:
-    """Makes the matrices of a shard, each once."""
+class Columns:
+    """A shard's columns, as the cells of any table. A public shard has only public ones."""
 
-    schema: Schema
+    def __init__(self, shard: AnyShard, schema: Schema) -> None:
+        self._shard = shard
+        self._schema = schema
+        self._inputs: dict[str, np.ndarray] = {}
+        self._first_cells: dict[tuple[int, Cells], np.ndarray] = {}
 
-    def logits(self, shard: Shard, features: Features, weights: np.ndarray) -> np.ndarray:
-        """Each row's features times the weights."""
-        stacked = self.stacked(shard, features)
-        by_pattern = (stacked.design @ weights).astype(np.float32)
-        return stacked.public.by_row(by_pattern) + stacked.sensitive.by_row(by_pattern)
+    def slots(self, column: int) -> np.ndarray:
+        role = self._schema.features[column].role
+        if role not in self._inputs:
+            self._inputs[role] = column_major(_inputs(self._shard, role))
+        return self._inputs[role][:, self._schema.spans[column]]
 
-    def sum(
-        self, shard: Shard, features: Features, public: np.ndarray, sensitive: np.ndarray
-    ) -> np.ndarray:
-        """The sum of each row's public features times `public`, and others times `sensitive`."""
-        stacked = self.stacked(shard, features)
-        by_pattern = stacked.public.by_pattern(public) + stacked.sensitive.by_pattern(sensitive)
-        return stacked.design.T @ by_pattern
-
-    def stacked(self, shard: Shard, features: Features) -> "Stacked":
-        def make() -> Stacked:
-            designs = [self.matrix(shard, kept) for kept in features.terms]
-            firsts = np.cumsum([0, *(design.shape[0] for design in designs)], dtype=np.int32)
-            sides: dict[bool, list[np.ndarray]] = {True: [], False: []}
-            for kept, first in zip(features.terms, firsts, strict=False):
-                of_row = self.patterns(shard, kept.term).of_row
-                sides[kept.term.public].append(of_row.astype(np.int32) + first)
-            return Stacked(
-                sparse.csr_array(sparse.block_diag(designs, format="csr")),
-                Incidence(sides[True], len(shard), firsts[-1]),
-                Incidence(sides[False], len(shard), firsts[-1]),
-            )
-
-        return shard.cached(features, make)
-
-    def matrix(self, shard: AnyShard, kept: KeptTerm) -> sparse.csr_array:
-        """[patterns, kept features]."""
-        source = _source(shard, kept.term)
-        return source.cached(kept, lambda: self.patterns(source, kept.term).cells @ kept.matrix)
-
-    def patterns(self, shard: AnyShard, term: Term) -> "Patterns":
-        source = _source(shard, term)
-
-        def make() -> Patterns:
-            size = term.bases[0].shape[0]
-            if term.column is None:
-                cells = self.cross_cells(source, term.parts, term.tables)
-                return Patterns.of(cells[:, None], None, size)
-            slots = self.slots(source, term.column)
-            is_list = self.schema.features[term.column].kind == "tokens"
-            return Patterns.of(term.tables[0].cells(slots), slots > 0 if is_list else None, size)
-
-        return source.cached(term, make)
-
-    def cross_cells(
-        self, shard: AnyShard, parts: Parts, tables: Sequence[ColumnTable]
-    ) -> np.ndarray:
-        cells = np.zeros(len(shard), np.intp)
-        for (column, view), table, size in zip(
-            parts, tables, cross_shape(parts, tables), strict=True
-        ):
-            cells *= size
-            cells += shard.cached(table, functools.partial(self._groups, shard, column, table))[
-                view
-            ]
-        return cells
-
-    def _groups(self, shard: AnyShard, column: int, table: ColumnTable) -> list:
-        """For each view, the rows' groups."""
-        cells = table.cells(self.slots(shard, column)[:, 0])
-        return [groups.astype(np.min_scalar_type(groups.max()))[cells] for groups in table.groups]
-
-    def slots(self, shard: AnyShard, column: int) -> np.ndarray:
-        rows = shard.rows if isinstance(shard, Shard) else Table(shard.inputs, None)
-        return slots_of(rows, self.schema, column)
+    def groups(self, view: "View") -> np.ndarray:
+        """Each row's, by the column's first slot."""
+        key = view.column, view.cells
+        if key not in self._first_cells:
+            self._first_cells[key] = view.cells(self.slots(view.column)[:, 0])
+        return view.groups.take(self._first_cells[key])
 
 
-def public_part(shard: AnyShard) -> PublicShard:
-    return shard.public if isinstance(shard, Shard) else shard
+def slots_of_one(shard: AnyShard, schema: Schema, column: int) -> np.ndarray:
+    """Like `Columns.slots`, without a copy of the other columns."""
+    return _inputs(shard, schema.features[column].role)[:, schema.spans[column]]
 
 
-def _source(shard: AnyShard, term: Term) -> AnyShard:
-    """A public term is read from the public shard alone."""
-    return public_part(shard) if term.public else shard
+def _inputs(shard: AnyShard, role: str) -> np.ndarray:
+    if isinstance(shard, Shard):
+        return shard.public.inputs if role == "public" else shard.rows.sensitive
+    if role != "public":
+        raise RuntimeError("An exact sum cannot read a sensitive column.")
+    return shard.inputs
 
 
-class Patterns(NamedTuple):
-    """Rows with the same cells in a term share a pattern, which only saves time.
+class View(NamedTuple):
+    """One part of a cross: a column's cells, and each cell's group."""
 
-    Attributes:
-        cells: [patterns, cells], what each pattern adds of each cell.
-    """
-
-    cells: sparse.csr_array
-    of_row: np.ndarray
+    column: int
+    cells: Cells
+    groups: np.ndarray
 
     @classmethod
-    def of(cls, cells: np.ndarray, present: np.ndarray | None, size: int) -> "Patterns":
-        """From each row's [width] cells and, for a token list, which of them are `present`."""
-        marked = cells if present is None else np.where(present, cells, size)[:, present.any(0)]
-        of_row = np.zeros(len(cells), np.int64)
-        for slot in marked.T:
-            of_row = pd.factorize(of_row * (size + 1) + slot)[0]
-        example = np.zeros(of_row.max() + 1, int)
-        example[of_row] = np.arange(len(cells))
-        used = np.ones((example.size, 1), bool) if present is None else present[example]
-        patterns, slots = np.nonzero(used)
-        values = 1 / np.sqrt(used.sum(1)[patterns])
-        places = patterns, cells[example][patterns, slots]
-        matrix = sparse.csr_array((values, places), (example.size, size))
-        return cls(matrix, of_row.astype(np.min_scalar_type(example.size)))
-
-    def rows_by_pattern(self, counted: np.ndarray) -> np.ndarray:
-        return np.bincount(self.of_row, counted, self.cells.shape[0]).astype(float)
+    def of(cls, part: Part, table: ColumnTable) -> Self:
+        return cls(part[0], table.cells, table.groups[part[1]].astype(np.uint32))
 
 
-class Incidence:
-    """[rows, the patterns of all terms], with a one for each row's pattern in some of the terms."""
+@dataclass(frozen=True)
+class _Source:
+    """How a term's patterns are found: from a `column`'s `cells`, or from a cross's `views`.
 
-    def __init__(self, patterns: Sequence[np.ndarray], rows: int, size: int) -> None:
-        places = np.stack(patterns, 1).ravel() if patterns else np.zeros(0, np.int32)
-        self.patterns = places.reshape(rows, len(patterns))
-        firsts = np.arange(rows + 1, dtype=np.int32) * np.int32(len(patterns))
-        # SciPy converts a matrix to its vector's type in every product, so there is one of each.
-        self._single = sparse.csr_array((_ones(places.size, "f4"), places, firsts), (rows, size))
-        self._double = sparse.csr_array((_ones(places.size, "f8"), places, firsts), (rows, size)).T
+    Attributes:
+        patterns: of each cell. With None, every cell is a pattern.
+    """
 
-    def by_row(self, by_pattern: np.ndarray) -> np.ndarray:
-        """Each row's sum of its patterns' float32 values."""
-        return self._single @ by_pattern
+    column: int | None
+    cells: Cells | None
+    views: Sequence[tuple[View, int]]
+    patterns: np.ndarray | None
+    size: int
+    is_list: bool
 
-    def by_pattern(self, by_row: np.ndarray) -> np.ndarray:
-        """Each pattern's sum of its rows' values, in float64."""
-        return self._double @ by_row
+    @classmethod
+    def of(cls, term: Term, patterns: np.ndarray | None, schema: Schema) -> Self:
+        size = term.bases[0].shape[0] if patterns is None else int(patterns.max()) + 1
+        if term.column is None:
+            views = list(zip(map(View.of, term.parts, term.tables), term.shape, strict=True))
+            return cls(None, None, views, patterns, size, False)
+        is_list = schema.features[term.column].kind == "tokens"
+        return cls(term.column, term.tables[0].cells, (), patterns, size, is_list)
+
+    def of_rows(self, columns: Columns, rows: int) -> np.ndarray:
+        if self.cells and self.column is not None:
+            return self._as_patterns(self.cells(columns.slots(self.column)[:, 0]))
+        cells = np.zeros(rows, np.uint32)
+        for view, size in self.views:
+            cells *= size
+            cells += columns.groups(view)
+        return self._as_patterns(cells)
+
+    def of_lists(self, columns: Columns) -> sparse.csr_array:
+        """[rows, patterns]. Each token adds one over the root of its list's length."""
+        assert self.cells and self.column is not None
+        tokens, lengths = tokens_of(columns.slots(self.column))
+        values = np.repeat((1 / np.sqrt(np.maximum(lengths, 1))).astype(np.float32), lengths)
+        patterns = self._as_patterns(self.cells(tokens)).astype(np.int32)
+        firsts = np.append(0, lengths.cumsum()).astype(np.int32)
+        matrix = sparse.csr_array((values, patterns, firsts), (lengths.size, self.size))
+        matrix.sum_duplicates()
+        return matrix
+
+    def _as_patterns(self, cells: np.ndarray) -> np.ndarray:
+        return cells if self.patterns is None else self.patterns.take(cells)
 
 
-def _ones(size: int, dtype: str) -> np.ndarray:
-    """All shards share them."""
-    return _shared_ones(1 << max(size - 1, 0).bit_length(), dtype)[:size]
+class Encoded(NamedTuple):
+    """A shard's patterns in a design's terms.
+
+    Attributes:
+        blocks: as in `loops`, with their `firsts`.
+        lists: each token list's [rows, patterns], with the place of its first pattern.
+    """
+
+    blocks: Sequence[tuple[np.ndarray, np.ndarray]]
+    lists: Sequence[tuple[sparse.csr_array, int]]
+
+    def add_by_row(self, by_pattern: np.ndarray, out: np.ndarray, power: int = 1) -> None:
+        """`power` is that of the tokens' values."""
+        for block, firsts in self.blocks:
+            compiled(loops.add_by_row)(block, firsts, read_only(by_pattern), out)
+        for matrix, first in self.lists:
+            out += _to_the(matrix, power) @ by_pattern[first : first + matrix.shape[1]]
+
+    def add_by_pattern(self, by_row: np.ndarray, out: np.ndarray, power: int = 1) -> None:
+        by_row = read_only(np.ascontiguousarray(by_row, float))
+        for block, firsts in self.blocks:
+            compiled(loops.add_by_pattern)(block, firsts, by_row, out)
+        for matrix, first in self.lists:
+            out[first : first + matrix.shape[1]] += _to_the(matrix, power).T @ by_row
+
+    def with_short_lists(self) -> "Encoded":
+        """Each list is scaled to a norm of at most 1. Only a repeated token needs that."""
+
+        def clipped(matrix: sparse.csr_array) -> sparse.csr_array:
+            norms = np.sqrt(_to_the(matrix, 2) @ np.ones(matrix.shape[1]))
+            factors = np.repeat(1 / np.maximum(norms, 1), np.diff(matrix.indptr))
+            return _with_values(matrix, factors * matrix.data)
+
+        return Encoded(self.blocks, [(clipped(matrix), first) for matrix, first in self.lists])
 
 
-@functools.lru_cache(maxsize=8)
-def _shared_ones(size: int, dtype: str) -> np.ndarray:
-    return np.ones(size, dtype)
+def _to_the(matrix: sparse.csr_array, power: int) -> sparse.csr_array:
+    return matrix if power == 1 else _with_values(matrix, matrix.data.astype(float) ** power)
 
 
-class Stacked(NamedTuple):
-    """All terms side by side. `design` is [the patterns of all terms, features]."""
+def _with_values(matrix: sparse.csr_array, values: np.ndarray) -> sparse.csr_array:
+    return sparse.csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
 
-    design: sparse.csr_array
-    public: Incidence
-    sensitive: Incidence
+
+class Design(Shared):
+    """Terms that are all public or all sensitive, with their patterns end to end.
+
+    Args:
+        patterns: for each term, those of its cells. By default every cell is one.
+    """
+
+    def __init__(
+        self, schema: Schema, terms: Sequence[Term], patterns: Sequence[np.ndarray] | None = None
+    ) -> None:
+        self.public = all(term.public for term in terms)
+        self._schema = schema
+        own = [None] * len(terms) if patterns is None else patterns
+        self._sources = [_Source.of(*each, schema) for each in zip(terms, own, strict=True)]
+        self._firsts = np.cumsum([0, *(source.size for source in self._sources)])
+        self.size = int(self._firsts[-1])
+        self._lists = [n for n, source in enumerate(self._sources) if source.is_list]
+        self._blocks: dict[type, list[int]] = {}
+        for number, source in enumerate(self._sources):
+            if not source.is_list:
+                kind = np.uint16 if source.size <= 1 << 16 else np.uint32
+                self._blocks.setdefault(kind, []).append(number)
+
+    def by_term(self, by_pattern: np.ndarray) -> list[np.ndarray]:
+        return np.split(by_pattern, self._firsts[1:-1], -1)
+
+    def encoded(self, shard: AnyShard, keep: bool = True) -> Encoded:
+        """Public terms are read from the public shard alone."""
+        own = shard.public if self.public and isinstance(shard, Shard) else shard
+        arrays = iter(own.cached(self, lambda: self._encode(own)) if keep else self._encode(own))
+        blocks = [(read_only(next(arrays)), self._firsts[each]) for each in self._blocks.values()]
+        lists = []
+        for number in self._lists:
+            parts = next(arrays), next(arrays), next(arrays)
+            shape = len(shard), self._sources[number].size
+            lists.append((sparse.csr_array(parts, shape), self._firsts[number]))
+        return Encoded(blocks, lists)
+
+    def _encode(self, shard: AnyShard) -> Iterator[np.ndarray]:
+        columns = Columns(shard, self._schema)
+        for kind, numbers in self._blocks.items():
+            block: np.ndarray = np.empty((len(numbers), len(shard)), kind)
+            for row, number in zip(block, numbers, strict=True):
+                row[:] = self._sources[number].of_rows(columns, len(shard))
+            yield block
+        for number in self._lists:
+            matrix = self._sources[number].of_lists(columns)
+            yield from (matrix.data, matrix.indices, matrix.indptr)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout(Shared):
+    """Several designs, with their patterns end to end.
+
+    Attributes:
+        matrix: [patterns, features].
+    """
+
+    designs: tuple[Design, ...]
+    matrix: sparse.csr_array
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls((), sparse.csr_array((0, 0)))
+
+    @classmethod
+    def of(cls, schema: Schema, terms: Sequence[KeptTerm]) -> Self:
+        """Its features are those of the terms, in order."""
+        ends = np.cumsum([kept.mass.size for kept in terms], dtype=int)
+        designs = []
+        matrices = [sparse.csr_array((0, ends[-1]))]
+        for public in (True, False):
+            own = [n for n, k in enumerate(terms) if k.term.public == public and k.mass.size]
+            patterns = []
+            for number in own:
+                matrix = terms[number].matrix
+                has_features = np.diff(matrix.indptr) > 0
+                numbers = has_features.cumsum() * has_features
+                patterns.append(numbers.astype(np.min_scalar_type(numbers.max())))
+                features = matrix.indices + (ends[number] - matrix.shape[1])
+                firsts = np.append([0, 0], matrix.indptr[1:][has_features])
+                shape = firsts.size - 1, ends[-1]
+                matrices.append(sparse.csr_array((matrix.data, features, firsts), shape))
+            if own:
+                designs.append(Design(schema, [terms[n].term for n in own], patterns))
+        return cls(tuple(designs), sparse.csr_array(sparse.vstack(matrices, format="csr")))
+
+    def before(self, other: "Layout") -> "Layout":
+        matrix = sparse.block_diag([self.matrix, other.matrix], format="csr")
+        return Layout((*self.designs, *other.designs), sparse.csr_array(matrix))
+
+    def places(self, public: bool | None = None) -> list[tuple[Design, slice]]:
+        """The designs with their patterns' places: the public ones, the others, or all."""
+        ends = np.cumsum([design.size for design in self.designs])
+        return [
+            (design, slice(end - design.size, end))
+            for design, end in zip(self.designs, ends, strict=True)
+            if public in (None, design.public)
+        ]
+
+    def dot(self, by_feature: np.ndarray, public: bool | None = None, power: int = 1) -> "Dot":
+        """`power` is that of the rows' features."""
+        by_pattern = _to_the(self.matrix, power) @ by_feature
+        return Dot([(design, by_pattern[own]) for design, own in self.places(public)], power)
+
+    def by_pattern(self, shard: Shard, public: np.ndarray, sensitive: np.ndarray) -> np.ndarray:
+        """The sums of `public` by the rows' public patterns, and of `sensitive` by their others."""
+        out = np.zeros(self.matrix.shape[0])
+        for design, own in self.places():
+            design.encoded(shard).add_by_pattern(public if design.public else sensitive, out[own])
+        return out
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Gives each row the product of its features with a vector, from that vector by pattern."""
+
+    tables: Iterable[tuple[Design, np.ndarray]]
+    power: int
+
+    def __call__(self, shard: AnyShard) -> np.ndarray:
+        out = np.zeros(len(shard))
+        for design, by_pattern in self.tables:
+            design.encoded(shard).add_by_row(by_pattern, out, self.power)
+        return out
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """The kept features of all terms, end to end.
+
+    Attributes:
+        cost: for each feature, what a gain of 1 adds to a row's mean squared norm.
+        repeats: see `Sums.repeats`.
+    """
+
+    terms: tuple[KeptTerm, ...]
+    layout: Layout
+    cost: np.ndarray
+    repeats: np.ndarray
+
+    @classmethod
+    def none(cls) -> Self:
+        return cls((), Layout.empty(), np.zeros(0), np.zeros(0))
+
+    def __len__(self) -> int:
+        return self.cost.size
+
+    def before(self, other: "Features") -> "Features":
+        return Features(
+            (*self.terms, *other.terms),
+            self.layout.before(other.layout) if self.terms else other.layout,
+            np.append(self.cost, other.cost),
+            np.append(self.repeats, other.repeats),
+        )
+
+    def by_term(self, by_feature: np.ndarray) -> list[np.ndarray]:
+        return np.split(by_feature, np.cumsum([kept.mass.size for kept in self.terms])[:-1])
+
+    def by_basis(self, by_term: Sequence[float] | np.ndarray) -> np.ndarray:
+        """Each term's value, for each of its bases."""
+        return np.repeat(by_term, [kept.term.priors.size for kept in self.terms])
+
+    @cached_property
+    def priors(self) -> np.ndarray:
+        """For each basis of all terms."""
+        return np.concatenate([kept.term.priors for kept in self.terms])
+
+    @cached_property
+    def basis(self) -> np.ndarray:
+        """Each feature's place in `priors`."""
+        firsts = np.cumsum([0, *(kept.term.priors.size for kept in self.terms)])
+        return np.concatenate([kept.basis + firsts[n] for n, kept in enumerate(self.terms)])
+
+    @cached_property
+    def public(self) -> np.ndarray:
+        return np.concatenate([np.full(kept.mass.size, kept.term.public) for kept in self.terms])
+
+    @cached_property
+    def mass(self) -> np.ndarray:
+        return np.concatenate([kept.mass for kept in self.terms])
+
+    @cached_property
+    def size(self) -> np.ndarray:
+        return np.concatenate([kept.size for kept in self.terms])
+
+
+class Crosses:
+    """Candidates for a cross, with their cells end to end."""
+
+    def __init__(
+        self, schema: Schema, tables: Sequence[ColumnTable], candidates: Sequence[Parts]
+    ) -> None:
+        used = sorted({part for parts in candidates for part in parts})
+        self._schema = schema
+        self._views = [View.of(part, tables[part[0]]) for part in used]
+        self._parts = np.zeros((len(candidates), MOST_CROSSED), np.int64)
+        self._steps = np.zeros((len(candidates), MOST_CROSSED), np.uint32)
+        sizes = []
+        for number, parts in enumerate(candidates):
+            shape = cross_shape(parts, [tables[column] for column, _ in parts])
+            self._parts[number, : len(parts)] = list(map(used.index, parts))
+            self._steps[number, : len(parts)] = np.cumprod([1, *shape[:-1]])
+            sizes.append(math.prod(shape))
+        self.firsts = np.cumsum([0, *sizes])
+
+    def by_cell(self, shard: Shard, one: np.ndarray, other: np.ndarray) -> np.ndarray:
+        """[cells, 2]: the sums of two numbers of each row."""
+        columns = Columns(shard, self._schema)
+        groups = np.stack([columns.groups(view) for view in self._views])
+        out = np.zeros((self.firsts[-1], 2))
+        pairs = np.stack([one, other], 1).view(complex).ravel()
+        crosses = self._parts, self._steps, self.firsts
+        compiled(loops.add_by_cross_cell)(groups, *crosses, pairs, out.view(complex).ravel())
+        return out

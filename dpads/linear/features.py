@@ -6,12 +6,12 @@ Everything here follows from public columns and from released sums.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
 from dpads.data.schema import Column
+from dpads.data.tally import Tally
 from dpads.linear.model import MOST_EDGES, ColumnTable, Parts
 
 _PUBLIC_PIECES = (1, 4, 16, 64)  # Of a number's curves, from coarse to fine.
@@ -28,34 +28,6 @@ ZOOMS = 4  # Histograms of one sensitive number, at most.
 _ZOOM_FACTOR = 32
 # The least share of a sensitive number's cells that its rows are spread over: one unit's worth.
 _MEASURED_SHARE = 1 / 32
-
-
-@dataclass(frozen=True)
-class Tally:
-    """Distinct values in rising order, and how often each occurs. Tallies add up."""
-
-    values: np.ndarray
-    counts: np.ndarray
-
-    @classmethod
-    def of(cls, values: np.ndarray) -> "Tally":
-        return cls(*np.unique(values, return_counts=True))
-
-    def __add__(self, other: "Tally") -> "Tally":
-        values = np.union1d(self.values, other.values)
-        counts = np.zeros(values.size, int)
-        for tally in (self, other):
-            counts[np.searchsorted(values, tally.values)] += tally.counts
-        return Tally(values, counts)
-
-    def quantiles(self, pieces: int) -> np.ndarray:
-        """Those between so many pieces, and the value after each.
-
-        As edges, they give a frequent value a cell to itself.
-        """
-        shares = np.cumsum(self.counts) / self.counts.sum()
-        places = np.searchsorted(shares, np.arange(1, pieces) / pieces)
-        return np.unique(self.values[np.minimum([places, places + 1], self.values.size - 1)])
 
 
 def public_edges(tally: Tally) -> np.ndarray:
@@ -211,58 +183,6 @@ class KeptTerm:
             facts.append((np.full(kept.size, number), mass[kept], size[kept]))
         matrix = sparse.csr_array(sparse.hstack(matrices, format="csr"))
         return cls(term, matrix, *map(np.concatenate, zip(*facts, strict=True)))
-
-
-@dataclass(frozen=True, eq=False)
-class Features:
-    """The kept features of all terms, end to end.
-
-    Attributes:
-        cost: for each feature, what a gain of 1 adds to a row's mean squared norm.
-        repeats: see `Sums.repeats`.
-    """
-
-    terms: tuple[KeptTerm, ...]
-    cost: np.ndarray
-    repeats: np.ndarray
-
-    def __len__(self) -> int:
-        return self.cost.size
-
-    def with_term(self, kept: KeptTerm, cost: np.ndarray, repeats: np.ndarray) -> "Features":
-        return Features(
-            (*self.terms, kept), np.append(self.cost, cost), np.append(self.repeats, repeats)
-        )
-
-    def by_term(self, by_feature: np.ndarray) -> list[np.ndarray]:
-        return np.split(by_feature, np.cumsum([kept.mass.size for kept in self.terms])[:-1])
-
-    def by_basis(self, by_term: Sequence[float] | np.ndarray) -> np.ndarray:
-        """Each term's value, for each of its bases."""
-        return np.repeat(by_term, [kept.term.priors.size for kept in self.terms])
-
-    @cached_property
-    def priors(self) -> np.ndarray:
-        """For each basis of all terms."""
-        return np.concatenate([kept.term.priors for kept in self.terms])
-
-    @cached_property
-    def basis(self) -> np.ndarray:
-        """Each feature's place in `priors`."""
-        firsts = np.cumsum([0, *(kept.term.priors.size for kept in self.terms)])
-        return np.concatenate([kept.basis + firsts[n] for n, kept in enumerate(self.terms)])
-
-    @cached_property
-    def public(self) -> np.ndarray:
-        return np.concatenate([np.full(kept.mass.size, kept.term.public) for kept in self.terms])
-
-    @cached_property
-    def mass(self) -> np.ndarray:
-        return np.concatenate([kept.mass for kept in self.terms])
-
-    @cached_property
-    def size(self) -> np.ndarray:
-        return np.concatenate([kept.size for kept in self.terms])
 
 
 def _denoised(counts: np.ndarray, stddev: float) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,8 @@ rounds of gradient steps (`descend`), and adds crosses before each but the first
 - Without a public time, one such fit reads all rows, and a slope and a shift are fitted last.
 - With one, the fit reads the earlier rows, and each round is checked on the latest (`check`). A
   second, short fit then reads all rows, weighted by their recency. The last shift is a forecast.
+- A long log is first fitted on a sample, which finds the crosses and what frequent features do. So
+  the fit of all its rows needs few passes.
 - With little evidence, a new model first buys the labels' rate, and ends at it (`level`).
 - A warm start first checks the earlier run's model, and then fits what that leaves unexplained.
 """
@@ -21,6 +23,7 @@ from dataclasses import replace
 import numpy as np
 
 from dpads.linear import terms
+from dpads.linear.by_row import Residuals
 from dpads.linear.calibration import Expected, calibrate, calibrated, calibration_share
 from dpads.linear.carry import blank_head
 from dpads.linear.check import Correction, check, evidence
@@ -30,7 +33,7 @@ from dpads.linear.level import SENSITIVE_MEAN_SHARE, Level, measure_level
 from dpads.linear.model import Fitted, Head, Parts
 from dpads.linear.refresh import refresh
 from dpads.linear.settings import LinearSettings
-from dpads.linear.sums import Residuals, Sums
+from dpads.linear.sums import Sums
 from dpads.linear.timeline import Timeline, forecast_shift
 
 _AMPLE_EVIDENCE = 12_000  # With less, a check on a tenth of the rows tells less than it costs.
@@ -42,6 +45,17 @@ _PERIODS_SHARE = 0.02
 _EARLIER_SHARE = 0.88  # What the earlier rows pay for the first fit.
 _LATEST_SHARE = 0.35  # What the latest rows pay for its checks.
 _LAST_CHECK_SHARE = 0.7  # Of all checks'.
+
+# A long log.
+_SAMPLE_ROWS = 1_000_000
+_SAMPLE_EVIDENCE = 300_000
+_MOST_SAMPLE_RATE = 0.25
+_SAMPLE_SHARE = 0.2
+_SAMPLE_CHECK_SHARE = 0.4  # Of all checks'.
+_LATEST_IN_A_SAMPLE = 3  # Times the rate of the others.
+_LONG_COUNT_SHARE = 0.18
+_LONG_STEPS = (8, 16)
+_LONG_RECENT_STEPS = (4, 8)
 
 _RECENT_STEPS = (8, 8, 16)
 _RECENT_SCALE = 0.4  # How large a recent change may be, beside the weights. No check follows it.
@@ -62,8 +76,10 @@ def fit_head(
         labelled: the share of the rows that have the label, if that is public and each counts once.
         start: an earlier run's head.
     """
+    rate = _sample_rate(sums)
     if start or sums.towers:
-        sums = sums.after(_checked_start(sums, start))
+        checking = sums.take(_START_SHARE).sample(rate)
+        sums = sums.after(_checked_start(checking, start, evidence(sums)))
         # Few rows can add little to what the earlier run knew.
         part = float(np.clip(math.sqrt(evidence(sums) / _AMPLE_EVIDENCE), 0.25, 1))
         settings = replace(
@@ -78,7 +94,29 @@ def fit_head(
     timeline = sums.timeline()
     settings = replace(settings, is_timed=timeline is not None)
     if timeline and can_check_itself(evidence(sums)):
-        return _fit_forward(sums, settings, labelled, timeline)
+        return _fit_forward(sums, settings, labelled, timeline, rate)
+    if rate == 1:
+        sums.bar.expect(sums.passes(sum(settings.round_steps)))
+        return _fit_once(sums, settings, labelled)
+    sample = sums.take(_SAMPLE_SHARE).sample(rate)
+    sums.bar.expect(sample.passes(sum(settings.round_steps)) + sums.passes(sum(_LONG_STEPS)))
+    first = _fit_once(sample, settings, labelled)
+    del sample
+    rest = sums.take(sums.budget.remaining).after(first)
+    return _fit_once(rest, _after_a_sample(settings), labelled)
+
+
+def _sample_rate(sums: Sums) -> float:
+    """Below 1, the log is long: a small part of it has enough rows, and enough evidence."""
+    rate = max(_SAMPLE_ROWS / sums.rows, _SAMPLE_EVIDENCE / evidence(sums))
+    return rate if rate <= _MOST_SAMPLE_RATE else 1.0
+
+
+def _after_a_sample(settings: LinearSettings) -> LinearSettings:
+    return replace(settings, crosses=0, round_steps=_LONG_STEPS, count_share=_LONG_COUNT_SHARE)
+
+
+def _fit_once(sums: Sums, settings: LinearSettings, labelled: float | None) -> Fitted:
     labels = measure_labels(sums, labelled)
     level = measure_level(sums, labels, labelled)
     if level:
@@ -99,22 +137,22 @@ def can_check_itself(amount: float) -> bool:
     return amount >= _AMPLE_EVIDENCE
 
 
-def _checked_start(sums: Sums, start: Head | None) -> Fitted:
+def _checked_start(sums: Sums, start: Head | None, amount: float) -> Fitted:
     """The earlier model as far as these rows bear it out.
 
     No term grows, since these may be the very rows that it was fitted on. Weak crosses make room
-    for others.
+    for others, if the whole fit has the `amount` of evidence to choose them.
     """
     start = start or blank_head(sums.schema.features)
-    head, factor = refresh(sums.take(_START_SHARE), start, is_warm=True)
-    if evidence(sums) >= _AMPLE_EVIDENCE:
+    head, factor = refresh(sums, start, is_warm=True)
+    if can_check_itself(amount):
         strong = [cross for cross in head.crosses if cross.weights.std() > _WEAK_CROSS]
         head = replace(head, crosses=strong)
     return Fitted(head, factor)
 
 
 def _fit_forward(
-    sums: Sums, settings: LinearSettings, labelled: float | None, timeline: Timeline
+    sums: Sums, settings: LinearSettings, labelled: float | None, timeline: Timeline, rate: float
 ) -> Fitted:
     """Fits the earlier rows, checks that on the latest, and then lets the latest rows in.
 
@@ -124,18 +162,26 @@ def _fit_forward(
     """
     by_period = sums.take(_PERIODS_SHARE).balanced()
     parts = sums.by_time(timeline, _EARLIER_SHARE, _LATEST_SHARE)
-    earlier = parts.earlier.after(sums.start)
-    fit = _Fit(earlier, settings, measure_labels(earlier, labelled))
-    rounds = len(settings.round_steps)
-    for number, before in enumerate(fit.rounds()):
-        is_last = number == rounds - 1
-        share = _LAST_CHECK_SHARE if is_last else (1 - _LAST_CHECK_SHARE) / (rounds - 1)
-        found = fit.check(parts.latest.take(share))
-        ceilings = fit.trust(found.factors, before)
-
-    recent = parts.recent.after(fit.corrected(found))
-    del fit, parts, earlier  # Their matrices are most of a run's memory.
+    earlier, latest, recent = parts.earlier.after(sums.start), parts.latest, parts.recent
+    del parts  # Each part's cached patterns go with it.
     short = replace(settings, crosses=0, round_steps=_RECENT_STEPS, least_change=0.0)
+    if rate < 1:
+        short = replace(short, round_steps=_LONG_RECENT_STEPS)
+    steps = _LONG_STEPS if rate < 1 else settings.round_steps
+    sums.bar.expect(earlier.passes(sum(steps)) + recent.passes(sum(short.round_steps)))
+    if rate < 1:
+        sample = earlier.take(_SAMPLE_SHARE).sample(rate)
+        sums.bar.expect(sample.passes(sum(settings.round_steps)))
+        of_latest = latest.take(_SAMPLE_CHECK_SHARE).sample(_LATEST_IN_A_SAMPLE * rate)
+        first, _ = _fit_checked(sample, of_latest, settings, labelled)
+        del sample, of_latest
+        earlier = earlier.take(earlier.budget.remaining).after(first)
+        latest = latest.take(latest.budget.remaining)
+        settings = _after_a_sample(settings)
+    model, ceilings = _fit_checked(earlier, latest, settings, labelled)
+    del earlier, latest
+
+    recent = recent.after(model)
     last = _Fit(recent, short, measure_labels(recent, labelled), ceilings)
     for _ in last.rounds():
         pass
@@ -144,6 +190,20 @@ def _fit_forward(
     noisy = by_period.after(model).by_period(timeline, residuals, 1.0)
     shift = forecast_shift(noisy.value[0], noisy.value[1], noisy.stddev)
     return Fitted(model.head.scaled(1, shift), model.factor)
+
+
+def _fit_checked(
+    earlier: Sums, latest: Sums, settings: LinearSettings, labelled: float | None
+) -> tuple[Fitted, Ceilings]:
+    """Spends both budgets, and checks each round of the earlier rows on the latest."""
+    fit = _Fit(earlier, settings, measure_labels(earlier, labelled))
+    rounds = len(settings.round_steps)
+    for number, before in enumerate(fit.rounds()):
+        is_last = number == rounds - 1
+        share = _LAST_CHECK_SHARE if is_last else (1 - _LAST_CHECK_SHARE) / (rounds - 1)
+        found = fit.check(latest.take(share))
+        ceilings = fit.trust(found.factors, before)
+    return fit.corrected(found), ceilings
 
 
 class _Fit:
@@ -161,9 +221,9 @@ class _Fit:
         self._start = sums.start.head if sums.start else None
         self._ceilings = ceilings or {}
         self.labels = labels
-        self._tables = terms.column_tables(sums, self.labels)
+        own = terms.column_terms(sums, labels, settings)
+        self._tables = [term.tables[0] for term in own]
         self._crosses = [cross.parts for cross in self._start.crosses] if self._start else []
-        own = [terms.column_term(sums, n, table, settings) for n, table in enumerate(self._tables)]
         own += [terms.cross_term(sums, p, self._tables, settings) for p in [(), *self._crosses]]
         first = State.first(sums, self.labels)
         self._state = terms.with_terms(first, own, sums, self.labels, settings.count_share)

@@ -15,9 +15,10 @@ from functools import partial
 import numpy as np
 
 from dpads.data.table import Table
+from dpads.linear.by_row import Logits, Residuals, bounded_logits
 from dpads.linear.check import ROWS_A_SESSION
 from dpads.linear.model import Fitted, Head
-from dpads.linear.sums import Logits, Residuals, Sums, bounded_logits
+from dpads.linear.sums import Sums
 
 _STEP_SHARES = (0.15, 0.15, 0.5)  # The first step only finds the centre.
 _OF_THE_FACTOR = 0.4  # The deviation around 0 that is expected before any evidence.

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
-from dpads.linear.sums import LARGEST_LOGIT, Sums
+from dpads.linear.by_row import LARGEST_LOGIT
+from dpads.linear.sums import Sums
 
 _RATE_SHARE = 0.01
 _MOMENT_SHARE = 0.002  # For each of the rows' weights, the labels' spread and the exposures.

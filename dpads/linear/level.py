@@ -14,8 +14,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import optimize, special
 
+from dpads.linear.by_row import LARGEST_LOGIT, Point
 from dpads.linear.labels import Labels
-from dpads.linear.sums import LARGEST_LOGIT, Noisy, Point, Sums
+from dpads.linear.sums import Noisy, Sums
 
 SENSITIVE_MEAN_SHARE = 0.1  # Of what the rate leaves.
 _MOST_SHARE = 0.9

@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pandas as pd
 
 from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.errors import InputError, require_between, require_count
+from dpads.linear.cells import Cells
 
 VIEWS = 3  # Ways in which a cross can group a column's cells.
 MOST_CROSSED = 3  # Columns in one cross.
@@ -20,6 +20,7 @@ USUAL_CROSSES = 12
 MOST_CROSSES = 32
 LEAST_EXPOSURE = 1e-6
 LARGEST_EXPOSURE = 1e15
+_TILE_VALUES = 1 << 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,15 +52,10 @@ class ColumnTable:
         """Whether it holds nothing, so that a fit can make it anew."""
         return not (self.keys.size or self.weights.any() or self.groups.any())
 
-    def cells(self, slots: np.ndarray) -> np.ndarray:
-        """The cell of each encoded value."""
-        if not self.modulus:
-            values = np.ascontiguousarray(slots, np.float32)
-            return (1 + self._edges.at_or_below(values)) * (values != 0)
-        codes = slots.astype(np.int32) % self.modulus
-        if self.keys.size == self.modulus:
-            return codes + 1
-        return (self._codes.get_indexer(codes.ravel()) + 1).astype(np.int32).reshape(codes.shape)
+    @cached_property
+    def cells(self) -> Cells:
+        """Gives the cell of each encoded value."""
+        return Cells(self.modulus, self.keys)
 
     def with_codes(self, codes: np.ndarray) -> Self:
         """Gives these codes cells of their own too, which changes no logit."""
@@ -91,41 +87,6 @@ class ColumnTable:
         kept = np.append(0, np.flatnonzero(differs))
         keys = self.keys[kept[1:] - 1]
         return replace(self, keys=keys, weights=self.weights[kept], groups=self.groups[:, kept])
-
-    @cached_property
-    def _edges(self) -> "_Edges":
-        return _Edges(self.keys)
-
-    @cached_property
-    def _codes(self) -> pd.Index:
-        index = pd.Index(self.keys.astype(np.int32))
-        index.get_indexer([0])  # Builds the hash table, which threads must not race to do.
-        return index
-
-
-class _Edges:
-    """`np.searchsorted` for many values, several times faster: an even grid tells where to look."""
-
-    def __init__(self, edges: np.ndarray) -> None:
-        self._edges = edges
-        self._padded = np.append(edges, np.float32("nan"))  # No value reaches past the last edge.
-        self._low, self._high = edges[[0, -1]] if edges.size else np.zeros(2, np.float32)
-        squares = 8 * edges.size
-        self._scale = np.float32(squares / max(self._high - self._low, 1e-6))
-        before = np.searchsorted(self._square(edges), np.arange(squares + 2))
-        self._before = before.astype(np.int32)
-
-    def at_or_below(self, values: np.ndarray) -> np.ndarray:
-        """The number of edges at or below each value."""
-        counts = self._before.take(self._square(values), mode="clip")
-        counts += values >= self._padded.take(counts)
-        is_crowded = values >= self._padded.take(counts)
-        counts[is_crowded] = np.searchsorted(self._edges, values[is_crowded], "right")
-        return counts
-
-    def _square(self, values: np.ndarray) -> np.ndarray:
-        """It never falls as a value rises, so the edges of earlier squares are below the value."""
-        return ((values.clip(self._low, self._high) - self._low) * self._scale).astype(np.int32)
 
 
 Part = tuple[int, int]  # A column's number among `Schema.features`, and one of its views.
@@ -164,21 +125,26 @@ class Head:
     def terms(self, rows: Table, schema: Schema, sensitive: bool = True) -> Iterator[np.ndarray]:
         """What each column adds to the rows' logits, and then each cross."""
         known = schema.features if sensitive else schema.public
+        rows = Table(column_major(rows.public), column_major(rows.sensitive) if sensitive else None)
         first_cells = []
         for number, column in enumerate(known):
             table = self.columns[number]
             slots = slots_of(rows, schema, number)
-            cells = table.cells(slots)
-            first_cells.append(cells[:, 0])
+            first_cells.append(table.cells(slots[:, 0]).astype(np.intp))
             if column.kind == "tokens":
-                lengths = np.maximum(np.count_nonzero(slots, 1), 1)
-                yield table.weights.take(cells).sum(1, where=slots > 0) / np.sqrt(lengths)
+                tokens, lengths = tokens_of(slots)
+                owners = np.repeat(np.arange(len(rows)), lengths)
+                totals = np.bincount(owners, table.weights.take(table.cells(tokens)), len(rows))
+                yield totals / np.sqrt(np.maximum(lengths, 1))
             else:
-                yield table.weights.take(cells[:, 0])
+                yield table.weights.take(first_cells[-1])
         for cross in self.crosses:
             if all(number < len(known) for number, _ in cross.parts):
-                groups = (self.columns[n].groups[v].take(first_cells[n]) for n, v in cross.parts)
-                yield cross.weights[tuple(groups)]
+                cells = np.zeros(len(rows), np.int32)
+                for (number, view), size in zip(cross.parts, cross.weights.shape, strict=True):
+                    cells *= size
+                    cells += self.columns[number].groups[view].take(first_cells[number])
+                yield cross.weights.take(cells)
 
     def scaled(self, factors: np.ndarray | float, shift: float = 0.0) -> "Head":
         """With each of `terms` times its factor, and `shift` added to the intercept."""
@@ -230,7 +196,7 @@ class Head:
             own = slice(end - count, end)
             keys = arrays["keys"][own][1 if modulus else 2 :]
             weights = arrays["weights"][own].astype(float)
-            table = ColumnTable(int(modulus), keys, weights, arrays["groups"][own].T)
+            table = ColumnTable(int(modulus), keys, weights, arrays["groups"][own].T.copy())
             _require_sound(table)
             columns.append(table)
         crosses = []
@@ -340,6 +306,25 @@ def slots_of(rows: Table, schema: Schema, number: int) -> np.ndarray:
     """The [rows, width] part of the inputs that holds `schema.features[number]`."""
     inputs = rows.public if schema.features[number].role == "public" else rows.sensitive
     return inputs[:, schema.spans[number]]
+
+
+def column_major(inputs: np.ndarray) -> np.ndarray:
+    """The same numbers, with each column's side by side. They are copied a tile at a time."""
+    if inputs.flags.f_contiguous:
+        return inputs
+    out = np.empty(inputs.shape, inputs.dtype, order="F")
+    step = _TILE_VALUES // inputs.shape[1] + 1
+    for start in range(0, len(inputs), step):
+        out[start : start + step] = inputs[start : start + step]
+    return out
+
+
+def tokens_of(slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A list column's tokens, row after row, and each row's number of them."""
+    is_present = slots > 0
+    used = np.flatnonzero(is_present.any(0)).max(initial=0) + 1
+    is_present = is_present[:, :used]
+    return slots[:, :used][is_present], np.count_nonzero(is_present, 1)
 
 
 def log_exposures(rows: Table, schema: Schema, sensitive: bool = True) -> np.ndarray:

@@ -1,17 +1,14 @@
 """Every sum that the linear fit takes over the rows, with its sensitivity.
 
-Raw rows exist only inside a query. A query on a `Shard` goes straight to `GaussianBudget.release`,
-which adds the noise. A query on a `PublicShard` cannot reach a label or a sensitive column, and is
-exact. Neighbouring logs share their public shards, and differ in the rest of one unit's rows.
+Raw rows exist only inside a query. A query on a `Shard` goes to `GaussianBudget.release`, which
+adds the noise. A query on a `PublicShard` cannot reach a label or a sensitive column, and is exact.
+Neighbouring logs share their public shards, and differ in the rest of one unit's rows.
 
-For a row with the label y and the prediction p, both from 0 to 1, that counts for c from 0 to 1:
+A query may run on another machine, so it never refers to a `Sums`, which holds the key.
 
-    residual  r = c w(p) (y - p)      which lies in [-a, 1 - a]
-    curvature h = c w(p) p (1 - p)    which lies in [0, a (1 - a)]
-    w(p) = min((1 - a) / (1 - p), a / p)
-
-c is at most the row's public weight u, and so a row moves a sum by at most u times the stated
-sensitivity. `Sums.by_time` relies on that.
+`by_row` defines a row's residual r, its curvature h, and c, by which it counts. c is at most the
+row's public weight u, and so a row moves a sum by at most u times the stated sensitivity.
+`Sums.by_time` relies on that.
 
 Below, k is the most that a unit's rows weigh together. It is 1 here, where a unit is a row.
 `user_sums` has what differs for users. docs/privacy.md has the arguments in full.
@@ -19,9 +16,10 @@ Below, k is the most that a unit's rows weigh together. It is 1 here, where a un
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from scipy import sparse, special
@@ -29,88 +27,38 @@ from scipy import sparse, special
 from dpads.data.schema import Schema
 from dpads.data.shards import PublicShard, Shard, Shards
 from dpads.data.table import Table
-from dpads.linear.design import AnyShard, Design
-from dpads.linear.features import Features, KeptTerm, Tally, Term, cross_shape
-from dpads.linear.model import ColumnTable, Fitted, Head, Parts, log_exposures
-from dpads.linear.targets import targets_of
+from dpads.data.tally import Tally
+from dpads.linear.by_row import (
+    LARGEST_LOGIT,
+    ByRow,
+    Gains,
+    Logits,
+    OfRows,
+    Point,
+    Residuals,
+    Start,
+    blocks,
+    bounded_logits,
+    probabilities,
+)
+from dpads.linear.design import Columns, Crosses, Design, Layout, slots_of_one
+from dpads.linear.features import Term, cross_shape
+from dpads.linear.journal import Journal
+from dpads.linear.model import ColumnTable, Fitted, Head, Parts
 from dpads.linear.timeline import PERIODS, Timeline
+from dpads.linear.user_cap import UserCap
 from dpads.privacy.randomness import GaussianBudget
+from dpads.progress import Bar
 
 T = TypeVar("T")
-Logits = Callable[[Table], np.ndarray]  # For each row, from that row alone.
 # Each row's logit less a constant, as the part that calibration scales and the part that it keeps.
 Split = Callable[[Shard], tuple[np.ndarray, np.ndarray]]
 # For each row, some signed numbers that a check fits factors to.
 Directions = Callable[[Table], np.ndarray]
 
-LARGEST_LOGIT = 15
 _DIRECTIONS_NORM = 2.0
-
-
-@dataclass(frozen=True)
-class Residuals:
-    """The weight w(p) that keeps a residual in [-a, 1 - a].
-
-    It does not depend on the label. So a residual has the mean zero where the prediction is right,
-    which a clipped one would not, and the fitted probabilities are not overconfident.
-
-    Attributes:
-        bounded: if false, as without privacy, the weight is 1.
-    """
-
-    a: float
-    bounded: bool = True
-
-    @classmethod
-    def around(cls, base_logit: float, bounded: bool = True) -> "Residuals":
-        """With rare positives the interval is lopsided: their residuals are the large ones."""
-        return cls(1 / (1 + math.exp(-base_logit / 2)), bounded)
-
-    def weights(self, p: np.ndarray) -> np.ndarray:
-        if not self.bounded:
-            return np.ones_like(p)
-        return np.minimum((1 - self.a) / (1 - p), self.a / p)
-
-    @property
-    def largest(self) -> float:
-        return max(self.a, 1 - self.a)
-
-    @property
-    def most_curvature(self) -> float:
-        return self.a * (1 - self.a)
-
-    @property
-    def sensitive_room(self) -> float:
-        """The largest squared norm of a single row's sensitive features."""
-        return min(1 / (2 * self.largest**2), 1.0)
-
-
-def probabilities(logits: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-np.clip(logits, -LARGEST_LOGIT, LARGEST_LOGIT)))
-
-
-@dataclass(frozen=True, eq=False)
-class Point:
-    """A model on the way: logit = constant + exposure + the start's logit + features · weights."""
-
-    features: Features
-    weights: np.ndarray
-    constant: float
-    residuals: Residuals
-
-
-@dataclass(frozen=True, eq=False)
-class Gains:
-    """Each feature's gain, with the clip that bounds a unit's part of a sum under them.
-
-    Attributes:
-        scale: multiplies a user's gradient before its clip.
-    """
-
-    features: Features
-    values: np.ndarray
-    residuals: Residuals
-    scale: float = 1.0
+_COLUMNS_A_PASS = 8  # Whose values are tallied.
+_CELLS_A_PASS = 1 << 20  # Of the crosses that are scored.
 
 
 @dataclass(frozen=True)
@@ -148,12 +96,13 @@ class Sums:
     Args:
         head: the label's number.
         towers: what trained towers add to that label's logit.
+        journal: keeps each noisy sum, and answers for those that it has already.
+        bar: counts the gradients' passes over the rows.
 
     Attributes:
         rows, units: their numbers.
         weight, square_weight: the sum of the rows' public weights in a gradient, and of their
             squares. Any other sum is scaled to that weight once it has its noise.
-        start: the model that the sums' logits are added to, if there is one.
     """
 
     def __init__(
@@ -163,21 +112,36 @@ class Sums:
         schema: Schema,
         head: int,
         towers: Logits | None = None,
+        journal: Journal | None = None,
+        bar: Bar | None = None,
     ) -> None:
-        self._shards = shards
         self.budget = budget
         self.schema = schema
         self.label = schema.labels[head]
-        self._design = Design(schema)
         self.towers = towers
-        self.start: Fitted | None = None
-        self.rows = self._exact(len)
-        self.units = self._exact(lambda shard: int(shard.owners[-1]) + 1)
-        self.weight = float(self._exact(lambda shard: self._gradient_weights(shard).sum()))
-        self.square_weight = float(
-            self._exact(lambda s: np.square(self._gradient_weights(s)).sum())
-        )
+        self.bar = bar or Bar()
+        self._journal = journal or Journal()
+        self._measure(shards, Start(schema, head, towers))
+        self._rows_of_a_pass = self.rows
+
+    def _measure(self, shards: Shards, start: Start) -> None:
+        self._shards = shards
+        self._by_row = by_row = ByRow(start, self._first_cap())
+
+        def query(shard: PublicShard) -> tuple:
+            weights = by_row.gradient_weights(shard)
+            return len(shard), shard.units, float(weights.sum()), float(np.square(weights).sum())
+
+        self.rows, self.units, self.weight, self.square_weight = self._exact(query)
         self._growth = self._growth_needed()
+
+    def _first_cap(self) -> UserCap | None:
+        return None
+
+    @property
+    def start(self) -> Fitted | None:
+        """The model that the sums' logits are added to, if there is one."""
+        return self._by_row.start.model
 
     @property
     def most_weight(self) -> float:
@@ -197,7 +161,8 @@ class Sums:
     def after(self, start: Fitted | None) -> Self:
         """The sums of what this model leaves unexplained, on the same budget."""
         other = copy.copy(self)
-        other.start = start
+        if start is not self.start:
+            other._by_row = replace(self._by_row, start=replace(self._by_row.start, model=start))
         return other
 
     def take(self, share: float) -> Self:
@@ -205,6 +170,15 @@ class Sums:
         other = copy.copy(self)
         other.budget = self.budget.take(share)
         return other
+
+    def sample(self, rate: float) -> Self:
+        """The sums of a secret sample of the units, on the same budget.
+
+        Every unit pays as if it were in the sample.
+        """
+        if rate >= 1:
+            return self
+        return self._over(self._shards.sample(rate, self.budget.next_key()), self.budget)
 
     def by_time(self, timeline: Timeline, earlier: float, latest: float) -> ByTime:
         """Spends the rest of the budget on the earlier rows, the latest, and then all by recency.
@@ -221,11 +195,9 @@ class Sums:
         recent = 1 - latest
         ceiling = math.sqrt(min((1 - earlier) / recent, 1))
         budgets = self._parts([earlier, latest, recent])
-        head = self.schema.labels.index(self.label)
 
         def part(number: int, weigh: Callable[[PublicShard], np.ndarray]) -> Sums:
-            shards = self._shards.weighted(weigh)
-            return type(self)(shards, budgets[number], self.schema, head, self.towers)
+            return self.after(None)._over(self._shards.weighted(weigh), budgets[number])
 
         def by_recency(shard: PublicShard) -> np.ndarray:
             return timeline.weights(shard) * np.where(timeline.is_latest(shard), 1, ceiling)
@@ -239,30 +211,43 @@ class Sums:
     def _parts(self, shares: Sequence[float]) -> list[GaussianBudget]:
         return self.budget.in_parallel(self.budget.remaining, shares)
 
-    def _weights(self, shard: PublicShard) -> np.ndarray:
-        """Each row's u."""
-        return shard.weights
+    def _over(self, shards: Shards, budget: GaussianBudget) -> Self:
+        other = copy.copy(self)
+        other.budget = budget
+        other._measure(shards, self._by_row.start)
+        return other
 
-    def _gradient_weights(self, shard: PublicShard) -> np.ndarray:
-        return shard.weights
+    def passes(self, steps: int) -> float:
+        """So many gradients of these rows, in passes over the whole log."""
+        return steps * self.rows / self._rows_of_a_pass
 
     def _growth_needed(self) -> float:
-        return self.weight / self._exact(lambda shard: self._weights(shard).sum())
+        by_row = self._by_row
+        return self.weight / self._exact(lambda shard: by_row.weights(shard).sum())
 
     def _exact(self, query: Callable[[PublicShard], T]) -> T:
         return self._shards.sum(lambda shard: query(shard.public))
 
-    def _released(
-        self, query: Callable[[Shard], np.ndarray], sensitivity: float, share: float
-    ) -> Noisy:
-        noisy = self.budget.release(self._shards.sum(query), sensitivity, share)
-        return Noisy(noisy, self.budget.stddev(sensitivity, share))
+    def _total(self, query: Callable[[Shard], Any]) -> Callable[[], Any]:
+        """The sum without noise, for `_released` alone. It is taken when it is first needed."""
+        return cache(partial(self._shards.sum, query))
 
-    def _noisy(
-        self, query: Callable[[Shard], np.ndarray], sensitivity: float, share: float
-    ) -> Noisy:
-        value, stddev = self._released(query, sensitivity, share)
+    def _released(self, total: Callable[[], Any], sensitivity: float, share: float) -> Noisy:
+        stddev = self.budget.stddev(sensitivity, share)
+        noisy = self._journal.recall(sensitivity, stddev)
+        if noisy is None:
+            noisy = self.budget.release(total(), sensitivity, share)
+            self._journal.add(sensitivity, stddev, noisy)
+        else:
+            self.budget.spend(share)
+        return Noisy(noisy, stddev)
+
+    def _grown(self, total: Callable[[], Any], sensitivity: float, share: float) -> Noisy:
+        value, stddev = self._released(total, sensitivity, share)
         return Noisy(self._growth * value, self._growth * stddev)
+
+    def _noisy(self, query: OfRows, sensitivity: float, share: float) -> Noisy:
+        return self._grown(self._total(query), sensitivity, share)
 
     # Exact sums, of public columns
 
@@ -270,65 +255,64 @@ class Sums:
         """None unless a public time tells the latest rows from the others."""
         return Timeline.of(self._exact(Timeline.tally))
 
-    def public_values(self, column: int) -> Tally:
-        return self._exact(lambda shard: Tally.of(self._design.slots(shard, column)))
+    def public_values(self, columns: Sequence[int]) -> Iterator[Tally]:
+        """Of each of these columns in turn."""
+        schema = self.schema
 
-    def public_cell_counts(self, column: int, table: ColumnTable) -> np.ndarray:
-        def query(shard: PublicShard) -> np.ndarray:
-            cells = table.cells(self._design.slots(shard, column))
-            return np.bincount(cells.ravel(), minlength=table.weights.size)
+        def query(numbers: Sequence[int], shard: PublicShard) -> tuple[Tally, ...]:
+            slots = Columns(shard, schema).slots
+            are_ids = (schema.features[number].kind != "numeric" for number in numbers)
+            kinds = (Tally.of if is_id else Tally.of_numbers for is_id in are_ids)
+            return tuple(of(slots(n).T) for of, n in zip(kinds, numbers, strict=True))
 
-        return self._exact(query)
+        for start in range(0, len(columns), _COLUMNS_A_PASS):
+            yield from self._exact(partial(query, columns[start : start + _COLUMNS_A_PASS]))
 
-    def public_feature_counts(self, term: Term) -> list[np.ndarray]:
-        """For each basis, the sum of the rows' features times their public weights."""
-
-        def query(shard: PublicShard) -> np.ndarray:
-            patterns = self._design.patterns(shard, term)
-            return patterns.cells.T @ patterns.rows_by_pattern(self._gradient_weights(shard))
-
-        by_cell = self._exact(query)
-        return [basis.T @ by_cell for basis in term.bases]
-
-    def public_costs(self, kept: KeptTerm) -> np.ndarray:
-        """For each feature, its mean square in a row."""
+    def public_counts(self, terms: Sequence[Term]) -> list[np.ndarray]:
+        """For each term, [2, cells]: the sum of the rows' weights, and a row's mean square."""
+        design = Design(self.schema, terms)
+        by_row = self._by_row
 
         def query(shard: PublicShard) -> np.ndarray:
-            counts = self._design.patterns(shard, kept.term).rows_by_pattern(np.ones(len(shard)))
-            return self._design.matrix(shard, kept).power(2).T @ counts
+            encoded = design.encoded(shard, keep=False)
+            out = np.zeros((2, design.size))
+            encoded.add_by_pattern(by_row.gradient_weights(shard), out[0])
+            encoded.add_by_pattern(np.ones(len(shard)), out[1], power=2)
+            return out
 
-        return self._exact(query) / self.rows
+        return design.by_term(self._exact(query) / [[1], [self.rows]])
 
     def public_exposures(self) -> float:
         """Like `exposures`, of a public column."""
-        return self._growth * self._exact(lambda s: self._weights(s) @ self._public_exposures(s))
+        by_row = self._by_row
+        total = self._exact(lambda s: by_row.weights(s) @ _public_exposures(by_row.start, s))
+        return self._growth * total
 
     def public_mean_prediction(self, point: Point, shift: float) -> float:
         """The weighted mean of p, with `shift` in place of all that is sensitive in the logit."""
-        features = point.features
+        by_row = self._by_row
+        constant = point.constant + shift
+        dot = point.features.layout.dot(point.weights, public=True)
 
         def query(shard: PublicShard) -> float:
-            logits = point.constant + shift + self._public_exposures(shard)
-            for kept, own in zip(features.terms, features.by_term(point.weights), strict=True):
-                if kept.term.public:
-                    by_pattern = self._design.matrix(shard, kept) @ own
-                    logits += by_pattern[self._design.patterns(shard, kept.term).of_row]
-            return self._weights(shard) @ special.expit(logits)
+            logits = constant + _public_exposures(by_row.start, shard) + dot(shard)
+            return by_row.weights(shard) @ special.expit(logits)
 
         return self._growth * self._exact(query) / self.weight
 
-    def repeats(self, kept: KeptTerm) -> np.ndarray:
+    def repeats(self, layout: Layout, is_public: np.ndarray) -> np.ndarray:
         """For each feature, how much larger its gradient's square is for being summed by unit."""
-        return np.ones(kept.mass.size)
+        return np.ones(is_public.size)
 
     # Noisy sums, of labels and sensitive columns
 
     def total(self, of_label: Callable[[np.ndarray], np.ndarray], share: float) -> Noisy:
         """The sum of c f(y), where f lies in [0, 1]. Sensitivity: k."""
+        by_row = self._by_row
 
         def query(shard: Shard) -> np.ndarray:
-            target = self._target(shard)
-            return target.counted @ np.clip(of_label(target.labels), 0, 1)
+            labels, counted = by_row.target(shard)
+            return counted @ np.clip(of_label(labels), 0, 1)
 
         return self._noisy(query, self.most_weight, share)
 
@@ -337,32 +321,33 @@ class Sums:
 
         Sensitivity: √(1 + a² (1 - a)²) k, since a row stays in its period.
         """
+        by_row = self._by_row
 
         def query(shard: Shard) -> np.ndarray:
-            logits = self._target(shard).fixed_logits
+            logits = by_row.start.logits(shard)
             periods = timeline.periods(shard.public)
-            by_row = (
-                each(shard, residuals, logits) for each in (self._residuals, self._curvatures)
-            )
-            return np.stack([np.bincount(periods, each, PERIODS) for each in by_row])
+            both = (of(shard, residuals, logits) for of in (by_row.residuals, by_row.curvatures))
+            return np.stack([np.bincount(periods, each, PERIODS) for each in both])
 
         return self._noisy(query, math.hypot(1, residuals.most_curvature) * self.most_weight, share)
 
     def squared_errors(self, rate: float, share: float) -> Noisy:
         """The sum of (c (y - rate))². Sensitivity: k max(rate, 1 - rate)²."""
+        by_row = self._by_row
 
         def query(shard: Shard) -> np.ndarray:
-            target = self._target(shard)
-            return np.square(target.counted * (target.labels - rate)).sum()
+            labels, counted = by_row.target(shard)
+            return np.square(counted * (labels.astype(float) - rate)).sum()
 
         return self._noisy(query, self.most_weight * max(rate, 1 - rate) ** 2, share)
 
     def exposures(self, share: float) -> Noisy:
         """The sum of u times the exposure's logarithm, clipped to ±15. Sensitivity: 30 k."""
+        by_row = self._by_row
 
         def query(shard: Shard) -> np.ndarray:
-            clipped = np.clip(self._target(shard).exposures, -LARGEST_LOGIT, LARGEST_LOGIT)
-            return self._weights(shard.public) @ clipped
+            clipped = np.clip(by_row.start.exposures(shard.rows), -LARGEST_LOGIT, LARGEST_LOGIT)
+            return by_row.weights(shard.public) @ clipped
 
         return self._noisy(query, 2 * LARGEST_LOGIT * self.most_weight, share)
 
@@ -371,17 +356,18 @@ class Sums:
 
         That is scaled to [0, 1] by the least and the largest weights of cells. Sensitivity: k.
         """
+        by_row = self._by_row
         features = point.features
         weights = point.weights * ~features.public
         by_term = zip(features.terms, features.by_term(weights), strict=True)
         by_cell = [kept.matrix @ own for kept, own in by_term]
         least = sum(own.min() for own in by_cell)
         width = sum(own.max() for own in by_cell) - least
+        dot = features.layout.dot(weights, public=False)
 
         def query(shard: Shard) -> np.ndarray:
-            added = self._design.logits(shard, features, weights)
-            scaled = np.clip((added - least) / max(width, 1e-9), 0, 1)
-            return self._weights(shard.public) @ scaled
+            scaled = np.clip((dot(shard) - least) / max(width, 1e-9), 0, 1)
+            return by_row.weights(shard.public) @ scaled
 
         mean = self._noisy(query, self.most_weight, share).value / self.weight
         return least + width * float(np.clip(mean, 0, 1))
@@ -391,63 +377,69 @@ class Sums:
 
         Sensitivity: √2 k, since a row leaves one bin and joins another.
         """
+        by_row = self._by_row
+        table = ColumnTable.of(0, knots[1:-1])
 
         def query(shard: Shard) -> np.ndarray:
-            slots = self._design.slots(shard, column)[:, 0]
-            bins = np.searchsorted(knots[1:-1], slots, "right")
-            return np.bincount(bins, self._target(shard).counted * (slots != 0), knots.size - 1)
+            cells = table.cells(slots_of_one(shard, by_row.start.schema, column)[:, 0])
+            return np.bincount(cells, by_row.target(shard).counted, knots.size)[1:]
 
         return self._noisy(query, math.sqrt(2) * self.most_weight, share)
 
-    def feature_counts(self, term: Term, basis: sparse.csr_array, share: float) -> Noisy:
-        """The sum of c times a row's features in one basis, which are clipped to the norm 1.
+    def feature_counts(self, terms: Sequence[Term]) -> Callable[[int, int, float], Noisy]:
+        """Returns a function of a term's number, the number of one of its bases, and a share.
 
-        Sensitivity: √2 k, since a row leaves one such vector and joins another, and none is
-        negative. Only a repeated token needs the clip.
+        That gives the sum of c times a row's features in the basis, which are clipped to the norm
+        1. Sensitivity: √2 k, since a row leaves one such vector and joins another, and none is
+        negative.
         """
+        design = Design(self.schema, terms)
+        by_row = self._by_row
 
         def query(shard: Shard) -> np.ndarray:
-            patterns = self._design.patterns(shard, term)
-            features = patterns.cells @ basis
-            norms = np.sqrt(features.power(2).sum(1))
-            counts = patterns.rows_by_pattern(self._target(shard).counted)
-            return features.T @ (counts / np.maximum(norms, 1))
+            encoded = design.encoded(shard, keep=False).with_short_lists()
+            out = np.zeros(design.size)
+            encoded.add_by_pattern(by_row.target(shard).counted, out)
+            return out
 
-        return self._noisy(query, math.sqrt(2) * self.most_weight, share)
+        by_cell = self._total(query)
+
+        def counts(term: int, basis: int, share: float) -> Noisy:
+            def total() -> np.ndarray:
+                return _in_basis(terms[term].bases[basis], design.by_term(by_cell())[term])
+
+            return self._grown(total, math.sqrt(2) * self.most_weight, share)
+
+        return counts
 
     def gradient(self, point: Point, gains: Gains, share: float) -> Noisy:
         """The sum of r times a row's clipped features, times the gains' roots.
 
-        Sensitivity: k, by the clip in `_clip_factors`.
+        Sensitivity: k, by `row_clip`.
         """
-
-        def query(shard: Shard) -> np.ndarray:
-            residuals = self._residuals(shard, point.residuals, self._logits(shard, point))
-            return self._clipped_sum(shard, gains, residuals)
-
-        return self._noisy(query, self.most_weight, share)
+        total = self._clipped_total(gains, self._by_row.residuals_at(point))
+        return self._grown(total, self.most_weight, share)
 
     def curvatures(self, point: Point, gains: Gains, share: float) -> Noisy:
         """Like `gradient`, with h for r.
 
         Sensitivity: a (1 - a) √(2 s) k, where s bounds the squared norm of the sensitive features.
         """
-
-        def query(shard: Shard) -> np.ndarray:
-            curvatures = self._curvatures(shard, point.residuals, self._logits(shard, point))
-            return self._clipped_sum(shard, gains, curvatures)
-
+        total = self._clipped_total(gains, self._by_row.curvatures_at(point))
         residuals = point.residuals
         sensitivity = residuals.most_curvature * math.sqrt(2 * residuals.sensitive_room)
-        return self._noisy(query, sensitivity * self.most_weight, share)
+        return self._grown(total, sensitivity * self.most_weight, share)
+
+    def _clipped_total(self, gains: Gains, of_rows: OfRows) -> Callable[[], np.ndarray]:
+        clip = gains.clip
+        by_pattern = self._total(lambda shard: clip.by_pattern(shard, of_rows(shard)))
+        return lambda: clip.by_feature(by_pattern())
 
     def total_curvature(self, point: Point, share: float) -> Noisy:
         """The sum of h. Sensitivity: a (1 - a) k."""
-
-        def query(shard: Shard) -> np.ndarray:
-            return self._curvatures(shard, point.residuals, self._logits(shard, point)).sum()
-
-        return self._noisy(query, point.residuals.most_curvature * self.most_weight, share)
+        curvatures = self._by_row.curvatures_at(point)
+        sensitivity = point.residuals.most_curvature * self.most_weight
+        return self._noisy(lambda shard: curvatures(shard).sum(), sensitivity, share)
 
     def cross_scores(
         self,
@@ -467,30 +459,26 @@ class Sums:
         Returns:
             The noisy scores, and the deviation of each one's noise.
         """
+        by_row = self._by_row
+        residuals = by_row.residuals_at(point)
 
-        def score(parts: Parts) -> float:
-            own = [tables[column] for column, _ in parts]
-            size = math.prod(cross_shape(parts, own))
-
-            def query(shard: Shard) -> np.ndarray:
-                cells = self._design.cross_cells(shard, parts, own)
-                residuals = shard.cached(
-                    point,
-                    lambda: self._residuals(shard, point.residuals, self._logits(shard, point)),
-                )
-                by_row = (residuals, self._target(shard).counted)
-                return np.stack([np.bincount(cells, each, size) for each in by_row])
-
-            residuals, counts = self._shards.sum(query)
-            return np.maximum(np.abs(residuals) - chance(counts), 0).sum()
+        def scores(some: Sequence[Parts]) -> np.ndarray:
+            crosses = Crosses(self.schema, tables, some)
+            totals, counts = self._shards.sum(
+                lambda shard: crosses.by_cell(shard, residuals(shard), by_row.target(shard).counted)
+            ).T
+            excess = np.maximum(np.abs(totals) - chance(counts), 0)
+            return np.add.reduceat(excess, crosses.firsts[:-1])
 
         columns = self.schema.features
         is_public = [all(columns[n].role == "public" for n, _ in parts) for parts in candidates]
         bounds = np.where(is_public, 1, 2 * point.residuals.largest) + chance.steepest
-        scaled = np.array(list(map(score, candidates))) / bounds
-        sensitivity = self.most_weight * math.sqrt(len(candidates))
-        scores = self.budget.release(scaled, sensitivity, share)
-        return bounds * scores, bounds * self.budget.stddev(sensitivity, share)
+
+        def total() -> np.ndarray:
+            return np.concatenate(list(map(scores, _in_passes(candidates, tables)))) / bounds
+
+        value, stddev = self._released(total, self.most_weight * math.sqrt(len(candidates)), share)
+        return bounds * value, bounds * stddev
 
     def along(
         self, directions: Directions, change: np.ndarray, residuals: Residuals, share: float
@@ -502,25 +490,30 @@ class Sums:
         such matrices never point away from each other.
         """
         norm = _DIRECTIONS_NORM
+        by_row = self._by_row
 
-        def prepared(shard: Shard) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            z = shard.cached(directions, lambda: directions(shard.rows))
-            factors = norm**2 / np.maximum(np.einsum("ij,ij->i", z, z), norm**2)
-            return z, factors, self._target(shard).fixed_logits + z @ change
+        def query(shard: Shard) -> tuple[np.ndarray, np.ndarray]:
+            gradient, hessian = np.zeros(change.size), np.zeros((change.size, change.size))
+            labels, counted = by_row.target(shard)
+            logits = by_row.start.logits(shard)
+            own = slice(0, 0)
+            for rows in blocks(shard):
+                own = slice(own.stop, own.stop + len(rows))
+                z = directions(rows)
+                p = probabilities(logits[own] + z @ change)
+                factors = norm**2 / np.maximum(np.einsum("ij,ij->i", z, z), norm**2)
+                factors *= counted[own] * residuals.weights(p)
+                gradient += (factors * (labels[own] - p)) @ z
+                scaled = z * np.sqrt(factors * p * (1 - p))[:, None]
+                hessian += scaled.T @ scaled
+            return gradient, hessian
 
-        def gradient(shard: Shard) -> np.ndarray:
-            z, factors, logits = prepared(shard)
-            return (factors * self._residuals(shard, residuals, logits)) @ z
-
-        def hessian(shard: Shard) -> np.ndarray:
-            z, factors, logits = prepared(shard)
-            return (z.T * factors * self._curvatures(shard, residuals, logits)) @ z
-
+        both = self._total(query)
         of_gradient = 2 * residuals.largest * norm * self.most_weight
         of_hessian = math.sqrt(2) * residuals.most_curvature * norm**2 * self.most_weight
         return (
-            self._noisy(gradient, of_gradient, share * 0.6),
-            self._noisy(hessian, of_hessian, share * 0.4),
+            self._grown(lambda: both()[0], of_gradient, share * 0.6),
+            self._grown(lambda: both()[1], of_hessian, share * 0.4),
         )
 
     def probed_residuals(
@@ -536,11 +529,12 @@ class Sums:
 
         Sensitivity: √1.25 k, since one probe is 1 and the other lies within ±½.
         """
+        by_row = self._by_row
 
         def query(shard: Shard) -> np.ndarray:
             part, rest = split(shard)
             logits = constant + factor * part + rest
-            return probes(part, width) @ self._residuals(shard, residuals, logits)
+            return probes(part, width) @ by_row.residuals(shard, residuals, logits)
 
         return self._noisy(query, self.most_weight * math.sqrt(1.25), share)
 
@@ -549,12 +543,13 @@ class Sums:
 
         Sensitivity: √(4 + 1/16) k, since one lies within ±1 and the other from 0 to ¼.
         """
+        by_row = self._by_row
 
         def query(shard: Shard) -> np.ndarray:
-            target = self._target(shard)
-            p = probabilities(target.fixed_logits)
-            q = probabilities(target.fixed_logits + change(shard.rows))
-            return np.stack([q - p, q * (1 - q)]) @ target.counted
+            logits = by_row.start.logits(shard)
+            p = probabilities(logits)
+            q = probabilities(logits + change(shard.rows))
+            return np.stack([q - p, q * (1 - q)]) @ by_row.target(shard).counted
 
         return self._noisy(query, self.most_weight * math.sqrt(4 + 1 / 16), share)
 
@@ -565,6 +560,7 @@ class Sums:
 
         Sensitivity: √2 k, since a row leaves one bin and joins another.
         """
+        by_row = self._by_row
         shape = [2 * side + 1 for side in sides]
 
         def query(shard: Shard) -> np.ndarray:
@@ -574,7 +570,7 @@ class Sums:
                 for values, side in zip((rest, part / width), sides, strict=True)
             ]
             bins = np.ravel_multi_index(places, shape)
-            return np.bincount(bins, self._target(shard).counted, math.prod(shape))
+            return np.bincount(bins, by_row.target(shard).counted, math.prod(shape))
 
         return self._noisy(query, self.most_weight * math.sqrt(2), share)
 
@@ -588,136 +584,63 @@ class Sums:
         Args:
             influence: how far a unit of gradient moves each weight.
         """
+        by_row = self._by_row
+        residuals = point.residuals
+        logits_of = by_row.logits_at(point)
+        pull = point.features.layout.dot(influence, power=2)
 
         def split(shard: Shard) -> tuple[np.ndarray, np.ndarray]:
-            pull = np.zeros(len(shard))
-            for kept, own in zip(
-                point.features.terms, point.features.by_term(influence), strict=True
-            ):
-                by_pattern = self._design.matrix(shard, kept).power(2) @ own
-                pull += by_pattern[self._design.patterns(shard, kept.term).of_row]
-            logits = self._logits(shard, point)
-            logits -= np.minimum(pull, 2) * self._residuals(shard, point.residuals, logits)
-            rest = self._target(shard).exposures - usual_exposure
+            logits = logits_of(shard)
+            logits -= np.minimum(pull(shard), 2) * by_row.residuals(shard, residuals, logits)
+            rest = by_row.start.exposures(shard.rows) - usual_exposure
             return logits - base_logit - rest, rest
 
-        return _once_a_shard(split)
+        return split
 
     def of_start(self, base_logit: float, usual_exposure: float) -> Split:
         """The start's whole logit is scaled, and an exposure is kept."""
+        start = self._by_row.start
 
         def split(shard: Shard) -> tuple[np.ndarray, np.ndarray]:
-            target = self._target(shard)
-            rest = target.exposures - usual_exposure
-            return target.fixed_logits - base_logit - rest, rest
+            rest = start.exposures(shard.rows) - usual_exposure
+            return start.logits(shard) - base_logit - rest, rest
 
         return split
 
     def beside_towers(self, head: Head, towers: Logits) -> Split:
         """The towers' logit is scaled, and the head's, less its intercept, is kept."""
+        kept = replace(self._by_row.start, towers=None, model=Fitted(head))
 
         def split(shard: Shard) -> tuple[np.ndarray, np.ndarray]:
-            rest = head.logits(shard.rows, self.schema) - head.intercept
-            return bounded_logits(towers, shard.rows), rest + self._target(shard).exposures
+            (part,) = shard.cached(split, lambda: [bounded_logits(towers, shard.rows)])
+            return part, kept.logits(shard) - head.intercept
 
-        return _once_a_shard(split)
-
-    # What the queries are made of
-
-    def _target(self, shard: Shard) -> "_Target":
-        return shard.cached(self, lambda: _Target.of(shard, self))
-
-    def _public_exposures(self, shard: PublicShard) -> np.ndarray:
-        """Their logarithms, or 0 unless the label has a public exposure."""
-        by_label = log_exposures(Table(shard.inputs, None), self.schema, sensitive=False)
-        return by_label[:, self.schema.labels.index(self.label)]
-
-    def _logits(self, shard: Shard, point: Point) -> np.ndarray:
-        fitted = self._design.logits(shard, point.features, point.weights)
-        return point.constant + self._target(shard).fixed_logits + fitted
-
-    def _residuals(self, shard: Shard, residuals: Residuals, logits: np.ndarray) -> np.ndarray:
-        target = self._target(shard)
-        p = probabilities(logits)
-        return target.counted * residuals.weights(p) * (target.labels - p)
-
-    def _curvatures(self, shard: Shard, residuals: Residuals, logits: np.ndarray) -> np.ndarray:
-        p = probabilities(logits)
-        return self._target(shard).counted * residuals.weights(p) * p * (1 - p)
-
-    def _clipped_sum(self, shard: Shard, gains: Gains, by_row: np.ndarray) -> np.ndarray:
-        public, sensitive = shard.cached(gains, lambda: self._clip_factors(shard, gains))
-        total = self._design.sum(shard, gains.features, public * by_row, sensitive * by_row)
-        return np.sqrt(gains.values) * total
-
-    def _clip_factors(self, shard: Shard, gains: Gains) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's factors for its public features and for its sensitive ones."""
-        if not gains.residuals.bounded:
-            return np.ones(len(shard)), np.ones(len(shard))
-        public = self._squared_norms(shard.public, gains, public=True)
-        sensitive = self._squared_norms(shard, gains, public=False)
-        public, sensitive = row_clip(public, sensitive, gains.residuals.sensitive_room)
-        return np.sqrt(public), np.sqrt(sensitive)
-
-    def _squared_norms(self, shard: AnyShard, gains: Gains, public: bool) -> np.ndarray:
-        """Of each row's public features, or of its sensitive ones, under the gains."""
-        total = np.zeros(len(shard))
-        features = gains.features
-        for kept, own in zip(features.terms, features.by_term(gains.values), strict=True):
-            if kept.term.public == public:
-                by_pattern = self._design.matrix(shard, kept).power(2) @ own
-                total += by_pattern[self._design.patterns(shard, kept.term).of_row]
-        return total
+        return split
 
 
-def row_clip(
-    public: np.ndarray, sensitive: np.ndarray, room: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """From the squared norms P² and S² of rows' two kinds of features to their squared factors.
-
-    They leave P² + S² ≤ 1 and S² ≤ room. The sensitive features are first cut to their part, and
-    then all are scaled together.
-    """
-    cut = sensitive
-    if room < 1:
-        cut = np.minimum(sensitive, room * np.maximum(public / (1 - room), 1))
-    common = 1 / np.maximum(public + cut, 1)
-    return common, common * cut / np.maximum(sensitive, 1e-300)
+def _public_exposures(start: Start, shard: PublicShard) -> np.ndarray:
+    return start.exposures(Table(shard.inputs, None), sensitive=False)
 
 
-def bounded_logits(towers: Logits, rows: Table) -> np.ndarray:
-    """Towers may answer with any number, or with none."""
-    return np.clip(np.nan_to_num(towers(rows)), -1e6, 1e6).astype(float)
+def _in_basis(basis: sparse.csr_array, by_cell: np.ndarray) -> np.ndarray:
+    """Each cell's features are scaled to a norm of at most 1. Those of a list are its cells."""
+    return basis.T @ (by_cell / np.maximum(np.sqrt(basis.power(2).sum(1)), 1))
+
+
+def _in_passes(candidates: Sequence[Parts], tables: Sequence[ColumnTable]) -> Iterator[list[Parts]]:
+    """Runs of the candidates whose cells are few enough to be summed together."""
+    run: list[Parts] = []
+    cells = 0
+    for parts in candidates:
+        own = math.prod(cross_shape(parts, [tables[column] for column, _ in parts]))
+        if run and cells + own > _CELLS_A_PASS:
+            yield run
+            run, cells = [], 0
+        run.append(parts)
+        cells += own
+    yield run
 
 
 def probes(part: np.ndarray, width: float) -> np.ndarray:
     """What calibration sums the residuals against: 1, and the scaled logit within ±½."""
     return np.stack([np.ones_like(part), np.clip(part / (8 * width), -0.5, 0.5)])
-
-
-def _once_a_shard(split: Split) -> Split:
-    return lambda shard: shard.cached(split, lambda: split(shard))
-
-
-class _Target(NamedTuple):
-    """For each row: y, c, its exposure's logarithm, and that plus the start's logit."""
-
-    labels: np.ndarray
-    counted: np.ndarray
-    exposures: np.ndarray
-    fixed_logits: np.ndarray
-
-    @classmethod
-    def of(cls, shard: Shard, sums: Sums) -> "_Target":
-        rows = shard.rows
-        schema = sums.schema
-        head = schema.labels.index(sums.label)
-        shares, counted = targets_of(rows, schema, head)
-        counted = counted * sums._weights(shard.public)
-        exposures = log_exposures(rows, schema)[:, head]
-        fixed = exposures
-        if sums.start:
-            fixed = fixed + sums.start.head.logits(rows, schema)
-        if sums.start and sums.towers:
-            fixed = fixed + sums.start.factor * bounded_logits(sums.towers, rows)
-        return cls(shares, counted, exposures, fixed)

@@ -8,13 +8,15 @@ import numpy as np
 from scipy import sparse, special
 
 from dpads.data.encoding import ID_COUNT
+from dpads.data.tally import Tally
 from dpads.linear import crosses
+from dpads.linear.by_row import Point
 from dpads.linear.carry import blank_head
 from dpads.linear.descent import State
+from dpads.linear.design import Features, Layout
 from dpads.linear.features import (
     ZOOMS,
     KeptTerm,
-    Tally,
     Term,
     bases_of,
     cross_shape,
@@ -24,10 +26,11 @@ from dpads.linear.features import (
 from dpads.linear.labels import Labels
 from dpads.linear.model import MOST_EDGES, ColumnTable, Cross, Head, Parts
 from dpads.linear.settings import LinearSettings
-from dpads.linear.sums import Chance, Noisy, Point, Sums
+from dpads.linear.sums import Chance, Noisy, Sums
 
 _NUMBER_SHARE = 0.01  # Of the budget, to find the ranges of all sensitive numbers.
-_MOST_BUCKETS = 2**18 - 1  # Of a sensitive id.
+_MOST_IDS = 1 << 18  # Of a public column, or buckets of a sensitive one.
+_IDS_OF_ALL_COLUMNS = 1 << 23
 _INTERCEPT_SCALE = 3.0
 _FINALISTS = 24  # Crosses that are scored twice.
 _OUTER_EDGES = 64  # That a warm start may add beyond a public number's earlier range.
@@ -35,38 +38,55 @@ _NEW_IDS = 0.05  # The share of served rows whose id is taken to be new, and not
 _NO_COUNTS = Noisy(np.zeros(0), 0.0)
 
 
-def column_tables(sums: Sums, labels: Labels) -> list[ColumnTable]:
-    """For each column, the earlier table or a new one, with a cell for all that can be learned."""
+def column_terms(sums: Sums, labels: Labels, settings: LinearSettings) -> list[Term]:
+    """Each has the earlier run's table or a new one, with a cell for all that can be learned."""
     columns = sums.schema.features
     start = sums.start.head if sums.start else None
     sensitive_numbers = sum(column.kind == "numeric" for column in sums.schema.sensitive)
+    id_columns = sum(column.kind != "numeric" for column in columns)
+    most_ids = min(_MOST_IDS, _IDS_OF_ALL_COLUMNS // max(id_columns, 1))
+    tallies = sums.public_values([n for n, c in enumerate(columns) if c.role == "public"])
 
-    def edges(number: int) -> np.ndarray:
-        if columns[number].role == "public":
-            return public_edges(sums.public_values(number))
+    def sensitive_table(number: int, earlier: ColumnTable | None) -> ColumnTable:
+        if columns[number].kind != "numeric":
+            modulus = (min(sums.rows // 2, most_ids - 1) | 1) + 2
+            table = earlier or ColumnTable.of(modulus, np.zeros(0))
+            return table.with_all_codes(table.modulus * max(modulus // table.modulus, 1))
+        if earlier:
+            return earlier
         share = _NUMBER_SHARE / (ZOOMS * sensitive_numbers)
         stddev = sums.stddev(math.sqrt(2), share)
-        return sensitive_edges(
+        edges = sensitive_edges(
             lambda knots: sums.histogram(number, knots, share).value, stddev, labels.count
         )
+        return ColumnTable.of(0, edges)
 
-    def table_of(number: int) -> ColumnTable:
-        earlier = start.columns[number] if start and not start.columns[number].is_blank else None
-        if columns[number].name in sums.schema.unread:  # So it has no feature.
-            return blank_head([columns[number]]).columns[0]
-        if columns[number].kind == "numeric":
-            if earlier and columns[number].role == "public":
-                return _widened(earlier, sums.public_values(number))
-            return earlier or ColumnTable.of(0, edges(number))
-        if columns[number].role == "public":
-            ids = sums.public_values(number)
+    def public_table(number: int, earlier: ColumnTable | None, tally: Tally) -> ColumnTable:
+        if columns[number].kind != "numeric":
             table = earlier or ColumnTable.of(ID_COUNT + 1, np.zeros(0))
-            return table.with_codes(ids.values[ids.counts > 1])
-        modulus = min(sums.rows // 2 | 1, _MOST_BUCKETS) + 2
-        table = earlier or ColumnTable.of(modulus, np.zeros(0))
-        return table.with_all_codes(table.modulus * max(modulus // table.modulus, 1))
+            return table.with_codes(tally.commonest(most_ids))
+        return _widened(earlier, tally) if earlier else ColumnTable.of(0, public_edges(tally))
 
-    return list(map(table_of, range(len(columns))))
+    def term_of(number: int) -> Term:
+        column = columns[number]
+        earlier = start.columns[number] if start and not start.columns[number].is_blank else None
+        tally = next(tallies) if column.role == "public" else None
+        is_read = column.name not in sums.schema.unread
+        if not is_read:  # So it has no feature.
+            table = blank_head([column]).columns[0]
+        elif tally:
+            table = public_table(number, earlier, tally)
+        else:
+            table = sensitive_table(number, earlier)
+        cells = table.weights.size
+        counts = np.bincount(table.cells(tally.values), tally.counts, cells) if tally else None
+        # Over time, an id's count says when it came, and an unknown id is new, not rare.
+        bases = bases_of(column, table, counts, by_count=not settings.is_timed and is_read)
+        fall = settings.finer_scale if column.kind == "numeric" else 1.0
+        priors = settings.prior_scale * fall ** np.arange(len(bases))
+        return Term(number, (), [table], tally is not None, bases, priors)
+
+    return list(map(term_of, range(len(columns))))
 
 
 def _widened(table: ColumnTable, values: Tally) -> ColumnTable:
@@ -76,18 +96,6 @@ def _widened(table: ColumnTable, values: Tally) -> ColumnTable:
     is_outside = (values.values < table.keys[0]) | (values.values > table.keys[-1])
     outside = values.values[is_outside & (values.values != 0)]
     return table.with_edges(outside[:: outside.size // _OUTER_EDGES + 1])
-
-
-def column_term(sums: Sums, number: int, table: ColumnTable, settings: LinearSettings) -> Term:
-    column = sums.schema.features[number]
-    is_public = column.role == "public"
-    is_read = column.name not in sums.schema.unread
-    counts = sums.public_cell_counts(number, table) if is_public else None
-    # Over time, an id's count says when it came, and an unknown id is new, not rare.
-    bases = bases_of(column, table, counts, by_count=not settings.is_timed and is_read)
-    fall = settings.finer_scale if column.kind == "numeric" else 1.0
-    priors = settings.prior_scale * fall ** np.arange(len(bases))
-    return Term(number, (), [table], is_public, bases, priors)
 
 
 def cross_term(
@@ -104,20 +112,26 @@ def with_terms(
     state: State, terms: Sequence[Term], sums: Sums, labels: Labels, share: float
 ) -> State:
     """Adds the terms' frequent features. Only sensitive terms spend `share`, on their counts."""
-    noisy = iter(
-        _sensitive_counts([term for term in terms if not term.public], sums, labels, share)
-    )
-    features = state.point.features
+    if not terms:
+        return state
+    public = [term for term in terms if term.public]
+    exact = iter(sums.public_counts(public) if public else ())
+    noisy = iter(_sensitive_counts([t for t in terms if not t.public], sums, labels, share))
+    kept = []
+    costs = []
     for term in terms:
         if term.public:
-            counted = labels.count / sums.weight
-            counts = [Noisy(each * counted, 0.0) for each in sums.public_feature_counts(term)]
+            by_cell, squares = next(exact)
+            by_cell = by_cell * (labels.count / sums.weight)
+            counts = [Noisy(basis.T @ by_cell, 0.0) for basis in term.bases]
         else:
             counts = [next(noisy) if basis.shape[1] else _NO_COUNTS for basis in term.bases]
-        kept = KeptTerm.of(term, counts, sums.budget.mu)
-        cost = sums.public_costs(kept) if term.public else kept.mass / labels.count
-        features = features.with_term(kept, cost, sums.repeats(kept))
-    return state.with_features(features)
+        kept.append(own := KeptTerm.of(term, counts, sums.budget.mu))
+        costs.append(own.matrix.power(2).T @ squares if term.public else own.mass / labels.count)
+    layout = Layout.of(sums.schema, kept)
+    is_public = np.repeat([term.public for term in terms], [own.mass.size for own in kept])
+    added = Features(tuple(kept), layout, np.concatenate(costs), sums.repeats(layout, is_public))
+    return state.with_features(state.point.features.before(added))
 
 
 def _sensitive_counts(
@@ -127,17 +141,23 @@ def _sensitive_counts(
 
     The two are pooled. Where little is unclear, some of the share is left over.
     """
-    bases = [(term, basis) for term in terms for basis in term.bases if basis.shape[1]]
+    bases = [
+        (number, basis)
+        for number, term in enumerate(terms)
+        for basis, matrix in enumerate(term.bases)
+        if matrix.shape[1]
+    ]
     if not bases:
         return []
+    counts = sums.feature_counts(terms)
     first_share = 0.3 * share / len(bases)
-    firsts = [sums.feature_counts(term, basis, first_share) for term, basis in bases]
+    firsts = [counts(term, basis, first_share) for term, basis in bases]
     clear = np.array([each.value[each.value > 8 * each.stddev].sum() for each in firsts])
     needs = np.clip(1 - clear / labels.count, 0.03, 1)
     pooled = []
     for (term, basis), first, need in zip(bases, firsts, needs, strict=True):
         second_share = 0.7 * share * need / max(needs.sum(), 1.2)
-        second = sums.feature_counts(term, basis, second_share)
+        second = counts(term, basis, second_share)
         trust = first_share / (first_share + second_share)
         value = trust * first.value + (1 - trust) * second.value
         pooled.append(Noisy(value, first.stddev * math.sqrt(trust)))

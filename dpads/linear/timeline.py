@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from dpads.data.shards import PublicShard
-from dpads.linear.features import Tally
+from dpads.data.tally import Tally
 
 PERIODS = 40  # Of about equally many rows.
 _LATEST = 0.1  # The share of the rows that a fit checks itself on.
@@ -30,7 +30,7 @@ _FORECASTS = 6  # What all the overlapping ones are worth as independent evidenc
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    """Exact quantiles of the times. Rows of one time always stay together.
+    """Quantiles of the times. Rows of one time always stay together.
 
     Attributes:
         ends: the last time of each period but the last.
@@ -42,7 +42,7 @@ class Timeline:
 
     @staticmethod
     def tally(shard: PublicShard) -> Tally:
-        return Tally.of(_times(shard))
+        return Tally.of_numbers(_times(shard))
 
     @classmethod
     def of(cls, times: Tally) -> "Timeline | None":

@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 from scipy import optimize
 
-from dpads.linear.features import Tally
+from dpads.data.tally import Tally
 
 _MOST_POWER = 4.0
 

@@ -11,26 +11,25 @@ and from earlier releases, cannot change the sensitivity.
 import copy
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
-from scipy import sparse
 
-from dpads.data.schema import Schema
-from dpads.data.shards import PublicShard, Shard, Shards
-from dpads.linear.features import KeptTerm, Tally
-from dpads.linear.offsets import History, drawn_by_state, foresight, likeness
-from dpads.linear.sums import (
+from dpads.data.shards import PublicShard, Shard
+from dpads.data.tally import Tally
+from dpads.linear.by_row import (
+    ByRow,
+    Clip,
     Gains,
-    Logits,
-    Noisy,
+    OfRows,
     Point,
     Residuals,
-    Split,
-    Sums,
     probabilities,
-    probes,
+    user_sizes,
 )
+from dpads.linear.design import Layout
+from dpads.linear.offsets import History, drawn_by_state, foresight, likeness
+from dpads.linear.sums import Noisy, Split, Sums, probes
 from dpads.linear.timeline import Timeline
 from dpads.linear.user_cap import UserCap
 from dpads.linear.user_clip import Clipped, clipped_by_user
@@ -52,64 +51,53 @@ class UserSums(Sums):
         sizes: the users' numbers of rows, which are public.
     """
 
-    def __init__(
-        self,
-        shards: Shards,
-        budget: GaussianBudget,
-        schema: Schema,
-        head: int,
-        towers: Logits | None = None,
-    ) -> None:
-        self.sizes = shards.sum(lambda shard: Tally.of(np.ceil(_sizes(shard.public))))
-        self._cap = _cap_for(self.sizes, budget.mu, *_TO_FIT)
-        super().__init__(shards, budget, schema, head, towers)
+    def _first_cap(self) -> UserCap:
+        self.sizes = self._exact(lambda shard: Tally.of(np.ceil(user_sizes(shard))))
+        return _cap_for(self.sizes, self.budget.mu, *_TO_FIT)
 
     def balanced(self) -> "UserSums":
         other = copy.copy(self)
         capped = _cap_for(self.sizes, self.budget.mu, *_TO_CALIBRATE)
-        other._cap = capped.balanced(self.sizes)
+        other._by_row = replace(self._by_row, cap=capped.balanced(self.sizes))
         other._growth = other._growth_needed()
         return other
 
     @property
     def most_weight(self) -> float:
-        return self._cap.rows
+        assert self._by_row.cap
+        return self._by_row.cap.rows
 
     def _parts(self, shares: Sequence[float]) -> list[GaussianBudget]:
         """A user may have rows in every part, and so pays for all."""
         return super()._parts([share / sum(shares) for share in shares])
 
-    def _weights(self, shard: PublicShard) -> np.ndarray:
-        return shard.weights * self._cap.factors(_sizes(shard))[shard.owners]
-
-    def _gradient_weights(self, shard: PublicShard) -> np.ndarray:
-        """Residuals that cancel grow as the root of their number."""
-        return shard.weights * np.sqrt(self._cap.factors(_sizes(shard)))[shard.owners]
-
-    def repeats(self, kept: KeptTerm) -> np.ndarray:
+    def repeats(self, layout: Layout, is_public: np.ndarray) -> np.ndarray:
         """A sensitive feature is taken to be the same in all rows of a user."""
+        by_row = self._by_row
 
-        def of_sensitive(shard: PublicShard) -> np.ndarray:
-            weights = self._gradient_weights(shard)
-            return np.array([np.square(shard.by_unit(weights)).sum(), weights @ weights])
+        def query(shard: PublicShard) -> tuple:
+            weights = by_row.gradient_weights(shard)
+            unclipped = np.ones(is_public.size), (math.inf, math.inf)
+            by_user = clipped_by_user(
+                layout, shard, _starts(shard), weights, *unclipped, True, True
+            )
+            by_pattern = np.zeros(layout.matrix.shape[0])
+            for design, own in layout.places(public=True):
+                design.encoded(shard).add_by_pattern(weights**2, by_pattern[own], power=2)
+            of_sensitive = np.square(shard.by_unit(weights)).sum(), weights @ weights
+            return by_user.total, by_pattern, *of_sensitive
 
-        def of_public(shard: PublicShard) -> np.ndarray:
-            weights = self._gradient_weights(shard)
-            matrix = self._design.matrix(shard, kept)
-            patterns = self._design.patterns(shard, kept.term)
-            by_user = sparse.csr_array((weights, (shard.owners, patterns.of_row))) @ matrix
-            apart = matrix.power(2).T @ patterns.rows_by_pattern(weights**2)
-            return np.stack([by_user.power(2).sum(0), apart])
-
-        together, apart = self._exact(of_public if kept.term.public else of_sensitive)
-        others = np.maximum(together / np.maximum(apart, 1e-300) - 1, 0)
-        return np.broadcast_to(1 + _CORRELATION * others, kept.mass.shape)
+        together, by_pattern, *of_sensitive = self._exact(query)
+        of_public = together / np.maximum(layout.matrix.power(2).T @ by_pattern, 1e-300)
+        ratios = np.where(is_public, of_public, np.divide(*of_sensitive))
+        return 1 + _CORRELATION * np.maximum(ratios - 1, 0)
 
     def gradient(self, point: Point, gains: Gains, share: float) -> Noisy:
         """The sum of the users' gradients, each clipped by `radii`. Sensitivity: 1."""
         if not gains.residuals.bounded:
             return super().gradient(point, gains, share)
-        return self._released(lambda shard: self._gradients(shard, point, gains).total, 1.0, share)
+        gradients = self._gradients(point, gains)
+        return self._released(self._total(lambda shard: gradients(shard).total), 1.0, share)
 
     def curvatures(self, point: Point, gains: Gains, share: float) -> Noisy:
         """Like `gradient`, with h for r and a clip to the norm a (1 - a).
@@ -119,37 +107,36 @@ class UserSums(Sums):
         if not gains.residuals.bounded:
             return super().curvatures(point, gains, share)
         radius = point.residuals.most_curvature
-
-        def query(shard: Shard) -> np.ndarray:
-            curvatures = self._curvatures(shard, point.residuals, self._logits(shard, point))
-            return self._clipped(shard, gains, curvatures, (radius, radius)).total
-
-        return self._released(query, math.sqrt(2) * radius, share)
+        clipped = self._clipped(gains, self._by_row.curvatures_at(point), (radius, radius))
+        total = self._total(lambda shard: clipped(shard).total)
+        return self._released(total, math.sqrt(2) * radius, share)
 
     def mean_log_size(self, point: Point, gains: Gains, share: float) -> Noisy:
         """Of the users' gradients before the clip, where a size of 1 just fits."""
+        gradients = self._gradients(point, gains)
 
         def by_user(shard: Shard) -> np.ndarray:
-            sizes = self._gradients(shard, point, gains).sizes
-            return 0.5 + np.log(sizes + 1e-9) / (2 * _LOG_SIZES)
+            return 0.5 + np.log(gradients(shard).sizes + 1e-9) / (2 * _LOG_SIZES)
 
         value, stddev = self._mean(by_user, share)
         return Noisy(2 * _LOG_SIZES * (value - 0.5), 2 * _LOG_SIZES * stddev)
 
     def mean_clip_factor(self, point: Point, gains: Gains, share: float) -> Noisy:
         """What the clips leave of the users' gradients."""
+        gradients = self._gradients(point, gains)
+        clip = gains.clip
 
         def by_user(shard: Shard) -> np.ndarray:
-            sizes = self._gradients(shard, point, gains).sizes
-            return self._feature_factors(shard, gains) / np.maximum(sizes, 1)
+            return _feature_factors(shard, clip) / np.maximum(gradients(shard).sizes, 1)
 
         return self._mean(by_user, share)
 
     def _mean(self, by_user: Callable[[Shard], np.ndarray], share: float) -> Noisy:
         """The weighted mean of a number from 0 to 1 for each user. Its sum's sensitivity: k."""
+        by_row = self._by_row
 
         def query(shard: Shard) -> np.ndarray:
-            weights = shard.public.by_unit(self._weights(shard.public))
+            weights = shard.public.by_unit(by_row.weights(shard.public))
             return weights @ np.clip(by_user(shard), 0, 1)
 
         value, stddev = self._noisy(query, self.most_weight, share)
@@ -174,12 +161,13 @@ class UserSums(Sums):
         radius = _PROBES_RADIUS * math.sqrt(curvature + curvature**2)
         if 2 * radius >= self.most_weight or not residuals.bounded:
             return super().probed_residuals(split, constant, factor, residuals, width, share)
+        by_row = self._by_row
 
         def query(shard: Shard) -> np.ndarray:
             part, rest = split(shard)
             logits = constant + factor * part + rest
-            by_row = probes(part, width) * self._residuals(shard, residuals, logits)
-            by_user = np.stack([shard.public.by_unit(each) for each in by_row], 1)
+            probed = probes(part, width) * by_row.residuals(shard, residuals, logits)
+            by_user = np.stack([shard.public.by_unit(each) for each in probed], 1)
             return _clipped_sum(by_user, radius)
 
         return self._noisy(query, 2 * radius, share)
@@ -192,16 +180,17 @@ class UserSums(Sums):
         also for a user who changes sides.
         """
         radius = _FORESIGHT_RADIUS * math.sqrt(len(ridges))
+        by_row = self._by_row
 
         def query(shard: Shard) -> np.ndarray:
-            history, is_parted = self._history(shard)
+            history, is_parted = _history(shard, by_row)
             periods = timeline.periods(shard.public) if timeline else None
             by_user = foresight(history, ridges, periods).reshape(is_parted.size, -1)
             is_apart = is_parted | (timeline is not None)
             sides = [_clipped_sum(by_user[side], radius) for side in (is_apart, ~is_apart)]
             return np.reshape(sides, (2, -1, 2))
 
-        return self._released(query, 2 * radius, share)
+        return self._released(self._total(query), 2 * radius, share)
 
     def likeness(self, most_light: float, share: float) -> Noisy:
         """[2, 2]: the sums of `likeness` of the users up to a size, and of the others.
@@ -209,50 +198,57 @@ class UserSums(Sums):
         A user stays on their side, since sizes are public. Their likeness is clipped to ±1, and
         their mean curvature lies from 0 to ¼. Sensitivity: √(4 + 1/16).
         """
+        by_row = self._by_row
 
         def query(shard: Shard) -> np.ndarray:
-            by_user = np.clip(likeness(self._history(shard)[0]), -1, 1)
-            is_light = np.ceil(_sizes(shard.public)) <= most_light
+            by_user = np.clip(likeness(_history(shard, by_row)[0]), -1, 1)
+            is_light = np.ceil(user_sizes(shard.public)) <= most_light
             return np.stack([is_light, ~is_light]) @ by_user
 
-        return self._released(query, math.sqrt(4 + 1 / 16), share)
+        return self._released(self._total(query), math.sqrt(4 + 1 / 16), share)
 
-    def _history(self, shard: Shard) -> tuple[History, np.ndarray]:
-        """Beside the start, and without the cap. Also the users that `drawn_by_state` parts."""
-        target = self._target(shard)
-        owners = shard.public.owners
-        counted = target.counted / self._weights(shard.public)
-        drawn, is_parted = drawn_by_state(shard.rows, owners)
-        return History(owners, target.fixed_logits, target.labels, counted, drawn), is_parted
-
-    def _gradients(self, shard: Shard, point: Point, gains: Gains) -> Clipped:
-        residuals = self._residuals(shard, point.residuals, self._logits(shard, point))
-        return self._clipped(shard, gains, residuals, radii(point.residuals))
+    def _gradients(self, point: Point, gains: Gains) -> Callable[[Shard], Clipped]:
+        return self._clipped(gains, self._by_row.residuals_at(point), radii(point.residuals))
 
     def _clipped(
-        self, shard: Shard, gains: Gains, by_row: np.ndarray, radii: tuple[float, float]
-    ) -> Clipped:
-        """`by_row` has the weights of the other sums, and gets those of the gradient here."""
-        public = shard.public
+        self, gains: Gains, of_rows: OfRows, radii: tuple[float, float]
+    ) -> Callable[[Shard], Clipped]:
+        """`of_rows` has the weights of the other sums, and gets those of the gradient here."""
+        by_row = self._by_row
+        clip = gains.clip
+        scale = gains.scale
 
-        def factors() -> np.ndarray:
-            weights = self._gradient_weights(public) / self._weights(public)
-            return gains.scale * weights * self._feature_factors(shard, gains)[public.owners]
+        def factors(shard: Shard) -> list[np.ndarray]:
+            public = shard.public
+            weights = by_row.gradient_weights(public) / by_row.weights(public)
+            return [scale * weights * _feature_factors(shard, clip)[public.owners]]
 
-        stacked = self._design.stacked(shard, gains.features)
-        scaled = by_row * shard.cached(gains, factors)
-        return clipped_by_user(stacked, _starts(public), scaled, np.sqrt(gains.values), radii)
+        def clipped(shard: Shard) -> Clipped:
+            scaled = of_rows(shard) * shard.cached(clip, lambda: factors(shard))[0]
+            starts = _starts(shard.public)
+            return clipped_by_user(clip.layout, shard, starts, scaled, clip.roots, radii)
 
-    def _feature_factors(self, shard: Shard, gains: Gains) -> np.ndarray:
-        """Scale each user's features to a mean squared norm of at most 1.
+        return clipped
 
-        No label enters them. They spare a user with few rows the clip, which would bias the fit.
-        """
-        public = shard.public
-        squares = partial(self._squared_norms, gains=gains)
-        by_row = squares(public, public=True) + squares(shard, public=False)
-        means = public.by_unit(by_row * public.weights) / _sizes(public)
-        return 1 / np.sqrt(np.maximum(means, 1))
+
+def _feature_factors(shard: Shard, clip: Clip) -> np.ndarray:
+    """Scale each user's features to a mean squared norm of at most 1.
+
+    No label enters them. They spare a user with few rows the clip, which would bias the fit.
+    """
+    public = shard.public
+    squares = clip.public(public) + clip.sensitive(shard)
+    means = public.by_unit(squares * public.weights) / user_sizes(public)
+    return 1 / np.sqrt(np.maximum(means, 1))
+
+
+def _history(shard: Shard, by_row: ByRow) -> tuple[History, np.ndarray]:
+    """Beside the start, and without the cap. Also the users that `drawn_by_state` parts."""
+    labels, counted = by_row.target(shard)
+    owners = shard.public.owners
+    counted = counted / by_row.weights(shard.public)
+    drawn, is_parted = drawn_by_state(shard.rows, owners)
+    return History(owners, by_row.start.logits(shard), labels, counted, drawn), is_parted
 
 
 def radii(residuals: Residuals) -> tuple[float, float]:
@@ -269,10 +265,6 @@ def _clipped_sum(by_user: np.ndarray, radius: float) -> np.ndarray:
     return radius / np.maximum(np.linalg.norm(by_user, axis=1), radius) @ by_user
 
 
-def _sizes(shard: PublicShard) -> np.ndarray:
-    return shard.cached(_sizes, lambda: shard.by_unit(shard.weights))
-
-
 def _starts(shard: PublicShard) -> np.ndarray:
     """Each user's first row, and then the number of rows."""
-    return shard.cached(_starts, lambda: np.append(0, np.cumsum(np.bincount(shard.owners))))
+    return shard.cached(_starts, lambda: [np.append(0, np.bincount(shard.owners).cumsum())])[0]

@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from dpads.data.table import Table
 from dpads.errors import InputError
+from dpads.linear.by_row import Logits
 from dpads.linear.carry import blank_head, carried
 from dpads.linear.model import Head, log_exposures
-from dpads.linear.sums import Logits
 from dpads.methods.learner import Learner
 from dpads.models import storage
 from dpads.models.ads import is_built_in

@@ -18,7 +18,6 @@ from dpads.methods.plan import (
     PlainStage,
     Plan,
     PublicFacts,
-    linear_sample_rate,
     rounded_mu,
 )
 from dpads.methods.trainer import Trainer, optimization_of
@@ -30,7 +29,6 @@ from dpads.privacy.accounting.events import GaussianSums
 # them. Towers add to it only where the noise is small.
 _EVIDENCE = (100_000, 400_000)
 _BESIDE_TOWERS = (0.95, 0.75)
-_OF_A_LONG_LOG = 0.25  # The linear fit reads a sample of it, and the towers all.
 _BLEND_SHARE = 0.03  # Of the linear part's.
 
 
@@ -45,8 +43,8 @@ class HybridPlus(Trainer):
 
     Args:
         wide_share: the linear part's share of the budget, in Gaussian DP's mu squared. By default
-            it falls from 0.95 to 0.75 as the rows and epsilon grow. It is 0.25 on a long log, and 0
-            where the label phase is asked for. With 1 the result is a linear model.
+            it falls from 0.95 to 0.75 as the rows and epsilon grow. It is 0 where the label phase
+            is asked for. With 1 the result is a linear model.
     """
 
     method = "hybrid-plus"
@@ -92,9 +90,9 @@ class HybridPlus(Trainer):
         mu = whole_mu * math.sqrt(share)
         if share == 1:
             return Plan((LinearStage(mu, calibrates, facts.crosses),), delta, choices)
-        # The preconditioner favours rarer values. A linear part that read all rows knows those, and
-        # leaves the towers what frequent ones do together. A given rate is on the former's scale.
-        preconditioned = _is_long(facts) or self.phases.sgd.learning_rate is not None
+        # The preconditioner favours rarer values. The linear part knows those, and leaves the
+        # towers what frequent ones do together. A given rate is on the former's scale.
+        preconditioned = self.phases.sgd.learning_rate is not None
         phases = replace(self.phases, preconditioned=preconditioned)
         sgd = phases.sgd_stage(facts, epsilon, delta, calibrate=False, mu=rounded_mu(mu))
         choices |= sgd_choices(sgd)
@@ -171,11 +169,5 @@ def _linear_share(given: float | None, facts: PublicFacts, mu: float) -> float:
         return float(given)
     if not facts.towers.takes_linear_part:
         return 0.0
-    if _is_long(facts):
-        return _OF_A_LONG_LOG
     evidence = evidence_of(facts.units, mu)
     return round(float(np.interp(math.log(evidence), np.log(_EVIDENCE), _BESIDE_TOWERS)), 2)
-
-
-def _is_long(facts: PublicFacts) -> bool:
-    return linear_sample_rate(facts.rows, facts.schema) < 1

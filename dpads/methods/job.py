@@ -6,20 +6,24 @@ import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from dpads.data.labels import downsampled_head
-from dpads.data.shards import LocalShards
+from dpads.data.shards import Shards
 from dpads.errors import InputError
+from dpads.linear.by_row import Logits
 from dpads.linear.calibration import blend
 from dpads.linear.fit import fit_head
 from dpads.linear.forward_blend import forward_blend
+from dpads.linear.journal import Journal, open_journal
 from dpads.linear.model import Fitted, Head, LinearModel
 from dpads.linear.offset_rule import learn_offset_rule, offsets_share
 from dpads.linear.offsets import OffsetRule
 from dpads.linear.refresh import refresh
-from dpads.linear.sums import Logits, Sums
+from dpads.linear.sums import Sums
 from dpads.linear.user_sums import UserSums
 from dpads.methods.learner import Learner, Watching
 from dpads.methods.plan import (
@@ -31,7 +35,6 @@ from dpads.methods.plan import (
     PublicFacts,
     RefreshStage,
     SumsStage,
-    linear_sample_rate,
 )
 from dpads.methods.rows import TrainingData
 from dpads.methods.statement import semi_sensitive_statement
@@ -43,6 +46,7 @@ from dpads.models.stored import LINEAR_CLASS
 from dpads.privacy.accounting.calibration import Allowance
 from dpads.privacy.randomness import GaussianBudget, Key
 from dpads.privacy.statements.statement import Statement
+from dpads.progress import progress_bar
 from dpads.runs import migrations
 from dpads.runs.charge import marked
 from dpads.runs.checkpoint import Checkpoint, seed_check
@@ -52,12 +56,14 @@ from dpads.runs.provenance import mark_trained, require_untrained
 from dpads.runs.released.ad_model import Run, linear_model_of
 from dpads.runs.run import Job, Start
 from dpads.runs.seen_ids import SeenIds
+from dpads.workers import Workers
 
 log = logging.getLogger(__name__)
 
 # Part of a seeded key. Raise it when the linear fit's sums change, so that one seed never adds the
 # same noise to other sums.
-LINEAR_ALGORITHM = 6
+LINEAR_ALGORITHM = 7
+_JOURNAL = "sums.journal"
 
 
 def central_job(
@@ -133,10 +139,8 @@ def _learner(trainer: Method, rows: TrainingData, start: Start, watching: Watchi
         is_linear = False
     elif began == [LinearStage.name]:
         is_linear = not trainer.wants_towers
-    elif model is None and not (began or trainer.wants_towers):
-        is_linear = linear_sample_rate(len(rows.train), rows.schema) >= 1
     else:
-        is_linear = False
+        is_linear = model is None and not (began or trainer.wants_towers)
     if not is_linear:
         from dpads.methods.towers import Towers
 
@@ -165,17 +169,18 @@ def _require_parent(start: Start, rows: TrainingData) -> None:
 def _public_facts(
     trainer: Method, rows: TrainingData, start: Start, learner: Learner
 ) -> PublicFacts:
+    towers = learner.facts()
     facts = PublicFacts(
         rows.schema,
-        rows=len(rows.train) if trainer.private else int(rows.train.is_labelled().sum()),
+        rows=len(rows.train) if trainer.private else rows.labelled,
         units=rows.units,
         most_rows=rows.most_rows,
         masked_rate=rows.masked_rate,
         has_private_weights=rows.train.weights is not None and not rows.weights_are_public,
         is_warm=start.parent is not None,
         delta=start.budget.delta if start.budget else None,
-        towers=learner.facts(),
-        user_sizes=rows.user_sizes,
+        towers=towers,
+        user_sizes=rows.user_sizes if towers else None,
     )
     is_linear = isinstance(learner.model, LinearModel)
     return replace(facts, crosses=learner.model.crosses) if is_linear else facts
@@ -241,34 +246,36 @@ class _Progress:
     def _steps(self, stage: Any, done: int) -> Generator[None, None, None]:
         key = self._keys[stage.name]
         if isinstance(stage, SumsStage):
-            self._fit_sums(stage, key)
+            key = key.derive(self._times_digest)  # Other times give other sums.
+            path = self._start.scratch and self._start.scratch / _JOURNAL
+            name = key.derive("journal", LINEAR_ALGORITHM).secret.hex()
+            # BLAS's own threads would only spin beside those that sum the shards.
+            with open_journal(path, name) as journal, threadpool_limits(1, "blas"):
+                self._fit_sums(stage, key, journal)
             yield
+            if path:  # The stage's checkpoint has been saved.
+                path.unlink()
         else:
             yield from self._learner.steps(stage.name, key, done, self._start.saved)
 
-    def _fit_sums(self, stage: SumsStage, key: Key) -> None:
+    def _fit_sums(self, stage: SumsStage, key: Key, journal: Journal) -> None:
         """Fits the labels in turn, each with an equal share of mu squared."""
         rows = self._rows
         learner = self._learner
         schema = rows.schema
-        rate = linear_sample_rate(len(rows.train), schema)
-        key = key.derive(self._times_digest)  # Other times give other sums.
-        units = key.derive("units").subset(rows.units, rate)
-        shards = LocalShards(rows.train, rows.users, units, rows.public_times)
-        if isinstance(stage, ForwardBlendStage):
-            timeline: Any = rows.timeline
-            shards = shards.weighted(lambda shard: 1.0 * timeline.is_latest(shard))
+        shards = self._shards(stage)
         fitted = []
         kind = UserSums if rows.units < len(rows.train) else Sums
         learns_offsets = kind is UserSums and isinstance(stage, LinearStage | RefreshStage)
+        shows_bar = self._start.verbose and isinstance(stage, LinearStage)
         for label, head in enumerate(learner.heads or [None] * len(schema.labels)):
             budget = GaussianBudget(stage.mu / math.sqrt(len(schema.labels)), key.derive(label))
             if learns_offsets:
                 is_timed = rows.public_times is not None
-                of_offsets = budget.take(offsets_share(units.size, budget.mu, is_timed))
+                of_offsets = budget.take(offsets_share(rows.units, budget.mu, is_timed))
                 budget = budget.take(budget.remaining)
             towers = learner.tower_logits(label)
-            sums_beside = partial(kind, shards, budget, schema, label)
+            sums_beside = partial(kind, shards, budget, schema, label, journal=journal)
             if isinstance(stage, BlendStage) and head and towers:
                 fitted.append(
                     blend(sums_beside(towers), head, towers, learner.earlier_factor(label))
@@ -278,12 +285,25 @@ class _Progress:
             elif isinstance(stage, RefreshStage):
                 fitted.append(refresh(sums_beside(towers), head))
             elif isinstance(stage, LinearStage):
-                fitted.append(self._fit_linear(stage, sums_beside, label, head))
+                with progress_bar(stage.name, None, shows_bar, unit="passes") as bar:
+                    watched = partial(sums_beside, bar=bar)
+                    fitted.append(self._fit_linear(stage, watched, label, head))
             if learns_offsets:
-                self._learn_offsets(UserSums(shards, of_offsets, schema, label, towers), fitted[-1])
+                sums = UserSums(shards, of_offsets, schema, label, towers, journal)
+                self._learn_offsets(sums, fitted[-1])
         learner.assign(*zip(*fitted, strict=True))
         if self._workers:  # Other processors may round differently, and so choose other crosses.
             learner.restore(self._workers.chiefs_checkpoint(learner.state()))
+
+    def _shards(self, stage: SumsStage) -> Shards:
+        """Trained towers are in this process alone, and so are the sums that need them."""
+        rows = self._rows
+        stays_here = rows.workers.is_cluster and self._learner.tower_logits(0) is not None
+        shards = rows.shards_on(Workers(rows.workers.scratch)) if stays_here else rows.shards
+        if isinstance(stage, ForwardBlendStage):
+            timeline: Any = rows.timeline
+            return shards.weighted(lambda shard: 1.0 * timeline.is_latest(shard))
+        return shards
 
     def _learn_offsets(self, sums: UserSums, model: Fitted) -> None:
         """A checkpoint keeps the rule for the release."""
@@ -335,10 +355,10 @@ class _Progress:
         metrics = None
         # A holdout is as downsampled as its log. Other evaluation data is taken to be whole.
         if rows.held_out and rows.options.holdout is not None:
-            metrics = scorer.evaluate(rows.held_out)
+            metrics = scorer.evaluate(rows.held_out, rows.workers)
         _shift_for_downsampling(learner, rows, sign=1)
         if rows.held_out and rows.options.holdout is None:
-            metrics = scorer.evaluate(rows.held_out)
+            metrics = scorer.evaluate(rows.held_out, rows.workers)
         warn_unless_informative(metrics)
         if self._trainer.model not in (None, learner.model):  # A Keras model with a share of 1.
             self._trainer.model.leave_unread(rows.schema.unread)
@@ -358,13 +378,14 @@ class _Progress:
         run = Run(learner.model, rows.schema, statement, settings, metrics, list(learner.history))
         if "label-dp" in self._keys:
             run.noisy_labels = learner.phase("label-dp").noisy_labels(self._keys["label-dp"])
+        run.rows_used = rows.labelled
         inherited = self._start.parent.inherited_digests() if self._start.parent else ()
         run._data_digests = (
             *rows.source_digests,
             *unit_sample(rows.unit_fingerprints()),
             *inherited,
         )
-        seen = SeenIds.of(rows.train, rows.schema)
+        seen = SeenIds.of(rows.train, rows.schema, rows.workers)
         run._seen_ids = seen.after(self._start.parent.seen_ids) if self._start.parent else seen
         return run
 
@@ -379,6 +400,11 @@ class _Progress:
             progress={**self._kept, **state.progress, "steps": before + done},
         )
 
+    @cached_property
+    def _data_digest(self) -> str:
+        """A run that began under version 1 has a digest of the rows in one piece."""
+        return self._rows.train.digest() if self._start.is_upgraded else self._rows.digest
+
     def _identify(self, is_watched: bool) -> dict[str, str]:
         """What a resumed run shares with its first start, and a worker with the others."""
         start = self._start
@@ -388,13 +414,13 @@ class _Progress:
         parent = start.parent and (start.parent.release.id, start.parent.relation)
         identity = {
             "schema": identity_text(rows.schema),
-            "data": rows.train.digest(),
+            "data": self._data_digest,
             "first weights": repr(parent),
             "seed": seed_check(self._trainer.seed),
             "number of workers": str(self._workers.size if self._workers else 1),
             "callbacks": repr(is_watched),
             "holdout, users or downsampling": json.dumps(stored_dict(rows.options), sort_keys=True),
-            "users": rows.users.digest() if rows.users else "",
+            "users": rows.users.digest() if start.is_upgraded and rows.users else "",
             "times": self._times_digest,
             "settings": json.dumps(self._plan.identity(), sort_keys=True),
             **self._learner.identity(),
@@ -407,12 +433,11 @@ class _Progress:
 
     def _seed_inputs(self) -> list[str]:
         """The model, and each stage's settings."""
-        users = self._rows.users and self._rows.users.digest()
         inputs = [self._learner.identity()["model"]]
         for stage in self._plan.stages:
             if isinstance(stage, SumsStage):
                 own = LINEAR_ALGORITHM, stage, LinearStage(0).settings, self._rows.schema
-                text = identity_text((*own, self._rows.masked_rate, users))
+                text = identity_text((*own, self._rows.masked_rate, self._rows.unit))
                 # The times decide the head, and so the towers' sums too.
                 inputs.append(text + self._times_digest + "forward" * self._plan.blends_forward)
             else:
@@ -432,8 +457,8 @@ class _Progress:
         keys = {}
         for stage, own in zip(stages, settings, strict=True):
             is_sums = isinstance(stage, SumsStage)
-            table = self._rows.train if is_sums else self._learner.phase(stage.name).table
-            key = key.derive("inputs", table.digest(), own)
+            data = self._data_digest if is_sums else self._learner.phase(stage.name).table.digest()
+            key = key.derive("inputs", data, own)
             keys[stage.name] = key.derive(stage.name)
             if is_sums:  # A checkpoint's seed inputs may be those of an earlier algorithm.
                 keys[stage.name] = keys[stage.name].derive(LINEAR_ALGORITHM)

@@ -9,8 +9,8 @@ import numpy as np
 
 from dpads.data.schema import Schema
 from dpads.data.table import digest_of
+from dpads.linear.by_row import Logits
 from dpads.linear.model import Head, read_heads, stored_heads
-from dpads.linear.sums import Logits
 from dpads.methods.plan import Plan, TowerFacts
 from dpads.methods.warm_start import carried_heads
 from dpads.models.stored import LINEAR_CLASS

@@ -21,13 +21,6 @@ from dpads.privacy.label_plans import GridLabelPlan, LabelPlan
 from dpads.privacy.plans import SgdPlan
 from dpads.runs.identity import from_stored, stored_dict
 
-MOST_VALUES = 50_000_000  # Rows times features, that a linear fit reads.
-
-
-def linear_sample_rate(rows: int, schema: Schema) -> float:
-    """The share of a log that fits a linear fit's memory. Below 1, the log is *long*."""
-    return min(MOST_VALUES / (rows * len(schema.features)), 1.0)
-
 
 @dataclass(frozen=True)
 class TowerFacts:

@@ -2,10 +2,9 @@
 
 import logging
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,17 @@ from dpads.data.labels import downsampled_head
 from dpads.data.repeats import row_hashes
 from dpads.data.schema import TRAINING_KINDS, Schema, name_key
 from dpads.data.selection import Holdout, Lottery, bound_users
+from dpads.data.shards import Shards
 from dpads.data.storage.sources import Data
-from dpads.data.table import BLOCK_ROWS, Table, digest_of
+from dpads.data.table import (
+    BLOCK_ROWS,
+    LONG_BLOCK_ROWS,
+    Table,
+    blocks_of,
+    digest_by_parts,
+    digest_of,
+)
+from dpads.data.tally import Tally
 from dpads.data.users import MOST_ROWS_PER_USER, UserRows
 from dpads.errors import (
     InputError,
@@ -26,12 +34,12 @@ from dpads.errors import (
     require_count,
     require_positive,
 )
-from dpads.linear.features import Tally
 from dpads.linear.timeline import Timeline, oldest_if_missing
 from dpads.privacy.accounting.composition import Period
 from dpads.privacy.randomness import Key
 from dpads.privacy.units import UNITS, Periods, Unit
 from dpads.runs.charge import period_charged, public_time
+from dpads.workers import Workers, total
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +161,7 @@ class DataOptions:
         schema: Schema,
         lottery: Lottery,
         sensitive: bool = True,
-        scratch: Path | None = None,
+        workers: Workers | None = None,
         weights: RowWeights | None = None,
         timed: bool = False,
     ) -> "TrainingData":
@@ -162,6 +170,7 @@ class DataOptions:
             downsampled_head(schema)
         if validation_data is not None and self.holdout is not None:
             raise InputError("Give either evaluation data or a holdout, not both.")
+        workers = workers or Workers()
         holdout = None if self.holdout is None else Holdout.parse(self.holdout)
         unit = self.unit_in(schema)
         user = unit.user_column
@@ -169,7 +178,7 @@ class DataOptions:
         wanted = columns_for(schema, sensitive=sensitive, also=also)
         if not (holdout and holdout.by == "time"):
             wanted = replace(wanted, optional=public_time(schema), uncompared=public_time(schema))
-        table = read_table(data, schema, with_unit_columns(wanted, unit, schema), scratch, user)
+        table = read_table(data, schema, with_unit_columns(wanted, unit, schema), workers, user)
         require_units(table, unit, data, schema)
         weight = schema.find("weight")
         ids = (c.name for c in schema.features if user and (c.kind == "user" or c.name == user))
@@ -181,20 +190,21 @@ class DataOptions:
             source_digests=_source_digests(table),
             weights_are_public=not weights and weight is not None and weight.role == "public",
             lottery=lottery,
+            workers=workers,
         )
         if holdout:
             rows = replace(rows, **holdout.split(rows.train, schema, lottery, user)._asdict())
         elif validation_data is not None:
-            held_out = read_evaluation(validation_data, schema, rows.train, sensitive, scratch)
+            held_out = read_evaluation(validation_data, schema, rows.train, sensitive, workers)
             rows = replace(rows, held_out=held_out)
         if timed or unit.periods:
             rows = replace(rows, period=period_charged(unit, schema, rows.train.times))
-        if user:
+        if user and self.max_rows_per_user:
             kept, users = bound_users(rows.train, self.max_rows_per_user, lottery, unit.periods)
             if not kept.all():
                 log.info(f"{kept.sum():,} of {kept.size:,} rows are kept.")
             train = rows.train if kept.all() else rows.train.select(kept)
-            rows = replace(rows, train=train, users=users)
+            rows = replace(rows, train=train, bounded_users=users)
         test = rows.held_out and rows.held_out.as_read(rows.schema)
         return replace(rows, train=rows.train.as_read(rows.schema), held_out=test)
 
@@ -225,10 +235,11 @@ class TrainingData:
 
     Attributes:
         masked_rate: the public share of training rows that were held out and have no label.
-        users: which rows belong to one user or, with periods, to one user's period.
+        bounded_users: the `users`, where a bound on their rows has grouped them already.
         period: the stretch of time that the run is charged to, if not all of it.
         source_digests: recognize the log in a later run. They are never released.
         lottery: that chose the rows.
+        workers: that read them.
     """
 
     schema: Schema
@@ -236,25 +247,64 @@ class TrainingData:
     train: Table
     held_out: Table | None = None
     masked_rate: float = 0.0
-    users: UserRows | None = None
+    bounded_users: UserRows | None = None
     user_column: str | None = None
     source_digests: tuple[str, ...] = ()
     weights_are_public: bool = False
     period: Period | None = None
     lottery: Lottery = field(default_factory=lambda: Lottery(Key.new()))
+    workers: Workers = field(default_factory=Workers)
 
     @property
     def unit(self) -> Unit:
         return Unit.of({"user_column": self.user_column, "period": self.options.period})
 
+    @cached_property
+    def users(self) -> UserRows | None:
+        """Which rows belong to one user or, with periods, to one user's period.
+
+        This holds a few numbers for every row. Only towers need it.
+        """
+        if self.bounded_users or not self.user_column:
+            return self.bounded_users
+        return bound_users(self.train, None, self.lottery, self.unit.periods)[1]
+
+    @cached_property
+    def shards(self) -> Shards:
+        return self.shards_on(self.workers)
+
+    def shards_on(self, workers: Workers) -> Shards:
+        table = replace(self.train, times=self.public_times)
+        return Shards.of(table, bool(self.user_column), self.unit.periods, workers)
+
+    @cached_property
+    def _unit_sizes(self) -> Tally:
+        if not self.user_column:
+            return Tally(np.ones(1, int), np.array([len(self.train)]))
+        thin = replace(self.train.thin(), labels=None, weights=None)
+        shards = Shards.of(thin, True, self.unit.periods, self.workers)
+        return shards.sum(lambda shard: Tally.of(np.bincount(shard.public.owners)))
+
     @property
     def units(self) -> int:
         """The number of rows, of users, or of users' periods."""
-        return len(self.users or self.train)
+        return int(self._unit_sizes.counts.sum())
+
+    @cached_property
+    def labelled(self) -> int:
+        """The number of rows that are not masked. It is not public."""
+        blocks = self.train.thin().blocks(LONG_BLOCK_ROWS)
+        return sum(int(np.count_nonzero(block.is_labelled())) for block in blocks)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that a fit may read of the training rows."""
+        users = self.train.users if self.user_column else None
+        return digest_by_parts(replace(self.train, users=users, times=None), self.workers)
 
     def announce_unit(self) -> None:
         counted = self.unit.counted(self.units)
-        if self.users:
+        if self.user_column:
             log.info(f"Protecting {self.unit.rows}, by {self.user_column}: {counted}.")
         else:
             log.info(f"Protecting {self.unit.rows}, not a person's several rows: {counted}.")
@@ -275,18 +325,18 @@ class TrainingData:
         times = self.public_times
         if times is None:
             return None
-        return Timeline.of(Tally.of(oldest_if_missing(times)))
+        tallies = (Tally.of_numbers(oldest_if_missing(block)) for block in blocks_of(times))
+        return Timeline.of(total(tallies))
 
-    def unit_fingerprints(self) -> np.ndarray:
+    def unit_fingerprints(self) -> Iterator[np.ndarray]:
         """Of the user, or the user's period, of each row that has an id and is learned from."""
-        if not self.users:
-            return np.zeros(0, np.uint64)
-        users = np.asarray(self.train.users)
-        is_known = (users != 0) & self.train.is_labelled()
         periods = self.unit.periods
-        if periods:
-            users = row_hashes([users, periods.numbers(np.asarray(self.train.times))])
-        return users[is_known]
+        for rows in self.train.thin().blocks(LONG_BLOCK_ROWS) if self.user_column else ():
+            users = np.asarray(rows.users)
+            is_known = (users != 0) & rows.is_labelled()
+            if periods:
+                users = row_hashes([users, periods.numbers(np.asarray(rows.times))])
+            yield users[is_known]
 
     def is_latest(self) -> np.ndarray:
         """For each training row. Without a timeline, none is."""
@@ -303,7 +353,7 @@ class TrainingData:
 
     @property
     def most_rows(self) -> int:
-        return self.users.most_rows if self.users else 1
+        return self.options.max_rows_per_user or int(self._unit_sizes.values[-1])
 
     @property
     def user_sizes(self) -> np.ndarray | None:

@@ -27,7 +27,7 @@ def semi_sensitive_statement(
     schema = rows.schema
     public = [c for c in schema.columns if c.role == "public" and c.kind != "ignored"]
     unit = rows.unit
-    if rows.users:
+    if rows.user_column:
         differ = f"the labels and sensitive columns of {unit.rows}"
         shared = "all public columns and which rows belong together"
     else:
@@ -48,7 +48,7 @@ def semi_sensitive_statement(
             "a row's weight is protected with its label. It must not depend on other rows' labels "
             "or sensitive columns."
         )
-    if rows.users:
+    if rows.user_column:
         scope["users"] = _users(ledger, rows, plan)
         if unit.periods:
             scope["users"] += " Each period of a user counts as a user of its own."
@@ -91,7 +91,7 @@ def semi_sensitive_statement(
 def _users(ledger: Ledger, rows: TrainingData, plan: SgdPlan | None) -> str:
     """Which of a user's rows each mechanism reads, and how it bounds them."""
     blindly = "chosen without regard to labels and sensitive columns"
-    is_bounded = rows.user_sizes is None
+    is_bounded = rows.options.max_rows_per_user is not None
     text = f"{rows.units:,}, each with all of their rows."
     if is_bounded:
         text = f"{rows.units:,}, each with at most {rows.most_rows} rows, {blindly}."

@@ -22,7 +22,7 @@ def warn_unless_teachable(data: TrainingData) -> None:
     schema = data.schema
     if data.units < _FEWEST_UNITS:
         counted = data.unit.counted(data.units)
-        remedy = ", or pass --unit row to protect single rows" if data.users else ""
+        remedy = ", or pass --unit row to protect single rows" if data.user_column else ""
         log.warning(f"Training has only {counted}: too few to learn from. Add more data{remedy}.")
     for index, label in enumerate(schema.labels):
         if problem := _problem(label, _counted(data.train, schema, index)):
@@ -39,9 +39,8 @@ def warn_unless_teachable(data: TrainingData) -> None:
 
 def _counted(table: Table, schema: Schema, index: int) -> Iterator[np.ndarray]:
     """Blocks of one label's values, in the rows that it is learned from."""
-    none = np.empty((len(table), 0), np.float32)
     given = [schema.labels.index(each) for each in schema.conditions(schema.labels[index])]
-    for block in Table(none, none, table.labels, weights=table.weights).blocks():
+    for block in table.thin().blocks():
         labels = block.require_labels().reshape(len(block), -1)
         counts = ~np.isnan(labels[:, index]) & (labels[:, given] != 0).all(1)
         yield labels[counts if block.weights is None else counts & (block.weights > 0), index]

@@ -15,8 +15,8 @@ from dpads.data.ads.schema_difference import schema_difference
 from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.errors import InputError
+from dpads.linear.by_row import Logits
 from dpads.linear.model import Head
-from dpads.linear.sums import Logits
 from dpads.methods.learner import Learner, Watching
 from dpads.methods.plan import (
     ForwardBlendStage,

@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from os import PathLike
 from typing import Any, ClassVar, Never
 
+from dpads.cluster import ClusterSource, open_workers
 from dpads.data.formats.tf_dataset import is_dataset, read_dataset
 from dpads.data.schema import Schema
 from dpads.data.storage.sources import Data, find_sources
@@ -38,7 +39,7 @@ class Trainer:
 
     Args:
         model: a `LinearModel` or a Keras model. None stands for that of `dpads train`: the earlier
-            run's, or else a linear one, unless towers are wanted or the log is long.
+            run's, or else a linear one, unless towers are wanted.
         wants_towers: the method or its settings need a Keras model.
     """
 
@@ -134,6 +135,7 @@ class Trainer:
         class_weight: Mapping[int, float] | None = None,
         max_weight: float | None = None,
         budget: BudgetSource | None = None,
+        cluster: ClusterSource = None,
         **unknown: Never,
     ) -> Run:
         """Trains on a file, several files, a folder, a store, a DataFrame or a `tf.data.Dataset`.
@@ -162,6 +164,8 @@ class Trainer:
                 default it is 10, and a larger weight is refused.
             budget: a `Budget`, or its file, to charge the run to. It sets the default delta.
                 With "none", the run may build on one that was charged to a budget, outside it.
+            cluster: a `distributed.Client`, a scheduler's address, or a number of local workers.
+                They read the rows and take the linear fit's sums, and must be able to see `out`.
         """
         refuse_keywords(f"{type(self).__name__}.fit", unknown)
         reading = DataOptions(holdout, user_column, max_rows_per_user, negative_rate, period, unit)
@@ -174,6 +178,8 @@ class Trainer:
         weights = RowWeights(sample_weight, class_weight, max_weight)
         workers = None
         if strategy is not None:
+            if cluster is not None:
+                raise InputError("Give either a Dask cluster or TensorFlow's workers, not both.")
             from dpads.neural.workers import WorkerGroup
 
             workers = WorkerGroup(strategy)
@@ -214,7 +220,7 @@ class Trainer:
                 schema,
                 lottery,
                 self.reads_sensitive,
-                start.scratch,
+                start.closing.enter_context(open_workers(cluster, start.scratch)),
                 weights,
                 timed=start.budget is not None,
             )

@@ -10,7 +10,7 @@ import numpy as np
 
 from dpads.data.schema import Column, Schema
 from dpads.data.table import Table
-from dpads.linear.features import Tally
+from dpads.data.tally import Tally
 
 MOST_FREQUENT_IDS = 65_536  # Of all columns. A device builds no model with more.
 _QUANTILES = 64
@@ -27,7 +27,7 @@ def public_settings(rows: Table, schema: Schema, most_ids: int) -> dict[str, Any
         if column.kind == "numeric":
             edges[column.name] = _edges(tally).tolist()
         else:
-            frequent_ids[column.name] = _frequent(tally, most_ids).astype(int).tolist()
+            frequent_ids[column.name] = tally.commonest(most_ids).astype(int).tolist()
     return {
         "frequent_ids": {name: own for name, own in frequent_ids.items() if own},
         "edges": {name: own for name, own in edges.items() if own},
@@ -45,12 +45,6 @@ def _tallies(rows: Table, schema: Schema) -> dict[Column, Tally]:
             slots = block.public[:, spans[column]]
             tallies[column] += Tally.of(slots[slots != 0])
     return tallies
-
-
-def _frequent(tally: Tally, most: int) -> np.ndarray:
-    """The `most` commonest ids, of those that occur twice or more."""
-    commonest = np.argsort(-tally.counts, kind="stable")[:most]
-    return np.sort(tally.values[commonest[tally.counts[commonest] > 1]])
 
 
 def _edges(tally: Tally) -> np.ndarray:

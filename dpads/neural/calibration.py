@@ -15,9 +15,10 @@ import numpy as np
 from scipy import ndimage, sparse, special
 
 from dpads.data.table import Table
+from dpads.linear.by_row import Residuals, probabilities
 from dpads.linear.calibration import Bins, Expected, most_likely
 from dpads.linear.model import log_exposures
-from dpads.linear.sums import Noisy, Residuals, probabilities, probes
+from dpads.linear.sums import Noisy, probes
 from dpads.neural.batches import Batch
 from dpads.neural.graph_cache import GraphCache
 from dpads.privacy.accounting.events import LaplaceSums

@@ -176,7 +176,7 @@ class GaussianBudget:
 
         The parts may add up to more than 1. The caller must see to it that no unit pays for more.
         """
-        key = self._spend(share)
+        key = self.spend(share)
         return [
             GaussianBudget(self.mu * math.sqrt(share * part), key.derive("part", number))
             for number, part in enumerate(parts)
@@ -188,14 +188,19 @@ class GaussianBudget:
 
     def release(self, sums: np.ndarray, sensitivity: float, share: float) -> np.ndarray:
         """`sums` with noise. Neighbours must move them by at most `sensitivity` in the L2 norm."""
-        key = self._spend(share)
+        key = self.spend(share)
         if self.mu == math.inf:
             return np.asarray(sums, float)
         return key.noisy(sums, self.stddev(sensitivity, share))
 
-    def _spend(self, share: float) -> Key:
+    def next_key(self) -> Key:
+        """A fresh one, which costs nothing."""
+        self._count += 1
+        return self._key.derive(self._count)
+
+    def spend(self, share: float) -> Key:
+        """Returns the key of the next release."""
         if not 0 < share <= self.remaining + 1e-12:
             raise RuntimeError(f"A share of {share} is past the {self.remaining} that is left.")
         self.remaining -= share
-        self._count += 1
-        return self._key.derive(self._count)
+        return self.next_key()

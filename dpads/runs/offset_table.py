@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from dpads.data.ads.reader import owners_of, read_blocks
+from dpads.data.ads.scan import owners_of, read_blocks
 from dpads.data.formats.cells import is_text, plain, to_text
 from dpads.data.formats.header import Wanted
 from dpads.data.storage.sources import Data
@@ -30,18 +30,18 @@ def offset_table(past: Past, history: Data) -> pa.Table:
     ids = []
     named = 0
     for block in read_blocks(history, schema, Wanted((name,))):
-        places = past.users.get_indexer(owners_of(block, name, schema))
+        places = past.offsets.users.get_indexer(owners_of(block, name, schema))
         new, rows = np.unique(np.maximum(places, named - 1), return_index=True)
         rows = rows[new >= named]  # Users are numbered by their first rows.
         if rows.size:
             cells = plain(block.columns[name]).take(rows)
             ids.append(pc.ascii_trim_whitespace(cells) if is_text(cells) else cells)
         named += rows.size
-    if named != len(past.users):
+    if named != len(past.offsets.users):
         raise InputError("The history changed while it was read. Try again.")
     if len({each.type for each in ids}) > 1:
         ids = [to_text(each, schema.token_rules) for each in ids]
-    columns = [pa.chunked_array(ids), *past.offsets.T]
+    columns = [pa.chunked_array(ids), *past.offsets.values.T]
     return pa.table(columns, [name, *offset_names(schema, name)])
 
 

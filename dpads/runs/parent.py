@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -25,9 +25,13 @@ _UNIT = "unit "
 _SAMPLED_UNITS = 512  # An overlap with 1% of them is then nearly always seen.
 
 
-def unit_sample(units: np.ndarray) -> list[str]:
-    """Data digests that name some of these units, which are given by their fingerprints."""
-    return [f"{_UNIT}{unit:x}" for unit in np.unique(units)[:_SAMPLED_UNITS].tolist()]
+def unit_sample(units: Iterable[np.ndarray]) -> list[str]:
+    """Data digests that name some of these units, which are given as blocks of fingerprints."""
+    least = np.zeros(0, np.uint64)
+    for block in units:
+        below = block if least.size < _SAMPLED_UNITS else block[block < least[-1]]
+        least = np.union1d(least, below.astype(np.uint64))[:_SAMPLED_UNITS]
+    return [f"{_UNIT}{unit:x}" for unit in least.tolist()]
 
 
 @dataclass(frozen=True)
@@ -76,11 +80,11 @@ class Parent:
                 "not disjoint. Pass --init-data same, which adds its cost."
             )
 
-    def require_other_units(self, units: np.ndarray) -> None:
+    def require_other_units(self, units: Iterable[np.ndarray]) -> None:
         """Refuses the claim that the data is disjoint where one of its `unit_sample` is here."""
         marked = (each for each in self.data_digests if each.startswith(_UNIT))
         sample = np.array([int(each.removeprefix(_UNIT), 16) for each in marked], np.uint64)
-        if self.relation == "disjoint" and np.isin(sample, units).any():
+        if self.relation == "disjoint" and any(np.isin(block, sample).any() for block in units):
             raise InputError(
                 "The earlier run, or one before it, protects some of this data's users too, so the "
                 "two are not disjoint. Pass --init-data same, which adds its cost. Runs of `dpads "

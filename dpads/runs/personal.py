@@ -5,10 +5,10 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -47,7 +47,7 @@ def offset_names(schema: Schema, user_column: str) -> list[str]:
     return names
 
 
-class _Trace(NamedTuple):
+class Trace(NamedTuple):
     """What tells labelled rows apart: their users, a hash of each, and their times or NaN."""
 
     users: np.ndarray
@@ -55,7 +55,7 @@ class _Trace(NamedTuple):
     times: np.ndarray
 
     @classmethod
-    def of(cls, rows: Table, scorer: Scorer) -> "_Trace":
+    def of(cls, rows: Table, scorer: Scorer) -> "Trace":
         users = np.array(rows.users)
         read = _as_scored(rows, scorer)
         inputs = read.public, read.sensitive
@@ -63,7 +63,7 @@ class _Trace(NamedTuple):
         return cls(users, row_hashes([users, rows.require_labels(), *inputs]), times)
 
     @classmethod
-    def joined(cls, traces: Iterable["_Trace"]) -> "_Trace":
+    def joined(cls, traces: Iterable["Trace"]) -> "Trace":
         return cls(*map(np.concatenate, zip(*traces, strict=True)))
 
     @property
@@ -72,20 +72,38 @@ class _Trace(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class Offsets:
+    """`values` are [users, labels]. `users` are fingerprints, in the order of their first rows."""
+
+    users: pd.Index
+    values: np.ndarray
+    _lock: ClassVar = threading.Lock()  # An index makes its hash table when it is first asked.
+
+    def of(self, rows: Table) -> np.ndarray:
+        """A row without an id, and a user without history, get 0."""
+        places = self._places(rows)
+        return np.where(places[:, None] >= 0, self.values[places], 0)
+
+    def knows_any(self, rows: Table) -> bool:
+        return bool((self._places(rows) >= 0).any())
+
+    def _places(self, rows: Table) -> np.ndarray:
+        with self._lock:
+            return self.users.get_indexer(rows.users)
+
+
+@dataclass(frozen=True, eq=False)
 class Past:
     """What users' history says about their next rows.
 
     Attributes:
-        users: the fingerprints of their ids, in the order of their first rows.
-        offsets: [users, labels].
         trace: of the history's rows.
     """
 
     scorer: Scorer
     user_column: str
-    users: pd.Index
-    offsets: np.ndarray
-    trace: _Trace
+    offsets: Offsets
+    trace: Trace
 
     @classmethod
     def read(
@@ -112,10 +130,10 @@ class Past:
         drawn = []
         # As in training, an id such as "(not set)" is refused: it would pool people's labels.
         for rows in read_tables(history, schema, replace(wanted, user=user_column)):
-            traces.append(_Trace.of(rows, scorer))
+            traces.append(Trace.of(rows, scorer))
             blocks.append(_targets(rows, scorer.logits(rows) + shift, schema))
             drawn.append(drawn_by_features(_as_scored(rows, scorer)))
-        trace = _Trace.joined(traces)
+        trace = Trace.joined(traces)
         has_id = trace.users != 0
         if not has_id.any():
             raise InputError(
@@ -130,20 +148,21 @@ class Past:
             logits, labels, counted = np.ascontiguousarray(targets, float)
             own = History(owners, logits, labels, counted, is_drawn, times)
             offsets[:, head] = personal_offsets(own, rule)
-        return cls(scorer, user_column, pd.Index(users), offsets, trace)
+        return cls(scorer, user_column, Offsets(pd.Index(users), offsets), trace)
 
-    def apart_from(self, tables: Iterable[Table]) -> Iterator[Table]:
-        """Passes on rows to evaluate, and refuses at their end a history that holds them."""
-        traces = []
-        for rows in tables:
-            traces.append(_Trace.of(rows, self.scorer))
-            yield rows
-        evaluated = _Trace.joined(traces)
+    def warn_of_other_users(self) -> None:
+        log.warning(
+            f"No row has a {self.user_column} of the history, so all offsets are 0. Do both spell "
+            "the ids alike?"
+        )
+
+    def require_apart(self, evaluated: Trace) -> None:
+        """Refuses a history that holds rows which were evaluated."""
         self._refuse_repeats(evaluated)
         if self.trace.is_timed:
             self._warn_of_later_history(evaluated)
 
-    def _warn_of_later_history(self, evaluated: _Trace) -> None:
+    def _warn_of_later_history(self, evaluated: Trace) -> None:
         latest = pd.Series(self.trace.times).groupby(self.trace.users).max()
         is_earlier = evaluated.times < latest.reindex(evaluated.users).to_numpy()
         earlier = np.count_nonzero(is_earlier & (evaluated.users != 0))
@@ -154,7 +173,7 @@ class Past:
                 "Give a history that ends before the evaluated rows begin."
             )
 
-    def _refuse_repeats(self, evaluated: _Trace) -> None:
+    def _refuse_repeats(self, evaluated: Trace) -> None:
         traces = self.trace, evaluated
         past, present = (trace.hashes for trace in traces)
         if self.trace.is_timed and evaluated.is_timed:
@@ -178,33 +197,6 @@ def columns_with(past: Past | None, scorer: Scorer, label: bool) -> Wanted:
     owner = past.user_column if past else None
     wanted = columns_to_score(scorer.schema, label, scorer.sensitive, owner)
     return _with_time(wanted, scorer.schema) if label and past and past.trace.is_timed else wanted
-
-
-@contextmanager
-def offsets_from(past: Past | None) -> Iterator[Callable[[Table], np.ndarray | None]]:
-    """Yields a function from rows to their offsets, and warns if it met no user of the history.
-
-    A row without an id, and a user without history, get 0.
-    """
-    matches = 0
-
-    def offsets_of(rows: Table) -> np.ndarray | None:
-        nonlocal matches
-        if past is None:
-            return None
-        places = past.users.get_indexer(rows.users)
-        is_known = places >= 0
-        matches += np.count_nonzero(is_known)
-        offsets = np.zeros((len(rows), past.offsets.shape[1]), np.float32)
-        offsets[is_known] = past.offsets[places[is_known]]
-        return offsets
-
-    yield offsets_of
-    if past and not matches:
-        log.warning(
-            f"No row has a {past.user_column} of the history, so all offsets are 0. Do both spell "
-            "the ids alike?"
-        )
 
 
 def _as_scored(rows: Table, scorer: Scorer) -> Table:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -64,6 +64,7 @@ class Start:
         key: the checkpoint's, or a new one.
         saved: the checkpoint to go on from.
         kept: the progress of a checkpoint whose run starts again, and so is not `saved`.
+        closing: takes what must be closed at the run's end, before its folder is.
     """
 
     key: Key
@@ -72,6 +73,8 @@ class Start:
     folder: OpenRun | None = None
     saved: Checkpoint | None = None
     kept: Mapping[str, Any] = field(default_factory=dict)
+    verbose: bool = False
+    closing: ExitStack = field(default_factory=ExitStack)
 
     @property
     def begun(self) -> Mapping[str, Any]:
@@ -111,7 +114,7 @@ class Stage(Protocol):
 
     @property
     def length(self) -> int:
-        """The number of steps."""
+        """The number of steps. With one, the stage has no bar but any of its own."""
 
     def steps(self, done: int) -> Generator[None, None, None]:
         """Takes the steps after the first `done`, and yields after each."""
@@ -158,12 +161,15 @@ def run(prepare: Callable[[Start], Job[Released]], options: RunOptions) -> Relea
         parent = Parent.open(options.init_from, options.init_data)
         parent.require_budget(options.budget)
     out = options.out if options.is_chief else None
-    with maybe_open_run(out, options.resume, options.reopens_finished) as folder:
+    with (
+        maybe_open_run(out, options.resume, options.reopens_finished) as folder,
+        ExitStack() as more,
+    ):
         saved = folder.load() if folder else None
         if folder and saved:
             folder = replace(folder, is_upgraded=saved.is_upgraded)
         key = Key(saved.secret) if saved else options.key or Key.new()
-        start = Start(key, budget, parent, folder, saved)
+        start = Start(key, budget, parent, folder, saved, verbose=options.verbose, closing=more)
         if saved and not saved.identity:
             start = replace(start, saved=None, kept=saved.progress)
         job = prepare(start)
@@ -205,10 +211,11 @@ def run_stages(
         begin(folder, charge, lambda: stages[0].checkpoint(0))
     saver = _Saver(folder, checkpoint_seconds, charge)
     for stage in stages:
+        shows_bar = verbose and stage.length > 1
         if done < stage.length:
             with (
                 closing(stage.steps(done)) as steps,
-                progress_bar(stage.name, stage.length, verbose, done) as advance,
+                progress_bar(stage.name, stage.length, shows_bar, done) as advance,
             ):
                 for count, _ in enumerate(steps, done + 1):
                     if count == stage.length or saver.is_due():

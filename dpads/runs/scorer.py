@@ -1,6 +1,7 @@
 """Predictions for encoded rows. Only those of a Keras model need TensorFlow."""
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from dpads.data.schema import Schema
-from dpads.data.table import Table, made_up_rows
+from dpads.data.table import BLOCK_ROWS, LONG_BLOCK_ROWS, Table, made_up_rows
 from dpads.errors import DivergedError, InputError
 from dpads.linear.model import LinearModel, expected_labels, log_exposures
 from dpads.metrics import metrics_of
+from dpads.workers import Workers
 
 BATCH_ROWS = 16_384
+_KERAS_LOCK = threading.RLock()  # A Keras model is traced and called by one thread at a time.
 _LARGEST_WEIGHT = 1e9  # Products of a few such weights overflow, and predictions become NaN.
 
 
@@ -34,6 +37,15 @@ class Scorer:
     schema: Schema
     sensitive: bool
     by_range: bool = True
+
+    def __reduce__(self) -> tuple:
+        """For a cluster. A Keras model goes as it is stored."""
+        model = self.model
+        if not isinstance(model, LinearModel):
+            from dpads.models import storage
+
+            model = storage.stored_form(model)
+        return _rebuilt, (model, self.schema, self.sensitive, self.by_range)
 
     def __call__(self, table: Table, offsets: np.ndarray | None = None) -> np.ndarray:
         scores = self.unchecked(table, offsets)
@@ -67,22 +79,33 @@ class Scorer:
             if isinstance(self.model, LinearModel):
                 exposures = log_exposures(block, self.schema, self.sensitive)
                 return self.model.logits(block, self.sensitive) + exposures
-            logits = self._logit_function(block.public, block.sensitive)
+            with _KERAS_LOCK:
+                logits = self._logit_function(block.public, block.sensitive)
             return logits.numpy().reshape(len(block), -1)
 
-        return np.concatenate([of(b) for b in table.as_read(self.schema).blocks(BATCH_ROWS)])
+        return np.concatenate(list(map(of, self._blocks(table))))
 
     def unchecked(self, table: Table, offsets: np.ndarray | None = None) -> np.ndarray:
         """Predictions that may be NaN. `offsets` are added to the `logits`."""
         if offsets is not None:
             return expected_labels(self.logits(table) + offsets, self.schema)
-        blocks = table.as_read(self.schema).blocks(BATCH_ROWS)
+        blocks = self._blocks(table)
         if isinstance(self.model, LinearModel):
             return np.concatenate([self.model.predict(block, self.sensitive) for block in blocks])
-        return np.concatenate([self.function(b.public, b.sensitive).numpy() for b in blocks])
+        with _KERAS_LOCK:
+            return np.concatenate([self.function(b.public, b.sensitive).numpy() for b in blocks])
 
-    def evaluate(self, table: Table) -> dict[str, Any]:
-        return metrics_of(self.schema, ((block, self(block)) for block in table.blocks()))
+    def _blocks(self, table: Table) -> Iterator[Table]:
+        is_linear = isinstance(self.model, LinearModel)
+        return table.as_read(self.schema).blocks(BLOCK_ROWS if is_linear else BATCH_ROWS)
+
+    def evaluate(self, table: Table, workers: Workers | None = None) -> dict[str, Any]:
+        """A Keras model stays in this process, whatever the workers."""
+        if workers is None or not isinstance(self.model, LinearModel):
+            return metrics_of(self.schema, ((block, self(block)) for block in table.blocks()))
+        size = LONG_BLOCK_ROWS if workers.is_cluster else BLOCK_ROWS
+        scores = workers.map(self, list(table.windows(size)))
+        return metrics_of(self.schema, zip(table.thin().blocks(size), scores, strict=True))
 
     def require_numbers(self) -> None:
         """Refuses a Keras model that would predict NaN. It is judged without any data."""
@@ -112,3 +135,11 @@ class Scorer:
                 "does that: divide by at least 1, or use dpads.Tower."
             )
         return DivergedError("the model predicts NaN")
+
+
+def _rebuilt(model: Any, schema: Schema, sensitive: bool, by_range: bool) -> Scorer:
+    if not isinstance(model, LinearModel):
+        from dpads.models import storage
+
+        model = storage.load_model(model, schema=schema)
+    return Scorer(model, schema, sensitive, by_range)

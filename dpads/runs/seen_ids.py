@@ -1,24 +1,28 @@
 """The ids that a run and its ancestors trained on. They are raw data, so they stay in private/."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-import pandas as pd
 
 from dpads.data.encoding import ID_COUNT
 from dpads.data.schema import Column, Schema
+from dpads.data.shards import sum_by_blocks
 from dpads.data.table import Table
+from dpads.data.tally import Tally
 from dpads.files import DAMAGED_ARCHIVE
 from dpads.linear.model import slots_of
+from dpads.workers import Workers
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _FILE = "seen_ids.npz"
+_COLUMNS_A_PASS = 8
 _NO_IDS = np.zeros(0, np.int32)
 
 
@@ -44,16 +48,21 @@ class SeenIds:
     is_whole: bool = True
 
     @classmethod
-    def of(cls, table: Table, schema: Schema) -> Self:
+    def of(cls, table: Table, schema: Schema, workers: Workers | None = None) -> Self:
         """Those of the rows that can be learned from, which masked ones cannot."""
-        parts = {column: [_NO_IDS] for column in id_columns(schema)}
-        for block in table.blocks():
-            is_labelled = block.is_labelled()
-            for column, own in parts.items():
-                own.append(pd.unique(ids_of(block, schema, column)[is_labelled]))
-                if sum(map(len, own)) > 2 * len(own[0]):  # So memory follows the distinct ids.
-                    own[:] = [pd.unique(np.concatenate(own))]
-        return cls({column.name: np.unique(np.concatenate(own)) for column, own in parts.items()})
+
+        def query(columns: Sequence[Column], rows: Table) -> tuple[Tally, ...]:
+            is_labelled = rows.is_labelled()
+            rows = rows if is_labelled.all() else rows.take(is_labelled)
+            return tuple(Tally.of(ids_of(rows, schema, column)) for column in columns)
+
+        columns = id_columns(schema)
+        by_column: dict[str, np.ndarray] = {}
+        for start in range(0, len(columns), _COLUMNS_A_PASS):
+            own = columns[start : start + _COLUMNS_A_PASS]
+            tallies = sum_by_blocks(table, partial(query, own), workers or Workers())
+            by_column |= {c.name: tally.values for c, tally in zip(own, tallies, strict=True)}
+        return cls(by_column)
 
     def after(self, parent: "SeenIds | None") -> "SeenIds":
         """With the ids of the run that this one started from; None if those are not at hand."""

@@ -10,7 +10,6 @@ from dpads.errors import DivergedError, InputError
 from dpads.methods import catalog
 from dpads.methods.job import central_job
 from dpads.methods.learner import Watching
-from dpads.methods.plan import linear_sample_rate
 from dpads.methods.rows import TrainingData
 from dpads.privacy.accounting.calibration import Allowance
 from dpads.privacy.randomness import Key
@@ -26,10 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def private_points(schema: Schema, lists: Mapping[str, Sequence[Any]]) -> list[Point]:
-    """Every combination, without the settings that its method and its model would ignore.
-
-    One whose model depends on the log's length names none yet; see `with_models`.
-    """
+    """Every combination, without the settings that its method and its model would ignore."""
     combinations = grid(lists)
     if "method" not in lists:
         for given in {catalog.default_method(each): each for each in combinations}.values():
@@ -50,25 +46,18 @@ def private_points(schema: Schema, lists: Mapping[str, Sequence[Any]]) -> list[P
             point = {name: value for name, value in point.items() if not name.startswith("label_")}
         # This refuses bad settings now.
         trainer = catalog.make_trainer(catalog.make_model(schema, point), point, schema)
-        model = catalog.named_model(point) or ("mlp" if trainer.wants_towers else None)
+        model = catalog.named_model(point) or ("mlp" if trainer.wants_towers else "linear")
         if point.get("wide_share") == 1:
             point = {name: point[name] for name in point if name not in catalog.TOWER_SETTINGS}
             model = "linear"
-        points.append({**point, "model": model} if model else point)
+        points.append({"method": point["method"], "model": model, **point} | {"model": model})
     if idle := sorted(set(lists) - used):
         raise InputError(f"--{idle[0].replace('_', '-')} applies to none of these runs.")
-    return points
+    return list({name_of(point): point for point in points}.values())
 
 
 # Where several models are listed, these are meant for the others.
 _OF_TOWERS = set(catalog.TUNABLE) - {"method", "model", "crosses", "calibrate"}
-
-
-def with_models(points: Iterable[Point], rows: TrainingData) -> list[Point]:
-    """The distinct points, each with the name of the model that it trains on these rows."""
-    default = "mlp" if linear_sample_rate(len(rows.train), rows.schema) < 1 else "linear"
-    named = ({"method": point["method"], "model": default, **point} for point in points)
-    return list({name_of(point): point for point in named}.values())
 
 
 def with_references(points: Sequence[Point]) -> list[Point]:
@@ -118,7 +107,7 @@ class AdsRuns:
         seed: int | None = None,
         allowance: Allowance | None = None,
     ) -> Job[Run]:
-        """`point` names its model; see `with_models`."""
+        """`point` is one of `private_points`, or its reference."""
         schema = self._rows.schema
         graphs = None if point["model"] == "linear" else self._new_towers(point, repeat)
         model = graphs.model if graphs else catalog.make_model(schema, point)

@@ -44,7 +44,7 @@ from dpads.runs.migrations import as_started
 from dpads.runs.released.ad_model import Run
 from dpads.runs.run import Job, RunOptions, Start, run
 from dpads.runs.token_rules import following_inputs
-from dpads.sweeps.ads import AdsRuns, private_points, with_models
+from dpads.sweeps.ads import AdsRuns, private_points
 from dpads.sweeps.holdout import SHARE, default_holdout
 from dpads.sweeps.record import Point, flags, name_of
 
@@ -105,7 +105,7 @@ def tune(
         raise InputError("Tuning needs an epsilon, or a budget that plans its runs.")
     data = find_sources(data, stores=True)
     latest = following_inputs(choose_schema(data, schema), data)
-    unnamed = _candidates(latest, grid)
+    points = _candidates(latest, grid)
     asked = DataOptions(None, user_column, max_rows_per_user, negative_rate, period, unit)
 
     def prepare(start: Start) -> Job[Run]:
@@ -125,7 +125,6 @@ def tune(
         )
         rows = _Rows.read(data, validation_data, held, chosen, options, lottery, timed)
         rows.whole.announce_unit()
-        points = _require_choice(with_models(unnamed, rows.whole))
         event = _event(epsilon, delta, start.budget, rows.whole, points)
         ledger = Ledger(event.adjacency, (event,))
         statement = semi_sensitive_statement(ledger, rows.whole, None, seed is not None)
@@ -254,7 +253,7 @@ class _Rows:
         trials: Any = replace(options, holdout=holdout).read(data, None, schema, lottery)
         held = trials.held_out
         users = None
-        if trials.users:
+        if trials.user_column:
             kept, users = bound_users(held, options.max_rows_per_user, lottery, whole.unit.periods)
             held = held.select(kept)
         return cls(whole, replace(trials, held_out=None), held, users)

@@ -9,7 +9,8 @@ import pyarrow.dataset as ds
 import pytest
 
 from dpads import Column, InputError, Schema
-from dpads.data.ads.reader import columns_for, read_blocks, read_table
+from dpads.data.ads.reader import columns_for, read_table
+from dpads.data.ads.scan import read_blocks
 from dpads.data.formats import delimited
 from dpads.data.formats.records import preview
 from dpads.data.storage.locations import Location

@@ -15,12 +15,13 @@ from dpads.data.ads.reader import read_table
 from dpads.data.shards import LocalShards
 from dpads.data.table import Table
 from dpads.data.users import UserRows
+from dpads.linear.by_row import Point, Residuals, row_clip
 from dpads.linear.calibration import blend
 from dpads.linear.features import Features
 from dpads.linear.fit import fit_head
 from dpads.linear.model import ColumnTable, Fitted, Head
 from dpads.linear.settings import LinearSettings
-from dpads.linear.sums import Chance, Point, Residuals, Sums, row_clip
+from dpads.linear.sums import Chance, Sums
 from dpads.linear.timeline import Timeline
 from dpads.linear.user_sums import UserSums
 from dpads.methods import plan

@@ -16,12 +16,12 @@ from dpads.data.ads.reader import read_table
 from dpads.data.selection import bound_users
 from dpads.data.shards import LocalShards
 from dpads.linear import fit, user_sums
+from dpads.linear.by_row import Residuals
 from dpads.linear.design import Incidence, Stacked
 from dpads.linear.features import Tally
 from dpads.linear.model import Fitted
 from dpads.linear.offset_rule import learn_offset_rule, offsets_share
 from dpads.linear.offsets import History, OffsetRule, personal_offsets
-from dpads.linear.sums import Residuals
 from dpads.linear.user_cap import UserCap
 from dpads.linear.user_clip import clipped_by_user
 from dpads.linear.user_sums import UserSums, radii

@@ -12,7 +12,8 @@ from scipy import sparse, special, stats
 import dpads
 from dpads.compat.keras import keras
 from dpads.data.ads.reader import read_table
-from dpads.linear.sums import Noisy, Residuals
+from dpads.linear.by_row import Residuals
+from dpads.linear.sums import Noisy
 from dpads.neural import calibration
 from dpads.neural.batches import Batch
 from dpads.neural.calibration import InSgdSteps, Scored, WithLaplaceNoise, calibrate

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from dpads.data.ads.drafting import advice, names, time_column
 from dpads.data.ads.drafting.kinds import Guess, decimal_mark, filled, guess, ignored
 from dpads.data.ads.drafting.survey import Spelling, Survey, read_column
-from dpads.data.ads.reader import read_blocks
+from dpads.data.ads.scan import read_blocks
 from dpads.data.formats.base import Preview
 from dpads.data.formats.block import Block
 from dpads.data.formats.doubts import TotalLineError

@@ -2,15 +2,17 @@
 
 import json
 import logging
+import math
 import os
-import tempfile
+import shutil
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,15 +23,18 @@ from dpads.data.repeats import Origin, SeenRows, pieces
 from dpads.data.schema import ID_KINDS, Schema
 from dpads.data.storage.folders import STORE_MANIFEST
 from dpads.data.storage.sources import Source, is_store
-from dpads.data.table import Joined, Table
+from dpads.data.table import Joined, Table, blocks_of
 from dpads.errors import InputError, require_count
-from dpads.files import file_checksum, new_output, read_json, write_json
+from dpads.files import file_checksum, new_output, read_json, sync, write_json
+from dpads.mapped import Mapped, Nameless, SharedFolder
+from dpads.workers import Workers
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2  # Version 1 has no checksums.
 _PIECE_ROWS = 1000  # Of a store that does not list its origins.
-MOST_BYTES_IN_MEMORY = 1 << 29
+MOST_BYTES_IN_MEMORY = 1 << 28
+_MOST_JOINED_BYTES = 1 << 24
 _TYPES = {
     "public": "<f4",
     "sensitive": "<f4",
@@ -46,11 +51,13 @@ class Store:
     """A folder with a manifest, and a file of rows for each field of a `Table`.
 
     Attributes:
+        folder: the absolute `path`.
         checksums: by field, as they were when it was written.
         origins: the files that it was prepared from, in order.
     """
 
     path: Path
+    folder: Path
     schema: Schema
     rows: int
     fields: tuple[str, ...]
@@ -69,40 +76,40 @@ class Store:
             summed = fields if manifest["format_version"] > 1 else ()
             checksums = {name: manifest["checksums"][name] for name in summed}
             origins = tuple(map(Origin._make, manifest.get("origins", ())))
-            return cls(path, schema, rows, fields, checksums, origins)
+            return cls(path, path.absolute(), schema, rows, fields, checksums, origins)
         except (KeyError, TypeError) as error:
             raise _damaged(path, f"{STORE_MANIFEST} gives {error!r}") from None
 
-    def verify(self) -> None:
-        """Reads every file once, and refuses a store that is not as it was written."""
-        table = self.map()
-        for name, checksum in self.checksums.items():
-            if file_checksum(self._file(name)) != checksum:
-                raise _damaged(self.path, f"{name}.bin does not match its checksum")
-        for block in table.blocks():  # The guarantee rests on these bounds.
-            if block.labels is not None and not are_possible(block.labels, self.schema):
-                raise _damaged(self.path, "its labels are out of range")
-            weights = block.weights
-            if weights is not None and not ((weights >= 0) & (weights <= 1)).all():
-                raise _damaged(self.path, "its weights are out of range")
+    def verify(self, name: str) -> None:
+        """Reads a field's file, and refuses it if it is not as it was written."""
+        values = getattr(self.table(), name)
+        if name in self.checksums and file_checksum(values.file) != self.checksums[name]:
+            raise _damaged(self.path, f"{name}.bin does not match its checksum")
+        # The guarantee rests on these bounds.
+        if name == "labels" and not all(are_possible(b, self.schema) for b in blocks_of(values)):
+            raise _damaged(self.path, "its labels are out of range")
+        if name == "weights" and not all(((b >= 0) & (b <= 1)).all() for b in blocks_of(values)):
+            raise _damaged(self.path, "its weights are out of range")
 
-    def map(self) -> Table:
-        """The rows, none of which is read until it is used. Each field holds a file open."""
+    def table(self) -> Table:
+        """The rows, as `Mapped` arrays."""
         public, sensitive = self.schema.widths
         shapes = {"public": (public,), "sensitive": (sensitive,), "labels": self.schema.label_shape}
-        arrays = {}
+        arrays: Any = {}
         for name in self.fields:
-            if not self._file(name).is_file():
+            file = self.folder / f"{name}.bin"
+            if not file.is_file():
                 raise _damaged(self.path, f"{name}.bin is missing")
-            with self._file(name).open("rb") as file:
-                arrays[name] = _map(file, name, (self.rows, *shapes.get(name, ())))
+            kind, shape = np.dtype(_TYPES[name]), (self.rows, *shapes.get(name, ()))
+            if file.stat().st_size != kind.itemsize * math.prod(shape):
+                raise InputError(
+                    f"{self.path / file.name} is cut short or damaged. Prepare the store again."
+                )
+            arrays[name] = Mapped(file, 0, kind, shape)
         return Table(**arrays)
 
     def announce(self, seen: SeenRows) -> None:
         seen.add_source(str(self.path), self.rows, self.origins or pieces(self.rows, _PIECE_ROWS))
-
-    def _file(self, name: str) -> Path:
-        return self.path / f"{name}.bin"
 
 
 def write_store(path: Path, schema: Schema, tables: Iterable[Table], seen: SeenRows) -> int:
@@ -110,54 +117,77 @@ def write_store(path: Path, schema: Schema, tables: Iterable[Table], seen: SeenR
 
     `seen` has the origins of `tables` once they are read.
     """
+    with new_output(path) as draft:
+        return write_part(draft, schema, tables, seen, path).rows
+
+
+def write_part(
+    folder: Path, schema: Schema, tables: Iterable[Table], seen: SeenRows, name: Path
+) -> Store:
+    """Like `write_store`, straight into a new folder. `name` is for messages."""
     checksums: dict[str, int] = {}
 
     def summed(table: Table) -> Table:
         arrays = {n: np.ascontiguousarray(a, _TYPES[n]) for n, a in table.fields.items()}
-        if checksums and checksums.keys() != arrays.keys():
-            raise InputError(
-                f"Only some of the files have {min(checksums.keys() ^ arrays.keys())}, which "
-                f"{path} would lose. Prepare those files apart."
-            )
-        for name, array in arrays.items():
-            checksums[name] = zlib.crc32(array.ravel().data, checksums.get(name, 0))
+        _require_same_fields(checksums or arrays, arrays, name)
+        for field, array in arrays.items():
+            checksums[field] = zlib.crc32(array.ravel().data, checksums.get(field, 0))
         return Table(**arrays)
 
-    with new_output(path) as draft, ExitStack() as files:
-        draft.mkdir(mode=0o700)
-        table = _write(
-            map(summed, tables),
-            lambda name: files.enter_context((draft / f"{name}.bin").open("w+b")),
+    folder.mkdir(mode=0o700)
+    table = _write(map(summed, tables), lambda field: folder / f"{field}.bin")
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "rows": len(table),
+        "fields": list(table.fields),
+        "schema": schema.to_dict(),
+        "checksums": checksums,
+        "parts": [],  # Every manifest of version 2 has this key.
+        "origins": seen.origins,
+    }
+    write_json(folder / STORE_MANIFEST, {**manifest, "checksum": _checksum_of(manifest)})
+    sync(folder)
+    return Store.open(folder)
+
+
+def keep_parts(parts: Sequence[Store], folder: Path, name: Path) -> int:
+    """Leaves in `folder` these stores alone, named by their order. Returns their rows."""
+    for stray in set(folder.absolute().iterdir()) - {part.folder for part in parts}:
+        shutil.rmtree(stray)  # Of a task that was lost, or had no rows.
+    for number, part in enumerate(parts):
+        _require_same_fields(parts[0].fields, part.fields, name)
+        part.folder.rename(folder / f"part-{number:06}")
+    return sum(part.rows for part in parts)
+
+
+def _require_same_fields(one: Iterable[str], other: Iterable[str], store: object) -> None:
+    if differing := set(one) ^ set(other):
+        raise InputError(
+            f"Only some of the files have {min(differing)}, which {store} would lose. Prepare "
+            "those files apart."
         )
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "rows": len(table),
-            "fields": list(table.fields),
-            "schema": schema.to_dict(),
-            "checksums": checksums,
-            "parts": [],  # Every manifest of version 2 has this key.
-            "origins": seen.origins,
-        }
-        write_json(draft / STORE_MANIFEST, {**manifest, "checksum": _checksum_of(manifest)})
-    return len(table)
 
 
-def collect(tables: Iterator[Table], scratch: Path | None = None) -> Table:
-    """One table: in memory if it is small, else mapped from nameless files in `scratch`."""
-    first = []
+def write_shared(tables: Iterable[Table], folder: SharedFolder) -> list[Table]:
+    """One table of `Mapped` arrays, as a worker sends it back."""
+    return [_write(tables, lambda _: folder.new_path())]
+
+
+def collect(tables: Iterator[Table], workers: Workers, most_bytes: int | None = None) -> Table:
+    """One table: in memory if it is small, else mapped from files that the workers can read."""
+    first: deque[Table] = deque()
     size = 0
     for table in tables:
         first.append(table)
         size += sum(array.nbytes for array in table.fields.values())
-        if size > MOST_BYTES_IN_MEMORY:
+        if size > (most_bytes or MOST_BYTES_IN_MEMORY):
             break
     else:
         return Table.concatenate(first)
-    log.info("The log is large, so it is encoded to disk. `dpads prepare` does that once for all.")
-    with ExitStack() as files:
-        return _write(
-            chain(first, tables), lambda _: files.enter_context(tempfile.TemporaryFile(dir=scratch))
-        )
+    if not most_bytes:
+        log.info("The log is large, so it is encoded to disk. `dpads prepare` does that once.")
+    every = chain((first.popleft() for _ in range(len(first))), tables)
+    return _write(every, lambda _: workers.new_file()).with_each(Mapped.map)
 
 
 def open_stores(sources: Sequence[Source]) -> list[Store]:
@@ -165,7 +195,11 @@ def open_stores(sources: Sequence[Source]) -> list[Store]:
 
 
 def require_readable(
-    stores: Sequence[Store], schema: Schema, wanted: Wanted, user_column: str | None = None
+    stores: Sequence[Store],
+    schema: Schema,
+    wanted: Wanted,
+    user_column: str | None,
+    workers: Workers,
 ) -> None:
     """Refuses stores that are damaged, lack what is wanted or do not make one log."""
     for store in stores:
@@ -192,8 +226,9 @@ def require_readable(
         raise InputError(
             f"{stores[0].path} does not know its rows' users by {wanted.owner}. Give the raw files."
         )
+    files = [(store, name) for store in stores for name in store.fields]
+    deque(workers.map(lambda file: file[0].verify(file[1]), files), maxlen=0)
     for store in stores:
-        store.verify()
         if user_column:
             _require_users(store, schema, user_column, wanted.allows_no_user)
 
@@ -212,32 +247,23 @@ def with_rules_of(stores: Sequence[Store], schema: Schema) -> Schema:
     return replace(schema, token_rules=next(iter(by_rules), schema.token_rules))
 
 
-def blocks_of(store: Store, is_alone: bool) -> Iterator[Table]:
-    """Among many stores the blocks are copies, so that one that is kept holds no file open."""
-    for block in store.map().blocks():
-        yield block if is_alone else Table(**{n: a.copy() for n, a in block.fields.items()})
-
-
-def join(stores: Sequence[Store], scratch: Path | None = None) -> Table:
-    """One table, whose features stay in the stores' files. See `collect` for the other fields."""
-    if len(stores) == 1:
-        return stores[0].map()
-    if 2 * len(stores) > os.sysconf("SC_OPEN_MAX") * 3 // 4:  # Too many to hold open.
-        return collect((block for store in stores for block in blocks_of(store, False)), scratch)
-    public = []
-    sensitive = []
+def join(tables: Sequence[Table], workers: Workers) -> Table:
+    """One table of tables of `Mapped` arrays. The features stay in their files."""
+    if len(tables) == 1:
+        return tables[0].with_each(Mapped.map)
 
     def without_features() -> Iterator[Table]:
-        for store in stores:
-            table = store.map()
-            public.append(table.public)
-            sensitive.append(table.sensitive)
-            none = np.empty((len(table), 0), np.float32)
-            for block in replace(table, public=none, sensitive=none).blocks():
-                yield Table(**{name: array.copy() for name, array in block.fields.items()})
+        for table in tables:
+            yield from (block.with_each(np.array) for block in table.thin().blocks())
 
-    rest = collect(without_features(), scratch)
-    return replace(rest, public=Joined(public), sensitive=Joined(sensitive))
+    # An open file is quicker for the towers' random reads.
+    stay_open = 2 * len(tables) <= os.sysconf("SC_OPEN_MAX") // 2
+    public, sensitive = (
+        Joined([array.map() if stay_open else array for array in arrays])
+        for arrays in zip(*((table.public, table.sensitive) for table in tables), strict=True)
+    )
+    rest = collect(without_features(), workers, _MOST_JOINED_BYTES)
+    return replace(rest, public=public, sensitive=sensitive)
 
 
 def _require_fields(stores: Sequence[Store], schema: Schema, wanted: Wanted) -> None:
@@ -264,8 +290,8 @@ def _require_users(store: Store, schema: Schema, user_column: str, allows_none: 
             f"{store.path} does not know its rows' users by {user_column}. Train on the raw files, "
             'or prepare them with a schema in which that column\'s kind is "user".'
         )
-    users = store.map().users
-    if users is None or not (allows_none or users.all()):
+    users = store.table().users
+    if users is None or not (allows_none or all(block.all() for block in blocks_of(users))):
         raise InputError(
             f"A row of {store.path} has no {user_column}, so no user's guarantee covers it."
         )
@@ -299,25 +325,22 @@ def _damaged(path: Path, sign: str) -> InputError:
     return InputError(f"The store {path} is damaged: {sign}. Copy or prepare it again.")
 
 
-def _write(tables: Iterable[Table], create: Callable[[str], IO[bytes]]) -> Table:
-    """Appends each field to a file of its own, and maps those that every block had."""
-    files: dict[str, IO[bytes]] = {}
+def _write(tables: Iterable[Table], create: Callable[[str], Path | Nameless]) -> Table:
+    """Appends each field to a file of its own. Returns those that every block had, `Mapped`."""
+    places: dict[str, Path | Nameless] = {}
     shapes: dict[str, tuple[int, ...]] = {}
     rows = 0
-    for table in tables:
-        if not rows:
-            files = {name: create(name) for name in table.fields}
-        rows += len(table)
-        shapes = {n: (rows, *a.shape[1:]) for n, a in table.fields.items() if n in files}
-        files = {name: files[name] for name in shapes}
-        for name, file in files.items():
-            file.write(np.ascontiguousarray(table.fields[name], _TYPES[name]).ravel().data)
-    return Table(**{name: _map(file, name, shapes[name]) for name, file in files.items()})
-
-
-def _map(file: IO[bytes], name: str, shape: tuple[int, ...]) -> np.ndarray:
-    kind = np.dtype(_TYPES[name])
-    size = file.seek(0, 2)
-    if size != kind.itemsize * np.prod(shape, dtype=object):
-        raise InputError(f"{file.name} is cut short or damaged. Prepare the store again.")
-    return np.asarray(np.memmap(file, kind, "r", shape=shape)) if size else np.empty(shape, kind)
+    with ExitStack() as opened:
+        for table in tables:
+            if not places:
+                places = {name: create(name) for name in table.fields}
+                files = {name: opened.enter_context(own.open("wb")) for name, own in places.items()}
+            rows += len(table)
+            shapes = {n: (rows, *a.shape[1:]) for n, a in table.fields.items() if n in places}
+            places = {name: places[name] for name in shapes}
+            for name in places:
+                files[name].write(
+                    np.ascontiguousarray(table.fields[name], _TYPES[name]).ravel().data
+                )
+    arrays: Any = {n: Mapped(own, 0, np.dtype(_TYPES[n]), shapes[n]) for n, own in places.items()}
+    return Table(**arrays)

@@ -10,7 +10,7 @@ from dpads.data.formats.header import Wanted
 from dpads.data.formats.times import are_unix_seconds
 from dpads.data.schema import Column, Schema
 from dpads.data.storage.sources import Data, find_sources
-from dpads.data.table import Table
+from dpads.data.table import Table, blocks_of
 from dpads.errors import InputError
 from dpads.privacy.units import Unit
 
@@ -28,7 +28,7 @@ def require_units(table: Table, unit: Unit, data: Data, schema: Schema) -> None:
     """Refuses rows, which were read from `data`, that cannot be grouped into such units."""
     if not unit.user_column:
         return
-    without_id = np.count_nonzero(np.asarray(table.users) == 0)
+    without_id = sum(np.count_nonzero(users == 0) for users in blocks_of(table.users))
     if without_id == len(table):
         raise InputError(
             f"No row has a value in {unit.user_column}, so users cannot be told apart. Name "

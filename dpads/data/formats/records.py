@@ -15,7 +15,7 @@ from dpads.data.formats.json_lines import JsonLines
 from dpads.data.formats.parquet import DeltaParquet, Parquet
 from dpads.data.formats.textfile import TextStyle
 from dpads.data.formats.tfrecord import TfRecord
-from dpads.data.formats.user_spellings import one_id_a_user
+from dpads.data.formats.user_spellings import Spellings
 from dpads.data.schema import Schema, name_key
 from dpads.data.storage.file import File, fetched
 from dpads.data.storage.sources import Data, Source, describe, find_sources, partition_of
@@ -35,26 +35,33 @@ PREVIEW_ROWS = 20_000
 _PREVIEW_FILES = 200
 
 
+class NoRowsError(InputError):
+    """The sources are blank, or hold only names."""
+
+
 def format_of(source: Source) -> type[Format]:
     return next(kind for kind in FORMATS if kind.matches(source))
 
 
 def read_records(
-    data: Data, wanted: header.Wanted, schema: Schema | None = None
+    data: Data, wanted: header.Wanted, schema: Schema | None = None, checks_spellings: bool = True
 ) -> Iterator[Block]:
-    """Blocks that are not empty. With a schema, columns without names are taken in its order."""
+    """Blocks that are not empty. With a schema, columns without names are taken in its order.
+
+    Without `checks_spellings`, the caller must give the users' ids to `Spellings`.
+    """
     doubts.start_read()
     sources = find_sources(data)
     groups = groupby(_filled(sources), format_of)
     parts = chain.from_iterable(kind.read_all(own, wanted, schema) for kind, own in groups)
-    blocks = blocks_of(parts, wanted)
-    if wanted.user:
-        blocks = one_id_a_user(blocks, wanted.user, schema)
+    spellings = Spellings(wanted.user if checks_spellings else None, schema)
     block = None
-    for block in blocks:
+    for block in blocks_of(parts, wanted):
+        spellings.add(spellings.of(block), block.locate)
         yield block
+    spellings.refuse_twins()
     if block is None:
-        raise InputError(f"{describe(sources[0])} has no rows.")
+        raise NoRowsError(f"{describe(sources[0])} has no rows.")
 
 
 def find_schema(sources: Sequence[Source], candidates: Iterable[Schema]) -> Schema | None:
@@ -91,7 +98,7 @@ def _filled(sources: Sequence[Source]) -> Iterator[Source]:
             is_first = False
             yield source
     if is_first:
-        raise InputError(f"{describe(sources[0])} is empty.")
+        raise NoRowsError(f"{describe(sources[0])} is empty.")
 
 
 def _preview(source: Source, rows: int, style: TextStyle) -> Preview:

@@ -5,7 +5,7 @@ is brought to its plainest spelling, and no two ids may share one.
 """
 
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -20,6 +20,7 @@ from dpads.data.formats.token_rules import respelled, where_matching
 from dpads.data.schema import NULL_WORDS, TOKEN_RULES, Schema
 from dpads.errors import InputError
 
+_UNMERGED_IDS = 1 << 20
 _TWO_USERS = (
     " If they are two, as 007 and 7 or Ab and ab may be, set literal = true for the column."
 )
@@ -37,30 +38,57 @@ _GROUPED_ID = (
 )
 
 
-def one_id_a_user(blocks: Iterable[Block], name: str, schema: Schema | None) -> Iterator[Block]:
-    """Passes `blocks` on, and refuses at their end a user whose id is spelled in two ways."""
-    column = schema.named(name) if schema else None
-    literal = column is not None and column.literal
-    seen = []
-    places: list[Callable[[int], str]] = []
-    for block in blocks:
-        if name in block.columns:
-            users = block.convert(name, partial(_spellings, schema=schema, literal=literal))
-            seen.append(users.assign(block=np.int32(len(places))))
-            places.append(block.locate)
-        yield block
-    if not seen:
-        return
-    spellings = pd.concat(seen).drop_duplicates(["token", "plain"])
-    repeated = spellings.plain[spellings.plain.duplicated()]
-    if len(repeated):
-        pair = spellings[spellings.plain == repeated.iloc[0]][:2]
-        first, second = (places[each.block](each.row) for each in pair.itertuples())
-        raise InputError(
-            f"{first} and {second}, column {name}: one user seems to have two ids, which differ "
-            "only in thousands separators, leading zeros, case or the like. That user would "
-            "count twice, so spell the ids alike." + (_TWO_USERS if schema and not literal else "")
-        )
+class Spellings:
+    """The ids so far in the column `name`, if there is one, each with its first place."""
+
+    def __init__(self, name: str | None, schema: Schema | None) -> None:
+        column = schema.named(name) if schema and name else None
+        self._name = name
+        self._schema = schema
+        self._literal = column is not None and column.literal
+        self._seen: list[pd.DataFrame] = []
+        self._places: list[Callable[[int], str]] = []
+
+    def of(self, block: Block) -> pd.DataFrame | None:
+        """For `add`. It changes nothing, so any thread may call it."""
+        if self._name is None or self._name not in block.columns:
+            return None
+        read = partial(_spellings, schema=self._schema, literal=self._literal)
+        return block.convert(self._name, read)
+
+    def add(self, ids: pd.DataFrame | None, locate: Callable[[int], str]) -> None:
+        if ids is not None:
+            self._keep(ids.assign(block=np.int32(len(self._places))))
+            self._places.append(locate)
+
+    def extend(self, later: "Spellings") -> None:
+        for ids in later._seen:
+            self._keep(ids.assign(block=ids.block + len(self._places)))
+        self._places += later._places
+
+    def refuse_twins(self) -> None:
+        if not any((ids.token != ids.plain).any() for ids in self._seen):
+            return
+        spellings = self._distinct()
+        repeated = spellings.plain[spellings.plain.duplicated()]
+        if len(repeated):
+            pair = spellings[spellings.plain == repeated.iloc[0]][:2]
+            first, second = (self._places[each.block](each.row) for each in pair.itertuples())
+            raise InputError(
+                f"{first} and {second}, column {self._name}: one user seems to have two ids, which "
+                "differ only in thousands separators, leading zeros, case or the like. That user "
+                "would count twice, so spell the ids alike."
+                + (_TWO_USERS if self._schema and not self._literal else "")
+            )
+
+    def _keep(self, ids: pd.DataFrame) -> None:
+        """Memory follows the distinct ids."""
+        self._seen.append(ids)
+        if sum(map(len, self._seen)) > 2 * len(self._seen[0]) + _UNMERGED_IDS:
+            self._seen = [self._distinct()]
+
+    def _distinct(self) -> pd.DataFrame:
+        return pd.concat(self._seen).drop_duplicates(["token", "plain"])
 
 
 def _spellings(raw: pa.Array, schema: Schema | None, literal: bool) -> pd.DataFrame:

@@ -16,7 +16,7 @@ from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import Path
 from posixpath import splitext
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -67,6 +67,11 @@ class File:
     def is_streamed(self) -> bool:
         """Whether reading it takes requests to an object store."""
         return bool(self.location.scheme) and self.content is None
+
+    def absolute(self) -> Self:
+        if self.location.scheme:
+            return self
+        return replace(self, location=Location(str(Path(self.location.path).absolute())))
 
     def on_disk(self) -> Path:
         """For a reader that takes only a path."""

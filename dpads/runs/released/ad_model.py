@@ -1,7 +1,7 @@
 """A trained ad model with its schema and its privacy statement."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from html import escape
 from os import PathLike
 from pathlib import Path
@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dpads.data.ads.reader import encode_wanted, read_blocks, read_tables
+from dpads.cluster import ClusterSource, open_workers
 from dpads.data.ads.schema_difference import schema_difference
 from dpads.data.formats.block import Block
 from dpads.data.formats.tf_dataset import read_dataset
@@ -27,11 +27,12 @@ from dpads.models.stored import LINEAR_CLASS, WEIGHTS_FILE, StoredModel
 from dpads.privacy.statements.statement import Statement
 from dpads.runs import folder, migrations
 from dpads.runs.offset_table import offset_table
-from dpads.runs.personal import Past, columns_with, offset_names, offsets_from, user_column_of
+from dpads.runs.personal import Past, columns_with, offset_names, user_column_of
 from dpads.runs.predictions import require_other_names
 from dpads.runs.provenance import is_trained, seed_keras
 from dpads.runs.released.base import ReleasedModel
 from dpads.runs.scorer import Scorer
+from dpads.runs.scoring import Scored, scored_blocks
 from dpads.runs.tables import flattened
 
 TASK = "ads"
@@ -44,6 +45,7 @@ class Run(ReleasedModel):
 
     `model` is a `LinearModel` or a Keras model. With `schema`, `settings` and `privacy` it makes up
     the release. `metrics`, `history` and `noisy_labels` stay in `private/`, and are not loaded.
+    Nor is `rows_used`, the number of rows that training learned from.
     """
 
     task = TASK
@@ -54,6 +56,7 @@ class Run(ReleasedModel):
     metrics: dict[str, Any] | None = None
     history: list[dict[str, Any]] = field(default_factory=list, repr=False)
     noisy_labels: np.ndarray | None = field(default=None, repr=False)
+    rows_used: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,6 +84,7 @@ class Run(ReleasedModel):
         *,
         history: Data | None = None,
         history_negative_rate: float | None = None,
+        cluster: ClusterSource = None,
     ) -> Any:
         """For each row, in order, the expected labels.
 
@@ -88,13 +92,15 @@ class Run(ReleasedModel):
             public_only: read no sensitive column.
             history: labelled earlier rows. Each user's own give that user a personal offset.
             history_negative_rate: the share of negatives that `history` kept; by default the run's.
+            cluster: a `distributed.Client`, a scheduler's address, or a number of local workers.
 
         Returns:
             For one binary label, an array of probabilities. Otherwise a DataFrame with a column
             for each label.
         """
         past = self._past(history, public_only, history_negative_rate)
-        scores = np.concatenate([scores for _, scores in self._score(data, public_only, past)])
+        blocks = self._score(data, public_only, past, cluster)
+        scores = np.concatenate([block.predictions for block in blocks])
         return scores if self.schema.is_binary else self._named(scores)
 
     def evaluate(
@@ -104,10 +110,12 @@ class Run(ReleasedModel):
         *,
         history: Data | None = None,
         history_negative_rate: float | None = None,
+        cluster: ClusterSource = None,
     ) -> dict[str, Any]:
         """The metrics, by label unless there is one binary label. They are not private."""
         past = self._past(history, public_only, history_negative_rate)
-        return metrics_of(self.schema, self._score(data, public_only, past, label=True))
+        blocks = self._score(data, public_only, past, cluster, label=True)
+        return metrics_of(self.schema, (block[:2] for block in blocks))
 
     def predict_blocks(
         self,
@@ -117,21 +125,19 @@ class Run(ReleasedModel):
         *,
         history: Data | None = None,
         history_negative_rate: float | None = None,
+        cluster: ClusterSource = None,
     ) -> Iterator[tuple[Block, pd.DataFrame]]:
         """Streams blocks of raw rows, with the columns in `keep`, beside their predictions."""
         require_other_names(keep, self.schema.output_names)
         past = self._past(history, public_only, history_negative_rate)
-        if not keep and has_store(data):
-            for table, scores in self._score(data, public_only, past):
-                yield Block({}, len(table), str), self._named(scores)
-            return
-        scorer = self._scorer(public_only)
-        features = columns_with(past, scorer, label=False)
-        wanted = replace(features, required=(*features.required, *keep))
-        with offsets_from(past) as offsets_of:
-            for block in read_blocks(data, self.schema, wanted):
-                table = encode_wanted(block, self.schema, features)
-                yield block, self._named(scorer(table, offsets_of(table)))
+        if keep:
+            find_sources(data, warn=False)  # Refuses a store, which has no raw columns.
+
+        def kept(_: Table, block: Block | None) -> dict[str, pa.Array]:
+            return {name: block.columns[name] for name in keep} if block else {}
+
+        for block in self._score(data, public_only, past, cluster, more=kept, also=keep):
+            yield Block(block.more, len(block.rows), str), self._named(block.predictions)
 
     def personalize(
         self,
@@ -184,16 +190,19 @@ class Run(ReleasedModel):
         ]
 
     def _score(
-        self, data: Data, public_only: bool, past: Past | None, label: bool = False
-    ) -> Iterator[tuple[Table, np.ndarray]]:
+        self,
+        data: Data,
+        public_only: bool,
+        past: Past | None,
+        cluster: ClusterSource,
+        label: bool = False,
+        **more: Any,
+    ) -> Iterator[Scored]:
         scorer = self._scorer(public_only)
         wanted = columns_with(past, scorer, label)
-        tables = read_tables(read_dataset(data, self.schema)[0], self.schema, wanted)
-        if past and label:
-            tables = past.apart_from(tables)
-        with offsets_from(past) as offsets_of:
-            for table in tables:
-                yield table, scorer(table, offsets_of(table))
+        data = read_dataset(data, self.schema)[0]
+        with open_workers(cluster) as workers:
+            yield from scored_blocks(data, scorer, wanted, past, workers, **more)
 
     def _write_private(self, private: Path) -> None:
         super()._write_private(private)

@@ -1,0 +1,66 @@
+"""The two halves of a pass over a shard, and the sums of crosses, as loops for `compiled`.
+
+A *block* is [terms, rows]: each row's pattern in some terms. `firsts` has the place of each term's
+first pattern in a table of all. The loops take a few terms at a time through all rows, so those
+terms' parts of the table stay in the processor's cache.
+"""
+
+import numpy as np
+
+
+def add_by_row(block: np.ndarray, firsts: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
+    """Adds to each row's number those of its patterns."""
+    whole = len(block) // 4 * 4
+    for n in range(0, whole, 4):
+        a, b, c, d = block[n], block[n + 1], block[n + 2], block[n + 3]
+        of_a, of_b = table[firsts[n] :], table[firsts[n + 1] :]
+        of_c, of_d = table[firsts[n + 2] :], table[firsts[n + 3] :]
+        for row in range(out.size):
+            out[row] += (of_a[a[row]] + of_b[b[row]]) + (of_c[c[row]] + of_d[d[row]])
+    for n in range(whole, len(block)):
+        a, of_a = block[n], table[firsts[n] :]
+        for row in range(out.size):
+            out[row] += of_a[a[row]]
+
+
+def add_by_pattern(
+    block: np.ndarray, firsts: np.ndarray, by_row: np.ndarray, out: np.ndarray
+) -> None:
+    """Adds to each pattern's number those of its rows."""
+    whole = len(block) // 4 * 4
+    for n in range(0, whole, 4):
+        a, b, c, d = block[n], block[n + 1], block[n + 2], block[n + 3]
+        of_a, of_b = out[firsts[n] :], out[firsts[n + 1] :]
+        of_c, of_d = out[firsts[n + 2] :], out[firsts[n + 3] :]
+        for row in range(by_row.size):
+            value = by_row[row]
+            of_a[a[row]] += value
+            of_b[b[row]] += value
+            of_c[c[row]] += value
+            of_d[d[row]] += value
+    for n in range(whole, len(block)):
+        a, of_a = block[n], out[firsts[n] :]
+        for row in range(by_row.size):
+            of_a[a[row]] += by_row[row]
+
+
+def add_by_cross_cell(
+    groups: np.ndarray,
+    parts: np.ndarray,
+    steps: np.ndarray,
+    firsts: np.ndarray,
+    by_row: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Adds the rows' numbers to their cells in many crosses. A complex number carries two.
+
+    Args:
+        groups: [parts, rows], each row's group in each view of a column that is used.
+        parts, steps: [crosses, 3], which of those a cross has, and what a group adds to its cell.
+    """
+    for cross in range(len(parts)):
+        a, b, c = groups[parts[cross, 0]], groups[parts[cross, 1]], groups[parts[cross, 2]]
+        of_a, of_b, of_c = steps[cross]
+        cells = out[firsts[cross] :]
+        for row in range(by_row.size):
+            cells[a[row] * of_a + b[row] * of_b + c[row] * of_c] += by_row[row]
