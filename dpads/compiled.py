@@ -1,6 +1,7 @@
 """Loops that numba compiles. Only a run that takes one waits for its import."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,3 +15,7 @@ def compiled(loop: Callable[..., Any]) -> Callable[..., Any]:
         return numba.njit(loop, cache=True, nogil=True, error_model="numpy")
     except RuntimeError:  # There is no folder that it may write its cache to.
         return numba.njit(loop, nogil=True, error_model="numpy")
+
+
+def is_loaded() -> bool:
+    return "numba" in sys.modules

@@ -1,7 +1,6 @@
 """How often each value occurs, in a form that adds up over a log's parts."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -24,11 +23,12 @@ class Tally:
     bits: int | None = None
 
     @classmethod
-    def of(cls, values: np.ndarray) -> Self:
+    def of(cls, values: np.ndarray) -> "Tally":
         """An exact one, of values that are not NaN."""
-        places, distinct = pd.factorize(values.ravel())
+        places, bits = pd.factorize(values.ravel().view(f"i{values.itemsize}"))  # That is quicker.
+        distinct = bits.view(values.dtype)
         order = np.argsort(distinct)
-        return cls(distinct[order], np.bincount(places, minlength=order.size)[order])
+        return cls(distinct[order], np.bincount(places, minlength=order.size)[order])._distinct()
 
     @classmethod
     def of_numbers(cls, values: np.ndarray) -> "Tally":

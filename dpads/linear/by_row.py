@@ -20,7 +20,6 @@ import numpy as np
 from dpads.data.schema import Schema
 from dpads.data.shards import PublicShard, Shard
 from dpads.data.table import Table
-from dpads.linear.cells import MANY_VALUES
 from dpads.linear.design import Dot, Features, Layout
 from dpads.linear.model import Fitted, log_exposures
 from dpads.linear.targets import targets_of
@@ -31,6 +30,7 @@ Logits = Callable[[Table], np.ndarray]  # For each row, from that row alone.
 OfRows = Callable[[Shard], np.ndarray]  # Likewise.
 
 LARGEST_LOGIT = 15
+_RUN_ROWS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -261,8 +261,8 @@ def user_sizes(shard: PublicShard) -> np.ndarray:
 
 def blocks(shard: Shard) -> Iterator[Table]:
     """Its rows in runs that are short enough for the processor's cache."""
-    runs = max(len(shard) // MANY_VALUES, 1)
-    return shard.rows.blocks(math.ceil(len(shard) / runs))
+    rows = shard.rows
+    return (rows.take(slice(n, n + _RUN_ROWS)) for n in range(0, len(rows), _RUN_ROWS))
 
 
 def bounded_logits(towers: Logits, rows: Table) -> np.ndarray:

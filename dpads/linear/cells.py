@@ -4,10 +4,13 @@ from functools import cached_property
 
 import numpy as np
 
-from dpads.compiled import compiled
+from dpads.compiled import compiled, is_loaded
+from dpads.data.encoding import ID_COUNT
 from dpads.mapped import read_only
 
-MANY_VALUES = 1 << 15  # For fewer, the compiled loop is not worth numba's import.
+_MANY_VALUES = 1 << 15  # For fewer, the compiled loop is not worth numba's import.
+_TILE = 2048
+_ALL_IDS = ID_COUNT + 1
 _SQUARES_A_KEY = 4
 
 
@@ -21,7 +24,7 @@ class Cells:
 
     def __call__(self, slots: np.ndarray) -> np.ndarray:
         values = np.ascontiguousarray(slots, np.float32)
-        if values.size < MANY_VALUES:
+        if values.size < _MANY_VALUES and not is_loaded():
             return self._searched(values)
         cells = np.empty(values.shape, np.uint32)
         column = self._modulus, self._has_all_codes
@@ -57,34 +60,52 @@ class Cells:
 
 
 def _look_up(
-    values: np.ndarray,
+    encoded: np.ndarray,
     modulus: int,
     has_all_codes: bool,
     padded: np.ndarray,
     low: float,
     scale: float,
     before: np.ndarray,
-    cells: np.ndarray,
+    out: np.ndarray,
 ) -> None:
+    """It takes a tile through one short loop after another, so that the reads of many overlap."""
     last = float(before.size - 2)
     one = np.uint32(1)
-    for row in range(values.size):
-        value = values[row]
+    values = np.empty(_TILE, np.float32)
+    squares = np.empty(_TILE, np.uint32)
+    for start in range(0, out.size, _TILE):
+        cells = out[start : start + _TILE]
+        given = encoded[start : start + _TILE]
+        if has_all_codes:
+            for n in range(cells.size):
+                cells[n] = np.uint32(np.int32(given[n])) % np.uint32(modulus) + one
+            continue
+        for n in range(cells.size):
+            values[n] = given[n]
+        if 0 < modulus < _ALL_IDS:
+            for n in range(cells.size):
+                values[n] = np.uint32(np.int32(given[n])) % np.uint32(modulus)
+        for n in range(cells.size):
+            place = (values[n] - low) * scale
+            squares[n] = np.int32(min(place, last) if place > 0 else 0.0)
+        # The number of keys at or below each value. Few squares have more than two.
+        for n in range(cells.size):
+            cells[n] = before[squares[n]]
+        for _ in range(2):
+            for n in range(cells.size):
+                cells[n] += np.uint32(values[n] >= padded[cells[n] + one])
+        for n in range(cells.size):
+            if values[n] >= padded[cells[n] + one]:
+                count, more = cells[n], before[squares[n] + one] - cells[n]
+                while more > one:
+                    half = more >> one
+                    count += half * np.uint32(values[n] >= padded[count + half + one])
+                    more -= half
+                cells[n] = count + one
         if modulus:
-            code = np.uint32(np.int32(value))
-            if has_all_codes:
-                cells[row] = code % np.uint32(modulus) + one
-                continue
-            value = np.float32(code % np.uint32(modulus) if code >= modulus else code)
-        place = (value - low) * scale
-        square = np.uint32(min(place, last) if place > 0 else 0)
-        # The number of keys at or below the value. Most squares have one key or none.
-        count = np.uint64(before[square])
-        count += np.uint64(value >= padded[count + one])
-        if value >= padded[count + one]:
-            crowd = padded[count + one : before[square + one] + one]
-            count += np.uint64(np.searchsorted(crowd, value, "right"))
-        if modulus:
-            cells[row] = count * np.uint64(padded[count] == value)
+            for n in range(cells.size):
+                cells[n] *= np.uint32(padded[cells[n]] == values[n])
         else:
-            cells[row] = (count + one) * np.uint64(value != 0)
+            for n in range(cells.size):
+                cells[n] = (cells[n] + one) * np.uint32(values[n] != 0)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -20,7 +21,7 @@ from dpads.data.shards import PublicShard, Shard
 from dpads.linear import loops
 from dpads.linear.cells import Cells
 from dpads.linear.features import KeptTerm, Term, cross_shape
-from dpads.linear.model import MOST_CROSSED, ColumnTable, Part, Parts, column_major, tokens_of
+from dpads.linear.model import MOST_CROSSED, ColumnTable, Part, Parts, tokens_of
 from dpads.mapped import read_only
 from dpads.workers import Shared
 
@@ -28,19 +29,26 @@ AnyShard = Shard | PublicShard
 
 
 class Columns:
-    """A shard's columns, as the cells of any table. A public shard has only public ones."""
+    """Some of a shard's columns, each with its values side by side.
 
-    def __init__(self, shard: AnyShard, schema: Schema) -> None:
-        self._shard = shard
-        self._schema = schema
-        self._inputs: dict[str, np.ndarray] = {}
+    A public shard has only public ones.
+    """
+
+    def __init__(self, shard: AnyShard, schema: Schema, columns: Iterable[int]) -> None:
+        self._slots: dict[int, np.ndarray] = {}
         self._first_cells: dict[tuple[int, Cells], np.ndarray] = {}
+        for role, numbers in groupby(sorted(set(columns)), lambda n: schema.features[n].role):
+            spans = {number: np.r_[schema.spans[number]] for number in numbers}
+            slots = np.concatenate(list(spans.values()))
+            inputs = read_only(np.ascontiguousarray(_inputs(shard, role), np.float32))
+            copy = np.empty((slots.size, len(shard)), np.float32)
+            compiled(loops.transpose)(inputs, slots, copy)
+            ends = np.cumsum([span.size for span in spans.values()])
+            self._slots |= zip(spans, np.split(copy.T, ends[:-1], 1), strict=True)
 
     def slots(self, column: int) -> np.ndarray:
-        role = self._schema.features[column].role
-        if role not in self._inputs:
-            self._inputs[role] = column_major(_inputs(self._shard, role))
-        return self._inputs[role][:, self._schema.spans[column]]
+        """[rows, width]."""
+        return self._slots[column]
 
     def groups(self, view: "View") -> np.ndarray:
         """Each row's, by the column's first slot."""
@@ -48,11 +56,6 @@ class Columns:
         if key not in self._first_cells:
             self._first_cells[key] = view.cells(self.slots(view.column)[:, 0])
         return view.groups.take(self._first_cells[key])
-
-
-def slots_of_one(shard: AnyShard, schema: Schema, column: int) -> np.ndarray:
-    """Like `Columns.slots`, without a copy of the other columns."""
-    return _inputs(shard, schema.features[column].role)[:, schema.spans[column]]
 
 
 def _inputs(shard: AnyShard, role: str) -> np.ndarray:
@@ -98,6 +101,10 @@ class _Source:
             return cls(None, None, views, patterns, size, False)
         is_list = schema.features[term.column].kind == "tokens"
         return cls(term.column, term.tables[0].cells, (), patterns, size, is_list)
+
+    @property
+    def columns(self) -> list[int]:
+        return [view.column for view, _ in self.views] if self.column is None else [self.column]
 
     def of_rows(self, columns: Columns, rows: int) -> np.ndarray:
         if self.cells and self.column is not None:
@@ -206,7 +213,7 @@ class Design(Shared):
         return Encoded(blocks, lists)
 
     def _encode(self, shard: AnyShard) -> Iterator[np.ndarray]:
-        columns = Columns(shard, self._schema)
+        columns = Columns(shard, self._schema, (n for each in self._sources for n in each.columns))
         for kind, numbers in self._blocks.items():
             block: np.ndarray = np.empty((len(numbers), len(shard)), kind)
             for row, number in zip(block, numbers, strict=True):
@@ -219,7 +226,7 @@ class Design(Shared):
 
 @dataclass(frozen=True, eq=False)
 class Layout(Shared):
-    """Several designs, with their patterns end to end.
+    """The designs of the public terms and of the others, with their patterns end to end.
 
     Attributes:
         matrix: [patterns, features].
@@ -242,21 +249,14 @@ class Layout(Shared):
             own = [n for n, k in enumerate(terms) if k.term.public == public and k.mass.size]
             patterns = []
             for number in own:
-                matrix = terms[number].matrix
-                has_features = np.diff(matrix.indptr) > 0
-                numbers = has_features.cumsum() * has_features
-                patterns.append(numbers.astype(np.min_scalar_type(numbers.max())))
+                of_cells, matrix = _patterns(terms[number])
                 features = matrix.indices + (ends[number] - matrix.shape[1])
-                firsts = np.append([0, 0], matrix.indptr[1:][has_features])
-                shape = firsts.size - 1, ends[-1]
-                matrices.append(sparse.csr_array((matrix.data, features, firsts), shape))
+                shape = matrix.shape[0], ends[-1]
+                matrices.append(sparse.csr_array((matrix.data, features, matrix.indptr), shape))
+                patterns.append(of_cells)
             if own:
                 designs.append(Design(schema, [terms[n].term for n in own], patterns))
         return cls(tuple(designs), sparse.csr_array(sparse.vstack(matrices, format="csr")))
-
-    def before(self, other: "Layout") -> "Layout":
-        matrix = sparse.block_diag([self.matrix, other.matrix], format="csr")
-        return Layout((*self.designs, *other.designs), sparse.csr_array(matrix))
 
     def places(self, public: bool | None = None) -> list[tuple[Design, slice]]:
         """The designs with their patterns' places: the public ones, the others, or all."""
@@ -278,6 +278,19 @@ class Layout(Shared):
         for design, own in self.places():
             design.encoded(shard).add_by_pattern(public if design.public else sensitive, out[own])
         return out
+
+
+def _patterns(kept: KeptTerm) -> tuple[np.ndarray, sparse.csr_array]:
+    """Each cell's pattern, and [patterns, features]. Frequent ones lie together, for the cache."""
+    matrix = kept.matrix
+    cells = np.flatnonzero(np.diff(matrix.indptr))
+    finest = kept.mass[np.maximum.reduceat(matrix.indices, matrix.indptr[cells])]
+    cells = cells[np.argsort(-finest, kind="stable")]
+    patterns = np.zeros(matrix.shape[0], np.min_scalar_type(cells.size))
+    patterns[cells] = 1 + np.arange(cells.size)
+    own = matrix[cells]
+    shape = 1 + cells.size, matrix.shape[1]
+    return patterns, sparse.csr_array((own.data, own.indices, np.append(0, own.indptr)), shape)
 
 
 @dataclass(frozen=True)
@@ -314,14 +327,6 @@ class Features:
 
     def __len__(self) -> int:
         return self.cost.size
-
-    def before(self, other: "Features") -> "Features":
-        return Features(
-            (*self.terms, *other.terms),
-            self.layout.before(other.layout) if self.terms else other.layout,
-            np.append(self.cost, other.cost),
-            np.append(self.repeats, other.repeats),
-        )
 
     def by_term(self, by_feature: np.ndarray) -> list[np.ndarray]:
         return np.split(by_feature, np.cumsum([kept.mass.size for kept in self.terms])[:-1])
@@ -371,11 +376,11 @@ class Crosses:
             self._parts[number, : len(parts)] = list(map(used.index, parts))
             self._steps[number, : len(parts)] = np.cumprod([1, *shape[:-1]])
             sizes.append(math.prod(shape))
-        self.firsts = np.cumsum([0, *sizes])
+        self.firsts = np.cumsum([0, *sizes], dtype=np.uint32)
 
     def by_cell(self, shard: Shard, one: np.ndarray, other: np.ndarray) -> np.ndarray:
         """[cells, 2]: the sums of two numbers of each row."""
-        columns = Columns(shard, self._schema)
+        columns = Columns(shard, self._schema, (view.column for view in self._views))
         groups = np.stack([columns.groups(view) for view in self._views])
         out = np.zeros((self.firsts[-1], 2))
         pairs = np.stack([one, other], 1).view(complex).ravel()

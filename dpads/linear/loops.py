@@ -1,4 +1,4 @@
-"""The two halves of a pass over a shard, and the sums of crosses, as loops for `compiled`.
+"""The two halves of a pass over a shard, and what prepares them, as loops for `compiled`.
 
 A *block* is [terms, rows]: each row's pattern in some terms. `firsts` has the place of each term's
 first pattern in a table of all. The loops take a few terms at a time through all rows, so those
@@ -6,6 +6,8 @@ terms' parts of the table stay in the processor's cache.
 """
 
 import numpy as np
+
+_TILE = 2048  # Rows.
 
 
 def add_by_row(block: np.ndarray, firsts: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
@@ -38,10 +40,9 @@ def add_by_pattern(
             of_b[b[row]] += value
             of_c[c[row]] += value
             of_d[d[row]] += value
-    for n in range(whole, len(block)):
-        a, of_a = block[n], out[firsts[n] :]
-        for row in range(by_row.size):
-            of_a[a[row]] += by_row[row]
+    for row in range(by_row.size if whole < len(block) else 0):
+        for n in range(whole, len(block)):
+            out[np.uint64(firsts[n] + block[n, row])] += by_row[row]
 
 
 def add_by_cross_cell(
@@ -58,9 +59,29 @@ def add_by_cross_cell(
         groups: [parts, rows], each row's group in each view of a column that is used.
         parts, steps: [crosses, 3], which of those a cross has, and what a group adds to its cell.
     """
-    for cross in range(len(parts)):
-        a, b, c = groups[parts[cross, 0]], groups[parts[cross, 1]], groups[parts[cross, 2]]
-        of_a, of_b, of_c = steps[cross]
-        cells = out[firsts[cross] :]
-        for row in range(by_row.size):
-            cells[a[row] * of_a + b[row] * of_b + c[row] * of_c] += by_row[row]
+    cells = np.empty((4, _TILE), np.uint32)
+    for first in range(0, len(parts), 4):
+        crosses = min(len(parts) - first, 4)
+        for start in range(0, by_row.size, _TILE):
+            values = by_row[start : start + _TILE]
+            for n in range(crosses):
+                own = parts[first + n]
+                a, b, c = groups[own[0], start:], groups[own[1], start:], groups[own[2], start:]
+                of_a, of_b, of_c = steps[first + n]
+                for row in range(values.size):
+                    cells[n, row] = (
+                        firsts[first + n] + a[row] * of_a + b[row] * of_b + c[row] * of_c
+                    )
+            for row in range(values.size):
+                for n in range(crosses):
+                    out[cells[n, row]] += values[row]
+
+
+def transpose(inputs: np.ndarray, slots: np.ndarray, out: np.ndarray) -> None:
+    """Copies these slots of [rows, slots] inputs to the rows of `out`."""
+    for start in range(0, len(inputs), _TILE // 8):
+        tile = inputs[start : start + _TILE // 8]
+        for n, slot in enumerate(slots):
+            own, copy = tile[:, slot], out[n, start:]
+            for row in range(own.size):
+                copy[row] = own[row]

@@ -41,7 +41,7 @@ from dpads.linear.by_row import (
     bounded_logits,
     probabilities,
 )
-from dpads.linear.design import Columns, Crosses, Design, Layout, slots_of_one
+from dpads.linear.design import Columns, Crosses, Design, Layout
 from dpads.linear.features import Term, cross_shape
 from dpads.linear.journal import Journal
 from dpads.linear.model import ColumnTable, Fitted, Head, Parts
@@ -260,7 +260,7 @@ class Sums:
         schema = self.schema
 
         def query(numbers: Sequence[int], shard: PublicShard) -> tuple[Tally, ...]:
-            slots = Columns(shard, schema).slots
+            slots = Columns(shard, schema, numbers).slots
             are_ids = (schema.features[number].kind != "numeric" for number in numbers)
             kinds = (Tally.of if is_id else Tally.of_numbers for is_id in are_ids)
             return tuple(of(slots(n).T) for of, n in zip(kinds, numbers, strict=True))
@@ -381,7 +381,7 @@ class Sums:
         table = ColumnTable.of(0, knots[1:-1])
 
         def query(shard: Shard) -> np.ndarray:
-            cells = table.cells(slots_of_one(shard, by_row.start.schema, column)[:, 0])
+            cells = table.cells(Columns(shard, by_row.start.schema, [column]).slots(column)[:, 0])
             return np.bincount(cells, by_row.target(shard).counted, knots.size)[1:]
 
         return self._noisy(query, math.sqrt(2) * self.most_weight, share)
@@ -468,7 +468,7 @@ class Sums:
                 lambda shard: crosses.by_cell(shard, residuals(shard), by_row.target(shard).counted)
             ).T
             excess = np.maximum(np.abs(totals) - chance(counts), 0)
-            return np.add.reduceat(excess, crosses.firsts[:-1])
+            return np.add.reduceat(excess, crosses.firsts[:-1].astype(int))
 
         columns = self.schema.features
         is_public = [all(columns[n].role == "public" for n, _ in parts) for parts in candidates]

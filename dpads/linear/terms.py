@@ -117,8 +117,9 @@ def with_terms(
     public = [term for term in terms if term.public]
     exact = iter(sums.public_counts(public) if public else ())
     noisy = iter(_sensitive_counts([t for t in terms if not t.public], sums, labels, share))
-    kept = []
-    costs = []
+    before = state.point.features
+    kept = list(before.terms)
+    costs = [before.cost]
     for term in terms:
         if term.public:
             by_cell, squares = next(exact)
@@ -129,9 +130,9 @@ def with_terms(
         kept.append(own := KeptTerm.of(term, counts, sums.budget.mu))
         costs.append(own.matrix.power(2).T @ squares if term.public else own.mass / labels.count)
     layout = Layout.of(sums.schema, kept)
-    is_public = np.repeat([term.public for term in terms], [own.mass.size for own in kept])
-    added = Features(tuple(kept), layout, np.concatenate(costs), sums.repeats(layout, is_public))
-    return state.with_features(state.point.features.before(added))
+    is_public = np.repeat([own.term.public for own in kept], [own.mass.size for own in kept])
+    repeats = sums.repeats(layout, is_public)
+    return state.with_features(Features(tuple(kept), layout, np.concatenate(costs), repeats))
 
 
 def _sensitive_counts(

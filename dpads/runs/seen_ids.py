@@ -1,21 +1,23 @@
 """The ids that a run and its ancestors trained on. They are raw data, so they stay in private/."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
+from dpads.compiled import compiled
 from dpads.data.encoding import ID_COUNT
 from dpads.data.schema import Column, Schema
 from dpads.data.shards import sum_by_blocks
 from dpads.data.table import Table
-from dpads.data.tally import Tally
 from dpads.files import DAMAGED_ARCHIVE
 from dpads.linear.model import slots_of
+from dpads.mapped import read_only
 from dpads.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,29 @@ def ids_of(rows: Table, schema: Schema, column: Column) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class _Marks:
+    """For each of some columns, a bit for every encoded id."""
+
+    bits: np.ndarray
+
+    def __add__(self, other: "_Marks") -> "_Marks":
+        return _Marks(self.bits | other.bits)
+
+    def ids(self) -> Iterator[np.ndarray]:
+        for bits in self.bits:
+            used = np.flatnonzero(bits != 0)
+            places = np.flatnonzero(np.unpackbits(bits[used], bitorder="little"))
+            yield (used[places >> 3] << 3 | places & 7).astype(np.int32)
+
+
+def _mark(inputs: np.ndarray, slots: np.ndarray, counts: np.ndarray, bits: np.ndarray) -> None:
+    for row in range(len(inputs)):
+        for column in range(slots.size if counts[row] else 0):
+            code = np.int32(inputs[row, slots[column]]) & ID_COUNT
+            bits[column, code >> 3] |= 1 << (code & 7)
+
+
+@dataclass(frozen=True)
 class SeenIds:
     """By a column's name, its distinct encoded ids in rising order.
 
@@ -51,17 +76,19 @@ class SeenIds:
     def of(cls, table: Table, schema: Schema, workers: Workers | None = None) -> Self:
         """Those of the rows that can be learned from, which masked ones cannot."""
 
-        def query(columns: Sequence[Column], rows: Table) -> tuple[Tally, ...]:
-            is_labelled = rows.is_labelled()
-            rows = rows if is_labelled.all() else rows.take(is_labelled)
-            return tuple(Tally.of(ids_of(rows, schema, column)) for column in columns)
+        def query(columns: Sequence[Column], rows: Table) -> _Marks:
+            marks = _Marks(np.zeros((len(columns), (ID_COUNT + 1) // 8), np.uint8))
+            inputs = rows.public if columns[0].role == "public" else rows.sensitive
+            slots = np.array([schema.spans[schema.features.index(c)].start for c in columns])
+            inputs = read_only(np.ascontiguousarray(inputs, np.float32))
+            compiled(_mark)(inputs, slots, rows.is_labelled(), marks.bits)
+            return marks
 
-        columns = id_columns(schema)
         by_column: dict[str, np.ndarray] = {}
-        for start in range(0, len(columns), _COLUMNS_A_PASS):
-            own = columns[start : start + _COLUMNS_A_PASS]
-            tallies = sum_by_blocks(table, partial(query, own), workers or Workers())
-            by_column |= {c.name: tally.values for c, tally in zip(own, tallies, strict=True)}
+        for _, same_role in groupby(id_columns(schema), lambda column: column.role):
+            while own := list(islice(same_role, _COLUMNS_A_PASS)):
+                marks = sum_by_blocks(table, partial(query, own), workers or Workers())
+                by_column |= zip((column.name for column in own), marks.ids(), strict=True)
         return cls(by_column)
 
     def after(self, parent: "SeenIds | None") -> "SeenIds":
