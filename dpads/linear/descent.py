@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import optimize, special
 
-from dpads.interrupts import raise_if_interrupted
 from dpads.linear.by_row import Gains, Point, Residuals, probabilities
 from dpads.linear.design import Features
 from dpads.linear.labels import Labels
 from dpads.linear.settings import LinearSettings
+from dpads.linear.steps import LongSteps, Steps
 from dpads.linear.sums import Sums
 from dpads.linear.user_sums import UserSums, radii
 
 CURVATURE_SHARE = 0.01  # Of the budget, in each round but the first.
-_MOMENTUM = 0.9
+_OVERLAP_LEFT = 0.2  # Of the overlap, beside the shift of all logits: see `LongSteps`.
 _SESSIONS = np.geomspace(1, 32, 6)
 _USERS_CLIP_SHARE = 0.025  # Of a round's, to fit users' gradients to their clip.
 _USUALLY_LEFT = (0.8, 0.15)  # By that clip: the mean and the deviation that are expected.
@@ -32,6 +32,7 @@ class State:
         scales: for each basis, the size of its weights.
         sessions: for each basis, how many rows are one piece of evidence.
         mean_curvature: of the rows' losses.
+        has_slowed: `LongSteps` were too long for this log.
     """
 
     point: Point
@@ -41,6 +42,7 @@ class State:
     scales: np.ndarray
     sessions: np.ndarray
     mean_curvature: float
+    has_slowed: bool = False
 
     @classmethod
     def first(cls, sums: Sums, labels: Labels) -> "State":
@@ -95,8 +97,8 @@ def descend(
         step     = (gradient - ridge w) / ((curvature + ridge) (overlap + damping))
 
     `estimate` stands for the earlier rounds' gradients, and `trust` weighs the two by their
-    precision. `overlap` is how many features a row has that are free to move. The steps have
-    Nesterov's momentum. The result is their mean, which averages their noise, and a last step
+    precision. `overlap` is how many features a row has that are free to move. The `Steps` have
+    momentum. The result is their mean, which averages their noise, and a last step
     along their mean gradient.
     """
     point = state.point
@@ -128,21 +130,23 @@ def descend(
     influence = 1 / (curvature + ridge)
     overlap = features.mass @ (curvature * influence) / labels.count
     rate = influence / (overlap + settings.damping)
+    moves = Steps(rate)
+    if settings.is_long:
+        left = 1 if state.has_slowed else _OVERLAP_LEFT
+        speed = (overlap + settings.damping) / (left * overlap + settings.damping)
+        by_feature = curvature * features.mass / features.size
+        moves = LongSteps(rate, speed, by_feature, labels.count * mean_curvature)
 
     weights = point.weights
-    velocity = np.zeros(len(features))
     mean_weights = np.zeros(len(features))
     mean_gradient = np.zeros(len(features))
-    for _ in range(steps):
-        raise_if_interrupted()
-        measured = sums.gradient(replace(point, weights=weights), gains, share / steps).value * unit
+    for part in moves.shares(steps):
+        measured = sums.gradient(replace(point, weights=weights), gains, part * share).value * unit
         sums.bar(sums.passes(1))
         gradient = trust * measured + (1 - trust) * curvature * (state.estimate - weights)
-        mean_weights += weights / steps
-        mean_gradient += gradient / steps
-        step = rate * (gradient - ridge * weights)
-        velocity = _MOMENTUM * velocity + step
-        weights = weights + _MOMENTUM * velocity + step
+        mean_weights += part * weights
+        mean_gradient += part * gradient
+        weights = weights + moves.step(gradient - ridge * weights)
 
     estimate = mean_weights + mean_gradient / curvature
     chance = labels.dispersion / curvature
@@ -150,13 +154,14 @@ def descend(
         features, estimate, chance, variance / curvature**2, settings.is_timed
     )
     return State(
-        replace(point, weights=mean_weights + 3 * rate * (mean_gradient - ridge * mean_weights)),
+        replace(point, weights=mean_weights + moves.last(mean_gradient - ridge * mean_weights)),
         estimate,
         1 / variance if stddev else np.zeros(len(features)),
         influence,
         scales,
         sessions,
         mean_curvature,
+        state.has_slowed or moves.has_slowed,
     )
 
 

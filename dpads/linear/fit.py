@@ -47,15 +47,16 @@ _LATEST_SHARE = 0.35  # What the latest rows pay for its checks.
 _LAST_CHECK_SHARE = 0.7  # Of all checks'.
 
 # A long log.
-_SAMPLE_ROWS = 1_000_000
-_SAMPLE_EVIDENCE = 300_000
-_MOST_SAMPLE_RATE = 0.25
-_SAMPLE_SHARE = 0.2
+_LONG_ROWS = 2_000_000
+_SAMPLE_RATE = 1 / 6
+_MOST_SAMPLE_ROWS = 1_000_000
+_SAMPLE_EVIDENCE = 100_000  # The sample grows until it has so much,
+_MOST_SAMPLE_RATE = 0.25  # but not past this.
+_SAMPLE_SHARE = 0.1
 _SAMPLE_CHECK_SHARE = 0.4  # Of all checks'.
 _LATEST_IN_A_SAMPLE = 3  # Times the rate of the others.
-_LONG_COUNT_SHARE = 0.18
 _LONG_STEPS = (8, 16)
-_LONG_RECENT_STEPS = (4, 8)
+_LONG_RECENT_STEPS = (3, 7)
 
 _RECENT_STEPS = (8, 8, 16)
 _RECENT_SCALE = 0.4  # How large a recent change may be, beside the weights. No check follows it.
@@ -108,12 +109,13 @@ def fit_head(
 
 def _sample_rate(sums: Sums) -> float:
     """Below 1, the log is long: a small part of it has enough rows, and enough evidence."""
-    rate = max(_SAMPLE_ROWS / sums.rows, _SAMPLE_EVIDENCE / evidence(sums))
-    return rate if rate <= _MOST_SAMPLE_RATE else 1.0
+    usual = min(_SAMPLE_RATE, _MOST_SAMPLE_ROWS / sums.rows)
+    rate = max(usual, _SAMPLE_EVIDENCE / evidence(sums))
+    return rate if sums.rows >= _LONG_ROWS and rate <= _MOST_SAMPLE_RATE else 1.0
 
 
 def _after_a_sample(settings: LinearSettings) -> LinearSettings:
-    return replace(settings, crosses=0, round_steps=_LONG_STEPS, count_share=_LONG_COUNT_SHARE)
+    return replace(settings, crosses=0, round_steps=_LONG_STEPS, is_long=True)
 
 
 def _fit_once(sums: Sums, settings: LinearSettings, labelled: float | None) -> Fitted:
@@ -166,7 +168,7 @@ def _fit_forward(
     del parts  # Each part's cached patterns go with it.
     short = replace(settings, crosses=0, round_steps=_RECENT_STEPS, least_change=0.0)
     if rate < 1:
-        short = replace(short, round_steps=_LONG_RECENT_STEPS)
+        short = replace(short, round_steps=_LONG_RECENT_STEPS, is_long=True)
     steps = _LONG_STEPS if rate < 1 else settings.round_steps
     sums.bar.expect(earlier.passes(sum(steps)) + recent.passes(sum(short.round_steps)))
     if rate < 1:
@@ -243,8 +245,10 @@ class _Fit:
             share = (sums.budget.remaining - later) * steps[number] / sum(steps[number:])
             state = self._state.with_scales_up_to(self._ceilings_by_basis())
             state = replace(state, scales=np.maximum(state.scales, self._floors_by_basis()))
+            more = steps[number] * state.has_slowed  # Shorter steps must be more.
+            sums.bar.expect(sums.passes(more))
             self._state = descend(
-                state, sums, self.labels, settings, steps[number], share, number == 0
+                state, sums, self.labels, settings, steps[number] + more, share, number == 0
             )
             yield state
 

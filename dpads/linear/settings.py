@@ -20,10 +20,11 @@ class LinearSettings:
         count_share: of the budget, at most, for counting the sensitive columns' values.
         choice_share: for each choice of crosses. Counting their cells takes a quarter as much.
         damping: added to the bound on the curvature, so that noisy steps stay short.
-        round_steps: the gradient steps of each round. Each step gets the same budget.
+        round_steps: the gradient steps of each round. A round's budget is in proportion.
         crosses: the most that are added, in equal parts before each round but the first.
         calibrates: whether a slope and a shift are fitted last.
         is_timed: the rows have a public time, and the model is for later ones.
+        is_long: the fit follows that of a sample, and takes `LongSteps`.
         least_change: in a warm start, the least scale of an id's change, over that of its weight.
     """
 
@@ -42,4 +43,5 @@ class LinearSettings:
     crosses: int = USUAL_CROSSES
     calibrates: bool = True
     is_timed: bool = False
+    is_long: bool = False
     least_change: float = 0.0

@@ -215,7 +215,9 @@ def folded(point: Point, tables: Sequence[ColumnTable], start: Head | None) -> H
     earlier = {cross.parts: cross.weights for cross in start.crosses} if start else {}
     crossed = []
     for kept, change in zip(terms[count + 1 :], changes[count + 1 :], strict=True):
-        weights = earlier.get(kept.term.parts, 0) + change.reshape(kept.term.shape)
+        weights = change.reshape(kept.term.shape)
+        if kept.term.parts in earlier:  # `for_new_ids` may have emptied its last groups.
+            weights = weights + earlier[kept.term.parts][tuple(map(slice, weights.shape))]
         crossed.append(Cross(kept.term.parts, weights))
     used = {column for cross in crossed for column, _ in cross.parts}
     columns = []
