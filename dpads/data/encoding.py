@@ -204,7 +204,20 @@ def _token(raw: pa.Array, column: Column, schema: Schema, untyped: bool) -> np.n
 
 def _token_list(raw: pa.Array, column: Column, schema: Schema, untyped: bool) -> np.ndarray:
     raw = cells.plain(raw)
-    doubts.check_lists(raw, column, schema, untyped)
+    if not cells.is_text(raw):
+        doubts.check_lists(raw, np.ones(len(raw)), column, schema, untyped)
+        return _first_ids(raw, column, schema)
+    values, indices = cells.distinct(raw)  # Lists such as a product's tags come again and again.
+    try:
+        doubts.check_lists(values, np.bincount(indices + 1)[1:], column, schema, untyped)
+        ids = _first_ids(values, column, schema)
+    except CellError as error:
+        raise error.at(int((indices == error.row).argmax())) from None
+    return np.pad(ids, [(0, 0), (0, 1)]).take(indices, 1)
+
+
+def _first_ids(raw: pa.Array, column: Column, schema: Schema) -> np.ndarray:
+    """[max_tokens, rows]."""
     ids = np.zeros((column.max_tokens, len(raw)), np.float32)
     for items, rows, places in lists.first_tokens(raw, column, schema.token_rules):
         try:

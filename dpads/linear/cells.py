@@ -8,14 +8,15 @@ from dpads.compiled import compiled, is_loaded
 from dpads.data.encoding import ID_COUNT
 from dpads.mapped import read_only
 
-_MANY_VALUES = 1 << 15  # For fewer, the compiled loop is not worth numba's import.
+_MOST_SEARCHED = 1 << 24  # In a process. Fewer values are not worth numba's import.
 _TILE = 2048
-_ALL_IDS = ID_COUNT + 1
 _SQUARES_A_KEY = 4
 
 
 class Cells:
     """The arguments are those of a `ColumnTable`."""
+
+    _searched_values = 0
 
     def __init__(self, modulus: int, keys: np.ndarray) -> None:
         self._modulus = modulus
@@ -24,7 +25,8 @@ class Cells:
 
     def __call__(self, slots: np.ndarray) -> np.ndarray:
         values = np.ascontiguousarray(slots, np.float32)
-        if values.size < _MANY_VALUES and not is_loaded():
+        if Cells._searched_values < _MOST_SEARCHED and not is_loaded():
+            Cells._searched_values += values.size
             return self._searched(values)
         cells = np.empty(values.shape, np.uint32)
         column = self._modulus, self._has_all_codes
@@ -35,7 +37,7 @@ class Cells:
         if not self._modulus:
             cells = (1 + np.searchsorted(self._keys, values, "right")) * (values != 0)
             return cells.astype(np.uint32)
-        codes = (values.astype(np.int32) % self._modulus).astype(np.float32)
+        codes = ((values.astype(np.int32) & ID_COUNT) % self._modulus).astype(np.float32)
         if self._has_all_codes:
             return codes.astype(np.uint32) + 1
         cells = np.searchsorted(self._keys, codes, "right")
@@ -72,20 +74,22 @@ def _look_up(
     """It takes a tile through one short loop after another, so that the reads of many overlap."""
     last = float(before.size - 2)
     one = np.uint32(1)
+    inverse = 1 / max(modulus, 1)
     values = np.empty(_TILE, np.float32)
     squares = np.empty(_TILE, np.uint32)
     for start in range(0, out.size, _TILE):
         cells = out[start : start + _TILE]
         given = encoded[start : start + _TILE]
-        if has_all_codes:
-            for n in range(cells.size):
-                cells[n] = np.uint32(np.int32(given[n])) % np.uint32(modulus) + one
-            continue
         for n in range(cells.size):
             values[n] = given[n]
-        if 0 < modulus < _ALL_IDS:
+        if modulus:  # Processors multiply many numbers at once, and divide integers one by one.
             for n in range(cells.size):
-                values[n] = np.uint32(np.int32(given[n])) % np.uint32(modulus)
+                code = np.int32(np.int32(given[n]) & ID_COUNT)
+                values[n] = np.int32(code - modulus * np.int32((code + 0.5) * inverse))
+        if has_all_codes:
+            for n in range(cells.size):
+                cells[n] = np.int32(values[n]) + 1
+            continue
         for n in range(cells.size):
             place = (values[n] - low) * scale
             squares[n] = np.int32(min(place, last) if place > 0 else 0.0)

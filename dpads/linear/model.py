@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy import special
 
 from dpads.data.schema import Schema
 from dpads.data.table import Table
@@ -61,19 +62,19 @@ class ColumnTable:
         """Gives these codes cells of their own too, which changes no logit."""
         keys = np.union1d(self.keys, codes).astype(np.float32)
         before = np.append(0, self.cells(keys))
-        return replace(self, keys=keys, weights=self.weights[before], groups=self.groups[:, before])
+        return self._of_cells(before, keys)
 
     def with_edges(self, edges: np.ndarray) -> Self:
         """Splits a number's cells at these edges too, which changes no logit."""
         keys = np.union1d(self.keys, edges).astype(np.float32)
         before = np.append([0, 1], 1 + np.searchsorted(self.keys, keys, "right"))
-        return replace(self, keys=keys, weights=self.weights[before], groups=self.groups[:, before])
+        return self._of_cells(before, keys)
 
     def with_all_codes(self, modulus: int) -> Self:
         """A cell for every code of this multiple of its modulus, which changes no logit."""
         keys = np.arange(modulus, dtype=np.float32)
         before = np.append(0, self.cells(keys))
-        return type(self)(modulus, keys, self.weights[before], self.groups[:, before])
+        return replace(self._of_cells(before, keys), modulus=modulus)
 
     def with_unknown(self, change: float) -> Self:
         """Adds to the weight of the ids that it has no cell for."""
@@ -85,8 +86,11 @@ class ColumnTable:
             return self
         differs = (self.weights != self.weights[0]) | (self.groups != self.groups[:, :1]).any(0)
         kept = np.append(0, np.flatnonzero(differs))
-        keys = self.keys[kept[1:] - 1]
-        return replace(self, keys=keys, weights=self.weights[kept], groups=self.groups[:, kept])
+        return self._of_cells(kept, self.keys[kept[1:] - 1])
+
+    def _of_cells(self, cells: np.ndarray, keys: np.ndarray) -> Self:
+        groups = self.groups.take(cells, 1)
+        return replace(self, keys=keys, weights=self.weights[cells], groups=groups)
 
 
 Part = tuple[int, int]  # A column's number among `Schema.features`, and one of its views.
@@ -269,7 +273,7 @@ class LinearModel:
 def expected_labels(logits: np.ndarray, schema: Schema) -> np.ndarray:
     """From [rows, labels] logits: each label's `max`, times its own and its conditions' chances."""
     labels = schema.labels
-    chances = np.exp(-np.logaddexp(0, -logits))
+    chances = special.expit(logits)
     expected = np.empty(chances.shape, np.float32)
     for head, label in enumerate(labels):
         chain = [head, *map(labels.index, schema.conditions(label))]

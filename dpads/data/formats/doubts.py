@@ -164,8 +164,10 @@ def check_ids(ids: pa.Array, column: Column, schema: Schema, untyped: bool) -> N
     _check(ids, doubts, column, schema)
 
 
-def check_lists(lists: pa.Array, column: Column, schema: Schema, untyped: bool) -> None:
-    """`lists` are typed, or are text."""
+def check_lists(
+    lists: pa.Array, counts: np.ndarray, column: Column, schema: Schema, untyped: bool
+) -> None:
+    """`lists` are typed, or are text. Each stands for so many rows."""
     if cells.is_list(lists) and pa.types.is_floating(lists.type.value_type):
         is_fraction = lists.flatten().to_numpy(zero_copy_only=False) % 1 > 0
         if is_fraction.any() and not column.literal:
@@ -184,7 +186,7 @@ def check_lists(lists: pa.Array, column: Column, schema: Schema, untyped: bool) 
         if column.separator not in (None, " "):
             doubts.append(_BARE_ITEMS)
     if column.separator is None:
-        doubts += _separators(lists)
+        doubts += _separators(lists, counts)
     _check(lists, doubts, column, schema)
 
 
@@ -211,13 +213,18 @@ def refuse_if_strict(problem: str, schema: Schema, error: type[InputError] = Inp
     _warn_once(problem, problem)
 
 
-def _separators(lists: pa.Array) -> list[Doubt]:
+def _separators(lists: pa.Array, counts: np.ndarray) -> list[Doubt]:
     """Prose has such a mark now and then, so they are weighed against cells with spaces alone."""
-    marked = lists.filter(pc.match_substring_regex(lists, "[|;,^]"))
-    if not len(marked):
+
+    def matching(pattern: str) -> np.ndarray:
+        return pc.match_substring_regex(lists, pattern).to_numpy(zero_copy_only=False)
+
+    is_marked = matching("[|;,^]")
+    if not is_marked.any():
         return []
-    spaced = pc.match_substring_regex(lists, r"^[^|;,^]* [^|;,^]*$").true_count
-    return [doubt for doubt in _SEPARATED if 20 * doubt.among(marked).sum() > spaced]
+    marked = lists.filter(is_marked)
+    spaced = counts @ matching(r"^[^|;,^]* [^|;,^]*$")
+    return [doubt for doubt in _SEPARATED if 20 * counts[is_marked] @ doubt.among(marked) > spaced]
 
 
 def _check(text: pa.Array, doubts: list[Doubt], column: Column, schema: Schema) -> None:
