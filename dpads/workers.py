@@ -1,5 +1,6 @@
 """Who does the work on a log's parts: this process's threads, or a cluster's workers."""
 
+import operator
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -80,7 +81,7 @@ def in_order(futures: Iterator[Any], ahead: int) -> Iterator[Any]:
 
 
 def total(answers: Iterable[Any]) -> Any:
-    """Adds them in order, and tuples place by place. None stands for nothing.
+    """Adds them in order: tuples place by place, and arrays in place. None is nothing.
 
     Where sums grow, as tallies do, small ones are added to each other first.
     """
@@ -95,7 +96,7 @@ def total(answers: Iterable[Any]) -> Any:
 
 
 def _added(one: Any, other: Any) -> Any:
-    return tuple(map(_added, one, other)) if isinstance(one, tuple) else one + other
+    return tuple(map(_added, one, other)) if isinstance(one, tuple) else operator.iadd(one, other)
 
 
 def _bytes(answer: Any) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 MOST_NUMBERS = 1 << 18
+_USUAL_VALUES = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Tally:
     @classmethod
     def of(cls, values: np.ndarray) -> "Tally":
         """An exact one, of values that are not NaN."""
-        places, bits = pd.factorize(values.ravel().view(f"i{values.itemsize}"))  # That is quicker.
+        whole = values.ravel().view(f"i{values.itemsize}")  # They hash more quickly.
+        places, bits = pd.factorize(whole, size_hint=_USUAL_VALUES)
         distinct = bits.view(values.dtype)
         order = np.argsort(distinct)
         return cls(distinct[order], np.bincount(places, minlength=order.size)[order])._distinct()
@@ -56,10 +58,11 @@ class Tally:
         places = np.searchsorted(shares, np.arange(1, pieces) / pieces)
         return np.unique(self.values[np.minimum([places, places + 1], self.values.size - 1)])
 
-    def commonest(self, most: int) -> np.ndarray:
-        """At most so many values, of those that occur twice or more. They are in rising order."""
-        order = np.argsort(-self.counts, kind="stable")[:most]
-        return np.sort(self.values[order[self.counts[order] > 1]])
+    def commonest(self, most: int, least_count: float = 2) -> np.ndarray:
+        """At most so many values, of those that occur so often. They are in rising order."""
+        common = np.flatnonzero(self.counts >= least_count)
+        order = np.argsort(-self.counts[common], kind="stable")[:most]
+        return self.values[np.sort(common[order])]
 
     def _bounded(self) -> "Tally":
         tally = self

@@ -207,7 +207,11 @@ def _gains(
         return variance * own / curvature / (1 + (own * signal) ** -settings.gain_power)
 
     cost = features.cost * features.repeats
-    values = at(optimize.brentq(lambda x: cost @ at(x) - settings.fill, -60, 60, xtol=0.01))
+    # As arguments, since SciPy holds the function in a cycle that only a collection would free.
+    given = at, cost, settings.fill
+    values = at(
+        optimize.brentq(lambda x, at, cost, fill: cost @ at(x) - fill, -60, 60, given, 0.01)
+    )
     return Gains(features, values, state.point.residuals)
 
 

@@ -30,7 +30,10 @@ from dpads.linear.sums import Chance, Noisy, Sums
 
 _NUMBER_SHARE = 0.01  # Of the budget, to find the ranges of all sensitive numbers.
 _MOST_IDS = 1 << 18  # Of a public column, or buckets of a sensitive one.
-_IDS_OF_ALL_COLUMNS = 1 << 23
+_IDS_OF_ALL_COLUMNS = 1 << 22
+# A long log has many rare public ids. Those are left out that have less than one in so many of its
+# rows, and fewer rows than the second number over mu, which noise would drown.
+_ROWS_A_COUNT, _DROWNED = 2_000_000, 20
 _INTERCEPT_SCALE = 3.0
 _FINALISTS = 24  # Crosses that are scored twice.
 _OUTER_EDGES = 64  # That a warm start may add beyond a public number's earlier range.
@@ -45,6 +48,7 @@ def column_terms(sums: Sums, labels: Labels, settings: LinearSettings) -> list[T
     sensitive_numbers = sum(column.kind == "numeric" for column in sums.schema.sensitive)
     id_columns = sum(column.kind != "numeric" for column in columns)
     most_ids = min(_MOST_IDS, _IDS_OF_ALL_COLUMNS // max(id_columns, 1))
+    least_count = max(min(sums.rows / _ROWS_A_COUNT, _DROWNED / sums.budget.mu), 2)
     tallies = sums.public_values([n for n, c in enumerate(columns) if c.role == "public"])
 
     def sensitive_table(number: int, earlier: ColumnTable | None) -> ColumnTable:
@@ -64,7 +68,7 @@ def column_terms(sums: Sums, labels: Labels, settings: LinearSettings) -> list[T
     def public_table(number: int, earlier: ColumnTable | None, tally: Tally) -> ColumnTable:
         if columns[number].kind != "numeric":
             table = earlier or ColumnTable.of(ID_COUNT + 1, np.zeros(0))
-            return table.with_codes(tally.commonest(most_ids))
+            return table.with_codes(tally.commonest(most_ids, least_count))
         return _widened(earlier, tally) if earlier else ColumnTable.of(0, public_edges(tally))
 
     def term_of(number: int) -> Term:

@@ -44,8 +44,9 @@ class _Marks:
 
     bits: np.ndarray
 
-    def __add__(self, other: "_Marks") -> "_Marks":
-        return _Marks(self.bits | other.bits)
+    def __iadd__(self, other: "_Marks") -> Self:
+        np.bitwise_or(self.bits, other.bits, self.bits)
+        return self
 
     def ids(self) -> Iterator[np.ndarray]:
         for bits in self.bits:
