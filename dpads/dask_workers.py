@@ -38,6 +38,7 @@ T = TypeVar("T")
 
 MOST_LOCAL_WORKERS = 256
 _SECONDS_TO_WAIT = 60  # For a first worker.
+_SMALL_BYTES = 1 << 20  # So much goes with each task. More is passed from worker to worker.
 _FAN_IN = 8  # Answers that one task adds.
 # By default, Dask has each freed array given back to the system, which slows a pass.
 _LOCAL_SETTINGS = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
@@ -136,7 +137,7 @@ class DaskWorkers(Workers):
     def sum(self, work: Callable[[A, Workers], T], by_lane: Sequence[A]) -> T:
         self._settle(len(by_lane))
         sent, needs = self._packed(work)
-        work_sent = self._submit(bytes, sent)
+        work_sent = self._submit(bytes, sent) if len(sent) > _SMALL_BYTES else sent
         living = [parcel.name for parcel in self._parcels.values()]
         futures = []
         for number, item in enumerate(by_lane):
