@@ -21,7 +21,7 @@ from scipy import linalg, special
 from benchmarks.logs import RANDOM_LOGS, open_log
 from dpads import Schema
 from dpads.data.ads.reader import read_table
-from dpads.data.shards import LocalShards
+from dpads.data.shards import Shards
 from dpads.data.table import Table
 from dpads.linear.fit import fit_head
 from dpads.linear.settings import LinearSettings
@@ -54,7 +54,7 @@ class Split:
     def gain(self, settings: LinearSettings, epsilon: float, seed: int) -> float:
         """In validation log loss, over a constant."""
         mu = GaussianSums.calibrated(epsilon, 1e-6).mu if epsilon < math.inf else math.inf
-        sums = Sums(LocalShards(self.train), GaussianBudget(mu, Key.new(seed)), self.schema, 0)
+        sums = Sums(Shards.of(self.train), GaussianBudget(mu, Key.new(seed)), self.schema, 0)
         head, _ = fit_head(sums, settings, labelled=1.0)
         logits = head.logits(self.validation, self.schema)
         labels = self.validation.labels

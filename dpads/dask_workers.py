@@ -4,6 +4,7 @@ A task is a pure function of files and of what it is sent, so Dask may run it ag
 never sent a key: its answer has no noise, and the driver adds that once, to the whole sum.
 """
 
+import copy
 import io
 import logging
 import pickle
@@ -27,6 +28,7 @@ from distributed.comm import CommClosedError
 
 import dpads
 from dpads.errors import InputError, require_between, require_count
+from dpads.interrupts import starting_processes
 from dpads.mapped import SharedFolder
 from dpads.privacy.randomness import Key
 from dpads.workers import Shared, Workers, cores, in_order, total
@@ -37,8 +39,10 @@ A = TypeVar("A")
 T = TypeVar("T")
 
 MOST_LOCAL_WORKERS = 256
-_SECONDS_TO_WAIT = 60  # For a first worker.
+_SECONDS_TO_WAIT = 60  # For a worker, while there is none.
+_SECONDS_BETWEEN_LOOKS = 5
 _SMALL_BYTES = 1 << 20  # So much goes with each task. More is passed from worker to worker.
+_NOISY_LOGGERS = ("distributed", "distributed.client", "tornado.application", "asyncio")
 _FAN_IN = 8  # Answers that one task adds.
 # By default, Dask has each freed array given back to the system, which slows a pass.
 _LOCAL_SETTINGS = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
@@ -63,8 +67,13 @@ def dask_workers(cluster: Any, scratch: Path | None) -> Iterator["DaskWorkers"]:
 
 def _client(cluster: Any, scratch: Path | None, closing: ExitStack) -> Client:
     if isinstance(cluster, Client):
+        if cluster.status != "running":
+            raise InputError(f"The Dask client is {cluster.status}. Pass one that is running.")
         return cluster
-    if isinstance(cluster, str) and not cluster.lstrip("-").isdecimal():
+    for logger in map(logging.getLogger, _NOISY_LOGGERS):
+        closing.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
+    if isinstance(cluster, str) and not cluster.removeprefix("-").isdecimal():
         try:
             client = closing.enter_context(Client(cluster, set_as_default=False))
         except (OSError, ValueError, TypeError, RuntimeError) as error:
@@ -78,17 +87,23 @@ def _client(cluster: Any, scratch: Path | None, closing: ExitStack) -> Client:
     count = int(cluster) if isinstance(cluster, str) else cluster
     require_count("cluster, unless it is a Client or an address,", count)
     require_between("The number of local workers", count, 1, MOST_LOCAL_WORKERS)
-    with dask.config.set(_LOCAL_SETTINGS):
-        local = LocalCluster(
-            n_workers=count,
-            threads_per_worker=max(cores() // count, 1),
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-            security=True,  # With keys of its own, since any user of this machine can connect.
-            local_directory=str(closing.enter_context(_new_folder(scratch))),
-            silence_logs=logging.CRITICAL,
-        )
-    return closing.enter_context(Client(closing.enter_context(local), set_as_default=False))
+    with dask.config.set(_LOCAL_SETTINGS), starting_processes():
+        try:
+            local = LocalCluster(
+                n_workers=count,
+                threads_per_worker=max(cores() // count, 1),
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",
+                security=True,  # With keys of its own, since any user of this machine can connect.
+                local_directory=str(closing.enter_context(_new_folder(scratch))),
+                silence_logs=logging.CRITICAL,
+            )
+        except RuntimeError as error:
+            raise InputError(
+                f"The local workers did not start: {error} Each imports your script, so put the "
+                'call under `if __name__ == "__main__":`.'
+            ) from None
+        return closing.enter_context(Client(closing.enter_context(local), set_as_default=False))
 
 
 @contextmanager
@@ -113,10 +128,7 @@ class DaskWorkers(Workers):
         self._parcels: WeakKeyDictionary[Shared, _Parcel] = WeakKeyDictionary()
         self._homes: dict[int, tuple[str, Future]] = {}
         self._warned: set[str] = set()
-        try:
-            client.wait_for_workers(1, _SECONDS_TO_WAIT)
-        except TimeoutError:
-            raise InputError(f"The cluster got no worker in {_SECONDS_TO_WAIT} seconds.") from None
+        self._require_a_worker()
         self._require_same_dpads()
         threads = client.nthreads()
         self.lanes = len(threads)
@@ -125,7 +137,7 @@ class DaskWorkers(Workers):
     def map(self, work: Callable[[A], T], items: Iterable[A]) -> Iterator[T]:
         sent = self._submit(bytes, _Packer.whole(work))
         futures = (self._submit(_do, sent, _Packer.whole(item)) for item in items)
-        for result, messages, refusal in in_order(futures, self._ahead):
+        for result, messages, refusal in in_order(futures, self._ahead, self._result):
             for message in messages:
                 if message not in self._warned:
                     self._warned.add(message)
@@ -147,8 +159,8 @@ class DaskWorkers(Workers):
             futures.append(self._submit(_do_lane, *parts, at=address))
         while len(futures) > _FAN_IN:
             runs = (futures[n : n + _FAN_IN] for n in range(0, len(futures), _FAN_IN))
-            futures = [self._submit(total, run) for run in runs]
-        return total(self._client.gather(futures))
+            futures = [self._submit(_total, run) for run in runs]
+        return total(map(self._result, futures))
 
     def keeper(self) -> SharedFolder:
         return self._scratch_folder
@@ -157,10 +169,7 @@ class DaskWorkers(Workers):
         return self._scratch_folder.new_path()
 
     def shared_folder(self, path: Path | None = None) -> SharedFolder:
-        if path is None:
-            return self._scratch_folder
-        path.mkdir(mode=0o700)
-        return self._seen_by_all(path.absolute())
+        return self._scratch_folder if path is None else self._seen_by_all(path.absolute())
 
     def forget(self) -> None:
         """Frees what the workers hold."""
@@ -179,6 +188,20 @@ class DaskWorkers(Workers):
                     "all workers have under the same path, and run them as the same user."
                 )
         return SharedFolder(folder)
+
+    def _result(self, future: Future) -> Any:
+        while not future.done():
+            try:
+                return future.result(_SECONDS_BETWEEN_LOOKS)
+            except TimeoutError:
+                self._require_a_worker()
+        return future.result()
+
+    def _require_a_worker(self) -> None:
+        try:
+            self._client.wait_for_workers(1, _SECONDS_TO_WAIT)
+        except TimeoutError:
+            raise InputError(f"The cluster had no worker for {_SECONDS_TO_WAIT} seconds.") from None
 
     def _require_same_dpads(self) -> None:
         versions = self._client.run(lambda: __import__("dpads").__version__, on_error="return")
@@ -287,6 +310,11 @@ def _do_lane(
     worker = get_worker()
     threads = Workers(Path(worker.local_directory), worker.state.nthreads)
     return memory.unpacked(work, parcels)(memory.unpacked(item, parcels), threads)
+
+
+def _total(answers: Sequence[Any]) -> Any:
+    """Of copies: `total` adds in place, and Dask may give the same answers to this task again."""
+    return total(map(copy.deepcopy, answers))
 
 
 def _do(work: bytes, item: bytes) -> tuple[Any, list[str], str | None]:

@@ -34,6 +34,21 @@ def interruptible() -> Iterator[None]:
         raise_if_interrupted()
 
 
+@contextmanager
+def starting_processes() -> Iterator[None]:
+    """Those that the block starts ignore Ctrl-C, as the block does. SIGTERM waits for its end."""
+    terminated = []
+    with ExitStack() as restore:
+        restore.callback(lambda: terminated and signal.raise_signal(signal.SIGTERM))
+        for number, handler in {
+            signal.SIGINT: signal.SIG_IGN,
+            signal.SIGTERM: lambda *_: terminated.append(True),
+        }.items():
+            if _is_main_thread() and signal.getsignal(number) is not None:
+                restore.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
 def raise_if_interrupted(*notes: str) -> None:
     """Raises again what C code or a finalizer has dropped."""
     if _received and _is_main_thread():

@@ -4,7 +4,7 @@ import operator
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,7 +41,8 @@ class Workers:
             yield from map(work, items)
             return
         with ThreadPoolExecutor(self._threads) as pool:
-            yield from in_order((pool.submit(work, item) for item in items), self._threads + 1)
+            futures = (pool.submit(work, item) for item in items)
+            yield from in_order(futures, self._threads + 1, Future.result)
 
     def sum(self, work: Callable[[A, "Workers"], T], by_lane: Sequence[A]) -> T:
         """The `total` of the results. Each lane's process does its item, with its own threads."""
@@ -56,7 +57,7 @@ class Workers:
         return Nameless(self.scratch)
 
     def shared_folder(self, path: Path | None = None) -> SharedFolder:
-        """A folder that all of a cluster's workers see: this new one, or one for scratch files."""
+        """A folder that all of a cluster's workers see: this one, or one for scratch files."""
         raise NotImplementedError
 
 
@@ -65,18 +66,18 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_order(futures: Iterator[Any], ahead: int) -> Iterator[Any]:
+def in_order(futures: Iterator[Any], ahead: int, result: Callable[[Any], Any]) -> Iterator[Any]:
     """Their results, with so many of them under way. An error in making one waits for its turn."""
     pending: deque[Any] = deque()
     while True:
         try:
             pending.extend(islice(futures, ahead - len(pending)))
         except Exception:
-            yield from (future.result() for future in pending)
+            yield from map(result, pending)
             raise
         if not pending:
             return
-        yield pending.popleft().result()
+        yield result(pending.popleft())
         raise_if_interrupted()
 
 

@@ -141,13 +141,19 @@ class Shards:
         by_user: bool = False,
         periods: Periods | None = None,
         workers: Workers | None = None,
+        key: Key | None = None,
         shard_rows: int | None = None,
     ) -> Self:
-        """Of a table whose `times`, if it has any, are public."""
+        """Of a table whose `times`, if it has any, are public.
+
+        Args:
+            key: decides which shard a user is in, so that a run can be repeated.
+        """
         workers = workers or Workers()
         count = math.ceil(len(table) / (shard_rows or _shard_rows(table)))
         if by_user:
-            tables = grouped_by_unit(table, periods, count, workers)
+            salt = int.from_bytes((key or Key.new()).derive("shards").secret[:8])
+            tables = grouped_by_unit(table, periods, count, salt, workers)
         else:
             tables = list(replace(table, users=None).windows(math.ceil(len(table) / count)))
         lanes = [_Lane(partial(_whole, own)) for own in _by_lane(tables, workers)]
@@ -169,7 +175,7 @@ class Shards:
         parts = self.workers.map(_drawn, zip(tables, coins, strict=True))
         here = Workers(self.workers.scratch)
         drawn = collect(_numbered(parts), here, MOST_KEPT_BYTES // 4)
-        sample = Shards.of(drawn, drawn.users is not None, workers=here)
+        sample = Shards.of(drawn, drawn.users is not None, workers=here, key=key)
         return reduce(Shards.weighted, self._weighings, sample)
 
 

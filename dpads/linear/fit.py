@@ -104,7 +104,7 @@ def fit_head(
     first = _fit_once(sample, settings, labelled)
     del sample
     rest = sums.take(sums.budget.remaining).after(first)
-    return _fit_once(rest, _after_a_sample(settings), labelled)
+    return _fit_once(rest, _of_a_long_log(settings, _LONG_STEPS), labelled)
 
 
 def _sample_rate(sums: Sums) -> float:
@@ -114,8 +114,8 @@ def _sample_rate(sums: Sums) -> float:
     return rate if sums.rows >= _LONG_ROWS and rate <= _MOST_SAMPLE_RATE else 1.0
 
 
-def _after_a_sample(settings: LinearSettings) -> LinearSettings:
-    return replace(settings, crosses=0, round_steps=_LONG_STEPS, is_long=True)
+def _of_a_long_log(settings: LinearSettings, steps: tuple[int, ...]) -> LinearSettings:
+    return replace(settings, crosses=0, round_steps=steps, is_long=True)
 
 
 def _fit_once(sums: Sums, settings: LinearSettings, labelled: float | None) -> Fitted:
@@ -168,7 +168,7 @@ def _fit_forward(
     del parts  # Each part's cached patterns go with it.
     short = replace(settings, crosses=0, round_steps=_RECENT_STEPS, least_change=0.0)
     if rate < 1:
-        short = replace(short, round_steps=_LONG_RECENT_STEPS, is_long=True)
+        short = _of_a_long_log(short, _LONG_RECENT_STEPS)
     steps = _LONG_STEPS if rate < 1 else settings.round_steps
     sums.bar.expect(earlier.passes(sum(steps)) + recent.passes(sum(short.round_steps)))
     if rate < 1:
@@ -179,7 +179,7 @@ def _fit_forward(
         del sample, of_latest
         earlier = earlier.take(earlier.budget.remaining).after(first)
         latest = latest.take(latest.budget.remaining)
-        settings = _after_a_sample(settings)
+        settings = _of_a_long_log(settings, _LONG_STEPS)
     model, ceilings = _fit_checked(earlier, latest, settings, labelled)
     del earlier, latest
 

@@ -4,6 +4,7 @@ import numpy as np
 
 _MOMENTUM = 0.9
 _LAST_STEP = 3  # In usual steps.
+_STEEPEST = 0.8  # Steps diverge from about 1.3. Noise alone shows as up to 0.55.
 
 
 class Steps:
@@ -65,7 +66,7 @@ class LongSteps(Steps):
     def step(self, gradient: np.ndarray) -> np.ndarray:
         if self._before and not self.has_slowed:
             earlier, step, stable = self._before
-            if (earlier - gradient) @ step > stable:
+            if (earlier - gradient) @ step > _STEEPEST * stable:
                 self.has_slowed = True
                 self._velocity = np.zeros(gradient.size)
                 return -step
@@ -73,6 +74,10 @@ class LongSteps(Steps):
         step = self._preconditioned(direction)
         self._before = gradient, step, direction @ step
         return step
+
+    def last(self, mean_gradient: np.ndarray) -> np.ndarray:
+        """No gradient follows it, so it is as short as that of usual steps."""
+        return super().last(mean_gradient) / (1 if self.has_slowed else self._speed)
 
     def _preconditioned(self, gradient: np.ndarray) -> np.ndarray:
         step = self._rate * gradient - self._shift * (self._shift @ gradient)

@@ -174,11 +174,12 @@ class Sums:
     def sample(self, rate: float) -> Self:
         """The sums of a secret sample of the units, on the same budget.
 
-        Every unit pays as if it were in the sample.
+        Every unit pays as if it were in the sample. If that is empty, all units are taken.
         """
         if rate >= 1:
             return self
-        return self._over(self._shards.sample(rate, self.budget.next_key()), self.budget)
+        shards = self._shards.sample(rate, self.budget.next_key())
+        return self._over(shards, self.budget) if shards.sum(len) else self
 
     def by_time(self, timeline: Timeline, earlier: float, latest: float) -> ByTime:
         """Spends the rest of the budget on the earlier rows, the latest, and then all by recency.

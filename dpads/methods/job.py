@@ -222,7 +222,7 @@ class _Progress:
         self._learner = learner
         self._workers = watching.workers
         self._looks_at_labels = watching.warns
-        reads_times = any(isinstance(stage, SumsStage) for stage in plan.stages)
+        reads_times = rows.unit.periods or any(isinstance(s, SumsStage) for s in plan.stages)
         self._times_digest = rows.times_digest if reads_times else ""
         self._identity = self._identify(bool(watching.callbacks))
         self._secret = start.key

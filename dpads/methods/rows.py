@@ -275,7 +275,9 @@ class TrainingData:
 
     def shards_on(self, workers: Workers) -> Shards:
         table = replace(self.train, times=self.public_times)
-        return Shards.of(table, bool(self.user_column), self.unit.periods, workers)
+        return Shards.of(
+            table, bool(self.user_column), self.unit.periods, workers, self.lottery.key
+        )
 
     @cached_property
     def _unit_sizes(self) -> Tally:

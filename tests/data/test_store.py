@@ -10,7 +10,9 @@ import dpads
 from dpads.data.ads import store
 from dpads.data.ads.reader import read_table
 from dpads.data.encoding import plain_fingerprints
+from dpads.mapped import Mapped
 from dpads.runs.checkpoint import open_run
+from dpads.workers import Workers
 from tests.helpers import SCHEMA, make_frame
 
 FRAME = make_frame(300)
@@ -38,7 +40,7 @@ def test_a_store_of_several_files_holds_their_rows_and_is_mapped(tmp_path):
         part.to_csv(tmp_path / f"{number}.csv", index=False)
     assert dpads.prepare(sorted(tmp_path.iterdir()), tmp_path / "store", SCHEMA) == 300
     stored, direct = read_table(tmp_path / "store", SCHEMA), read_table(FRAME, SCHEMA)
-    assert isinstance(stored.public.base, np.memmap)
+    assert Mapped.behind(stored.public)
     for name, array in direct.fields.items():
         np.testing.assert_array_equal(stored.fields[name], array)
     np.testing.assert_array_equal(stored.times, FRAME.when)
@@ -48,8 +50,8 @@ def test_a_large_log_goes_to_disk_by_itself_and_leaves_no_file(tmp_path, monkeyp
     frames = [FRAME, *(FRAME.assign(age=FRAME.age + more) for more in (1, 2))]
     expected = read_table(frames, SCHEMA).digest()
     monkeypatch.setattr(store, "MOST_BYTES_IN_MEMORY", 20_000)
-    table = read_table(frames, SCHEMA, scratch=tmp_path)
-    assert isinstance(table.sensitive.base, np.memmap)
+    table = read_table(frames, SCHEMA, workers=Workers(tmp_path))
+    assert Mapped.behind(table.sensitive)
     assert table.digest() == expected
     assert not list(tmp_path.iterdir())
 

@@ -93,11 +93,11 @@ def test_a_store_without_checksums_is_read_and_its_labels_are_still_checked(days
 
 
 @pytest.mark.parametrize("open_files", [1024, 4])
-def test_days_are_the_whole_log_and_stay_in_place_if_they_can(days, monkeypatch, open_files):
+def test_days_are_the_whole_log_and_stay_in_place(days, monkeypatch, open_files):
     monkeypatch.setattr(os, "sysconf", lambda name: open_files)
     joined = read_table(days[0].parent, SCHEMA)
     whole = read_table(FRAME, SCHEMA, columns_for(SCHEMA, also=["when"]))
-    assert isinstance(joined.public, Joined) == (open_files > 4)
+    assert isinstance(joined.public, Joined)
     assert joined.digest() == whole.digest()
     some = np.arange(300) % 3 == 1
     for rows in (np.array([299, 70, 0, 70, 69, 71]), np.zeros(0, int), some, slice(60, 400)):

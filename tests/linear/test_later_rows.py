@@ -11,6 +11,7 @@ from scipy import special
 import dpads
 from dpads import Column, Schema
 from dpads.data.shards import PublicShard
+from dpads.data.table import Table
 from dpads.linear.model import ColumnTable
 from dpads.linear.timeline import PERIODS, Timeline, forecast_shift
 
@@ -157,7 +158,7 @@ def test_the_forecast_follows_a_trend_and_not_a_swing_or_noise():
 
 
 def shard_of(times):
-    return PublicShard(np.zeros((len(times), 0)), None, np.array(times, float), np.ones(len(times)))
+    return PublicShard(Table(np.zeros((len(times), 0)), None, times=np.array(times, float)), None)
 
 
 @pytest.mark.parametrize(

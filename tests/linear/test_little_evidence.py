@@ -9,7 +9,7 @@ from scipy import special, stats
 
 from dpads import Column, Schema
 from dpads.data.ads.reader import read_table
-from dpads.data.shards import LocalShards
+from dpads.data.shards import Shards
 from dpads.linear.fit import fit_head
 from dpads.linear.labels import Labels
 from dpads.linear.level import measure_level
@@ -54,7 +54,7 @@ def test_a_fit_with_nothing_to_learn_is_about_as_good_as_a_private_constant(
     log = flat_log(units, rows_each, rate)
     table = read_table(log, SCHEMA)
     kind = UserSums if rows_each > 1 else Sums
-    shards = shards_of(log, SCHEMA) if rows_each > 1 else LocalShards(table)
+    shards = shards_of(log, SCHEMA) if rows_each > 1 else Shards.of(table)
     losses = []
     for seed in range(24):
         sums = kind(shards, GaussianBudget(MU, Key.new(seed)), SCHEMA, 0)
@@ -73,7 +73,7 @@ def test_the_level_allows_for_a_public_exposure():
     table = read_table(flat_log(300, 1, 0.2).assign(days=50), schema)
     means = []
     for seed in range(8):
-        sums = Sums(LocalShards(table), GaussianBudget(MU, Key.new(seed)), schema, 0)
+        sums = Sums(Shards.of(table), GaussianBudget(MU, Key.new(seed)), schema, 0)
         head, _ = fit_head(sums, SETTINGS, None)
         logits = head.logits(table, schema) + log_exposures(table, schema)[:, 0]
         means.append(special.expit(logits).mean())
@@ -81,7 +81,7 @@ def test_the_level_allows_for_a_public_exposure():
 
 
 def test_a_log_of_ordinary_size_pays_nothing_for_its_level():
-    shards = LocalShards(read_table(flat_log(5000, 1, 0.1), SCHEMA))
+    shards = Shards.of(read_table(flat_log(5000, 1, 0.1), SCHEMA))
     sums = Sums(shards, GaussianBudget(MU, Key.new(0)), SCHEMA, 0)
     assert measure_level(sums, Labels(5000, 0.1), 1.0) is None
     assert sums.budget.remaining == 1

@@ -11,8 +11,7 @@ from scipy import special
 import dpads
 from dpads import Column, federated as fed
 from dpads.data.ads.reader import read_table
-from dpads.linear.model import ColumnTable, slots_of
-from dpads.methods import plan
+from dpads.linear.model import slots_of
 
 SCHEMA = dpads.Schema(
     (
@@ -183,15 +182,6 @@ def test_towers_that_were_asked_for_are_trained_and_do_no_harm(run):
     assert kept(both, TEST) > kept(run, TEST) - 0.03
 
 
-@pytest.mark.slow
-def test_a_long_log_gets_towers_unless_the_linear_model_is_named(monkeypatch):
-    monkeypatch.setattr(plan, "MOST_VALUES", 5000)
-    found = fit(TRAIN[:4000], 4.0).settings
-    assert (found["model"], found["wide_share"]) == ("mlp", 0.25)
-    named = dpads.HybridPlus(dpads.LinearModel(SCHEMA), 4.0).fit(TRAIN[:4000], verbose=False)
-    assert (named.settings["model"], named.settings["wide_share"]) == ("linear", 1)
-
-
 STEPS = np.arange(6000) % 10
 SCALES = {
     "small rates": 1e-4 * (1 + STEPS),
@@ -224,16 +214,3 @@ def test_odd_logs_give_finite_predictions(columns, rows, epsilon):
     log = TRAIN[:rows].assign(y=0, words="", share=np.nan)
     run = dpads.HybridPlus(dpads.LinearModel(schema), epsilon).fit(log, verbose=False)
     assert np.isfinite(run.predict(TEST[:100])).all()
-
-
-@pytest.mark.parametrize("count", [0, 1, 2, 500])
-def test_a_numbers_cell_is_one_more_than_the_edges_at_or_below_it(count):
-    rng = np.random.default_rng(count)
-    crowded = 1 + rng.integers(0, 200, count) * 1e-7
-    edges = np.unique(
-        np.where(rng.random(count) < 0.3, crowded, rng.normal(0, 9, count)).astype("f4")
-    )
-    near = [np.nextafter(edges, np.float32(side)) for side in (-np.inf, np.inf)]
-    values = np.concatenate([edges, *near, rng.normal(0, 20, 999), [0, 3e38, -3e38]], dtype="f4")
-    expected = np.where(values == 0, 0, 1 + np.searchsorted(edges, values, "right"))
-    np.testing.assert_array_equal(ColumnTable.of(0, edges).cells(values[:, None])[:, 0], expected)

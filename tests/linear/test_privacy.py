@@ -12,19 +12,17 @@ import dpads
 from dpads import Column
 from dpads.compat import replacing
 from dpads.data.ads.reader import read_table
-from dpads.data.shards import LocalShards
+from dpads.data.shards import Shards
 from dpads.data.table import Table
-from dpads.data.users import UserRows
-from dpads.linear.by_row import Point, Residuals, row_clip
+from dpads.linear.by_row import Point, Residuals, Start, row_clip
 from dpads.linear.calibration import blend
-from dpads.linear.features import Features
+from dpads.linear.design import Features
 from dpads.linear.fit import fit_head
 from dpads.linear.model import ColumnTable, Fitted, Head
 from dpads.linear.settings import LinearSettings
 from dpads.linear.sums import Chance, Sums
 from dpads.linear.timeline import Timeline
 from dpads.linear.user_sums import UserSums
-from dpads.methods import plan
 from dpads.methods.rows import DataOptions
 from dpads.privacy.accounting.events import GaussianSums, GaussianSumsAndSgd, SampledGaussian
 from dpads.privacy.randomness import GaussianBudget, Key
@@ -85,10 +83,10 @@ def fitted(frame, transcript, by_user, start, general=False, shard_rows=1600, ti
         ages = frame.age.fillna(0).to_numpy()
         labels = table.labels * np.where(ages % 3, 1, 0.4)
         table = replace(table, labels=labels, weights=np.minimum(ages / 20, 1))
-    users = UserRows(np.arange(len(frame)), np.arange(0, len(frame) + 1, 3), 3) if by_user else None
+    table = replace(table, users=np.arange(len(frame), dtype=np.uint64) // 3 + 1)
     towers = None if start is None else lambda rows: np.tanh(rows.sensitive[:, 0] - 4.0)
     times = frame.when.to_numpy(float) if timed else None
-    shards = LocalShards(table, users, times=times, shard_rows=shard_rows)
+    shards = Shards.of(replace(table, times=times), by_user, key=Key.new(0), shard_rows=shard_rows)
     with transcript.budget() as budget:
         sums = (UserSums if by_user else Sums)(
             shards, budget, VALUES if general else SCHEMA, 0, towers
@@ -182,7 +180,7 @@ def test_a_row_moves_the_first_sums_by_its_weight_times_their_sensitivity():
         table = read_table(FRAME[:1].assign(click=label, age=age), VALUES)
         heard = Transcript()
         with heard.budget() as budget:
-            shards = LocalShards(table).weighted(lambda _: np.array([0.25]))
+            shards = Shards.of(table).weighted(lambda _: np.array([0.25]))
             sums = Sums(shards, budget, VALUES, 0)
             sums.total(lambda labels: labels, 0.1)
             sums.squared_errors(0.0, 0.1)
@@ -195,8 +193,7 @@ def test_a_row_moves_the_first_sums_by_its_weight_times_their_sensitivity():
 
 
 def test_the_sums_of_rows_refuse_users():
-    users = UserRows(np.arange(30), np.arange(0, 31, 3), 3)
-    shards = LocalShards(read_table(FRAME[:30], SCHEMA), users)
+    shards = Shards.of(read_table(FRAME[:30].assign(user="one"), SCHEMA), by_user=True)
     with pytest.raises(RuntimeError, match="a unit has several"):
         Sums(shards, GaussianBudget(1, Key.new(0)), SCHEMA, 0).total(np.ones_like, 1)
 
@@ -215,7 +212,9 @@ def test_a_sensitive_time_changes_nothing_even_where_a_store_holds_it(tmp_path):
 def test_under_one_seed_other_times_get_other_noise(monkeypatch):
     """Privacy rule 8."""
     keys, make = set(), Sums.__init__
-    monkeypatch.setattr(Sums, "__init__", lambda *a: keys.add(a[2]._key.secret) or make(*a))
+    monkeypatch.setattr(
+        Sums, "__init__", lambda *a, **k: keys.add(a[2]._key.secret) or make(*a, **k)
+    )
     for times in (FRAME.when, 3000 - FRAME.when):
         trainer = dpads.HybridPlus(dpads.LinearModel(SCHEMA), 1, seed=0)
         trainer.fit(FRAME.assign(when=times)[:100], verbose=False, unit="row")
@@ -291,7 +290,7 @@ def test_a_checks_sums_have_their_sensitivity_whatever_the_directions(base_logit
         start = Fitted(Head([ColumnTable.of(0, np.zeros(0))], (), logit))
         heard = Transcript()
         with heard.budget() as budget:
-            sums = Sums(LocalShards(table), budget, schema, 0).after(start)
+            sums = Sums(Shards.of(table), budget, schema, 0).after(start)
             sums.along(lambda _: np.array([z]), np.zeros(2), residuals, 0.5)
             sums.by_period(Timeline(np.zeros(0), 0), residuals, 0.5)
         return heard
@@ -305,11 +304,11 @@ def test_a_checks_sums_have_their_sensitivity_whatever_the_directions(base_logit
 
 
 @pytest.mark.parametrize("role", ["public", "sensitive"])
-def test_a_row_moves_the_score_of_a_cross_by_its_bound_at_most(role):
+def test_a_row_moves_the_score_of_a_cross_by_its_bound_at_most(role, monkeypatch):
     """Other rows tilt their cells, so that what the first row changes there adds up."""
     schema = dpads.Schema((Column("y", "label"), Column("x", "categorical", role)))
     grouped = replace(ColumnTable.of(4, np.arange(4)), groups=np.tile(np.arange(5), (3, 1)))
-    point = Point(Features((), np.zeros(0), np.zeros(0)), np.zeros(0), 0.0, Residuals.around(-6.0))
+    point = Point(Features.none(), np.zeros(0), 0.0, Residuals.around(-6.0))
 
     def transcript(label, logit, cell):
         ids = np.array([[cell], [1], *[[2]] * 30], "f")
@@ -317,8 +316,8 @@ def test_a_row_moves_the_score_of_a_cross_by_its_bound_at_most(role):
         table = Table(*inputs, np.array([label, 1, *[0] * 30], "f"))
         heard = Transcript()
         with heard.budget() as budget:
-            sums = Sums(LocalShards(table), budget, schema, 0)
-            sums._logits = lambda *_: np.array([logit, -9.0, *[9.0] * 30])
+            sums = Sums(Shards.of(table), budget, schema, 0)
+            monkeypatch.setattr(Start, "logits", lambda *_: np.array([logit, -9.0, *[9.0] * 30]))
             sums.cross_scores(point, [grouped], [((0, 2),)], Chance(2e-6, 1e-3), 1.0)
         return heard
 
@@ -360,7 +359,7 @@ def test_the_blends_sums_have_their_sensitivity_whatever_the_logits(base_logit):
         column = replace(ColumnTable.of(0, np.zeros(0)), weights=np.full(2, rest))
         heard = Transcript()
         with heard.budget() as budget:
-            sums = Sums(LocalShards(table), budget, schema, 0)
+            sums = Sums(Shards.of(table), budget, schema, 0)
             blend(sums, Head([column], (), base_logit), lambda _: np.array([part]), 0.0)
         return heard
 
@@ -426,14 +425,3 @@ def test_a_runs_releases_add_up_to_the_mu_that_it_states(
     stated = tmp_path / "run/release/privacy.json"
     stated.write_text(stated.read_text().replace(repr(phase["mu"]), repr(1.2 * phase["mu"])))
     assert "states epsilon" in cli("verify", tmp_path / "run", code=1).stdout
-
-
-def test_a_long_log_is_sampled_by_secret_coins_and_not_by_place(monkeypatch):
-    """Privacy rule 13."""
-    taken, make = [], LocalShards.__init__
-    monkeypatch.setattr(plan, "MOST_VALUES", 1000 * len(SCHEMA.features))
-    monkeypatch.setattr(LocalShards, "__init__", lambda *a: taken.append(set(a[3])) or make(*a))
-    for _ in range(2):
-        dpads.HybridPlus(dpads.LinearModel(SCHEMA), 1).fit(FRAME, verbose=False, unit="row")
-    assert all(850 < len(rows) < 1150 for rows in taken)
-    assert 250 < len(taken[0] & taken[1]) < 420

@@ -9,9 +9,8 @@ from scipy import special
 
 from dpads import Column, Schema
 from dpads.data.ads.reader import read_table
-from dpads.data.shards import LocalShards
+from dpads.data.shards import Shards
 from dpads.data.table import Table
-from dpads.data.users import UserRows
 from dpads.linear.carry import blank_head
 from dpads.linear.refresh import refresh
 from dpads.linear.sums import Sums
@@ -38,7 +37,7 @@ def refreshed(true_logits, epsilon, seed=0, has_slope=True):
     labels = np.random.default_rng(seed).random(LOGITS.size) < special.expit(true_logits)
     table = Table(LOGITS[:, None], np.zeros((LOGITS.size, 0)), labels.astype("f"))
     budget = GaussianBudget(GaussianSums.calibrated(epsilon, 1e-6).mu, Key.new(seed))
-    sums = Sums(LocalShards(table), budget, ONE_NUMBER, 0, lambda rows: rows.public[:, 0])
+    sums = Sums(Shards.of(table), budget, ONE_NUMBER, 0, lambda rows: rows.public[:, 0])
     head = blank_head(ONE_NUMBER.features) if has_slope else None
     head, factor = refresh(sums, head)
     assert budget.remaining == pytest.approx(0, abs=1e-9)
@@ -86,10 +85,10 @@ def test_a_neighbour_moves_no_sum_past_its_sensitivity_and_nothing_else(start, b
         table = replace(table, labels=frame.click.to_numpy(np.float32))
         if schema is VALUES:
             table = replace(table, weights=np.minimum(frame.age.fillna(0).to_numpy() / 20, 1))
-        users = UserRows(np.arange(900), np.arange(0, 901, 3), 3) if by_user else None
+        table = replace(table, users=np.arange(900, dtype=np.uint64) // 3 + 1)
         with transcript.budget() as budget:
             sums = (UserSums if by_user else Sums)(
-                LocalShards(table, users), budget, schema, 0, towers
+                Shards.of(table, by_user), budget, schema, 0, towers
             )
             head, factor = refresh(sums, start)
         return np.append(contents(head), factor)

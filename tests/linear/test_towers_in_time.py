@@ -11,7 +11,7 @@ from scipy import special
 
 import dpads
 from dpads import Column, Schema
-from dpads.data.shards import LocalShards
+from dpads.data.shards import Shards
 from dpads.data.table import Table
 from dpads.linear.forward_blend import forward_blend
 from dpads.linear.model import ColumnTable, Fitted, Head
@@ -29,7 +29,7 @@ FRAME = make_frame(12_000)
 def blended(x, y, budget):
     """The towers' logit is the sensitive number."""
     table = Table(np.zeros((len(x), 0), "f"), np.float32(x)[:, None], np.float32(y))
-    sums = Sums(LocalShards(table), budget, ONE_NUMBER, 0)
+    sums = Sums(Shards.of(table), budget, ONE_NUMBER, 0)
     return forward_blend(sums, HEAD, lambda rows: rows.sensitive[:, 0])
 
 
@@ -95,7 +95,7 @@ def test_a_neighbour_moves_no_sum_of_the_blend_past_its_sensitivity_and_nothing_
 def test_a_row_moves_the_predictions_sum_by_at_most_its_sensitivity():
     def release(logit, calls=()):
         table = Table(np.zeros((1, 0), "f"), np.float32([[logit]]), np.ones(1, "f"))
-        sums = Sums(LocalShards(table), Replay(calls), ONE_NUMBER, 0, lambda r: r.sensitive[:, 0])
+        sums = Sums(Shards.of(table), Replay(calls), ONE_NUMBER, 0, lambda r: r.sensitive[:, 0])
         sums.after(Fitted(HEAD)).moved_predictions(lambda r: -2 * r.sensitive[:, 0], 1.0)
         return sums.budget
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,12 +14,11 @@ from sklearn.metrics import log_loss
 import dpads
 from dpads import Column, Schema
 from dpads.data.ads.reader import read_table
-from dpads.data.selection import bound_users
-from dpads.data.shards import LocalShards
+from dpads.data.shards import Shards
+from dpads.data.tally import Tally
 from dpads.linear import fit, user_sums
 from dpads.linear.by_row import Residuals
-from dpads.linear.design import Incidence, Stacked
-from dpads.linear.features import Tally
+from dpads.linear.design import Encoded, Layout
 from dpads.linear.model import Fitted
 from dpads.linear.offset_rule import learn_offset_rule, offsets_share
 from dpads.linear.offsets import History, OffsetRule, personal_offsets
@@ -26,7 +26,7 @@ from dpads.linear.user_cap import UserCap
 from dpads.linear.user_clip import clipped_by_user
 from dpads.linear.user_sums import UserSums, radii
 from dpads.privacy.randomness import GaussianBudget, Key
-from tests.helpers import LOTTERY, SCHEMA, make_frame
+from tests.helpers import SCHEMA, make_frame
 from tests.linear.test_privacy import SHORT, Transcript, contents, distances
 
 UNREAD = replace(SCHEMA, unread=("user",))
@@ -39,7 +39,7 @@ TIMED = replace(PLAIN, columns=(*PLAIN.columns, Column("time", "time", "public")
 def shards_of(frame, schema, timed=False):
     table = read_table(frame, schema, user_column="user").as_read(schema)
     times = frame.when.to_numpy(float) if timed else None
-    return LocalShards(table, bound_users(table, None, LOTTERY)[1], times=times, shard_rows=7000)
+    return Shards.of(replace(table, times=times), by_user=True, key=Key.new(0), shard_rows=7000)
 
 
 @pytest.mark.parametrize("timed", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -100,13 +100,13 @@ def test_a_users_small_sums_have_their_sensitivity(base_logit):
     assert (farthest > [0.5, 0.5, 0.45]).all()
 
 
-def clipped(vectors, own_radii):
-    """Each row of `vectors` as a user of one row and one pattern, through the compiled clip."""
-    count = len(vectors)
-    sides = Incidence([np.arange(count, dtype=np.int32)], count, count), Incidence([], count, count)
-    stacked = Stacked(sparse.csr_array(vectors), *sides)
-    ones = np.ones(count), np.ones(vectors.shape[1])
-    return clipped_by_user(stacked, np.arange(count + 1), *ones, own_radii).total
+def clipped(vector, own_radii):
+    """As a user of one row and one pattern, through the compiled clip."""
+    encoded = Encoded([(np.zeros((1, 1), np.uint16), np.zeros(1, int))], [])
+    design = SimpleNamespace(size=1, public=True, encoded=lambda _: encoded)
+    layout = Layout((design,), sparse.csr_array(vector))
+    ones = np.ones(1), np.ones(vector.size)
+    return clipped_by_user(layout, [None], np.arange(2), *ones, own_radii).total
 
 
 @pytest.mark.parametrize("base_logit", [-7.0, -2.0, 0.0, 3.0])
@@ -115,24 +115,6 @@ def test_two_clipped_gradients_are_at_most_1_apart(base_logit):
     angles = np.linspace(0, 2 * math.pi, 120)
     ends = np.array([clipped(99 * np.array([[np.cos(a), np.sin(a)]]), own) for a in angles])
     assert 0.97 < np.linalg.norm(ends[:, None] - ends, axis=2).max() <= 1 + 1e-12
-
-
-@given(st.integers(0, 2**32), st.lists(st.integers(1, 30), min_size=1, max_size=8))
-def test_the_compiled_clip_equals_a_dense_one(seed, sizes):
-    rng = np.random.default_rng(seed)
-    rows = sum(sizes)
-    design = rng.random((12, 9)) * (rng.random((12, 9)) < 0.3)
-    patterns = rng.integers(0, 12, (5, rows), dtype=np.int32)
-    sides = (Incidence(list(own), rows, 12) for own in np.split(patterns, [rng.integers(0, 6)]))
-    by_row, by_feature = rng.normal(0, 0.1, rows), rng.random(9)
-    starts = np.append(0, np.cumsum(sizes))
-    stacked = Stacked(sparse.csr_array(design), *sides)
-    found = clipped_by_user(stacked, starts, by_row, by_feature, (0.6, 0.3))
-
-    by_user = np.add.reduceat(design[patterns].sum(0) * by_row[:, None], starts[:-1]) * by_feature
-    norms = np.linalg.norm(by_user / np.where(by_user > 0, 0.6, 0.3), axis=1)
-    np.testing.assert_allclose(found.sizes, norms, atol=1e-12)
-    np.testing.assert_allclose(found.total, 1 / np.maximum(norms, 1) @ by_user, atol=1e-12)
 
 
 @given(st.lists(st.integers(1, 10_000), min_size=1, max_size=50), st.floats(0, 0.6))

@@ -123,6 +123,23 @@ def test_a_resumed_run_keeps_its_unit(first, tmp_path, monkeypatch):
     assert first.items() <= fit(out=tmp_path / "run", resume=True).settings.items()
 
 
+def test_towers_do_not_resume_on_rows_that_fall_into_other_periods(tmp_path, monkeypatch):
+    """Privacy rule 9."""
+    log = make_frame(200).assign(when=lambda rows: 1.7e9 + 3600 * rows.when)
+
+    def train(log, **more):
+        trainer = dpads.DPSGD(dpads.TwoTowerMLP(SCHEMA), 4, epochs=1, batch_size=50)
+        return trainer.fit(log, period="1d", out=tmp_path / "run", verbose=False, **more)
+
+    save = OpenRun.save
+    with monkeypatch.context() as patch:
+        patch.setattr(OpenRun, "save", lambda *given: save(*given) or 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train(log)
+    with pytest.raises(InputError, match="with other times"):
+        train(log.assign(when=log.when + 7200), resume=True)
+
+
 @pytest.mark.parametrize(
     ("column", "most", "expected"),
     [

@@ -56,10 +56,19 @@ def read_table(
             scan.require_readable(found, workers)
         return join([store.table() for store in found.stores], workers)
     if not workers.is_cluster:
-        return collect(scan.results(found, workers), workers)
+        return collect(_warning_of_lost_times(scan.results(found, workers), schema), workers)
     folder = workers.shared_folder()
     scan = replace(scan, finish=lambda tables, _: write_shared(tables, folder))
-    return join(list(scan.results(found, workers)), workers)
+    return join(list(_warning_of_lost_times(scan.results(found, workers), schema)), workers)
+
+
+def _warning_of_lost_times(tables: Iterator[Table], schema: Schema) -> Iterator[Table]:
+    have_times = set()
+    for table in tables:
+        have_times.add(table.times is not None)
+        yield table
+    if len(have_times) > 1 and (time := schema.find("time")):
+        log.warning(f"Only some of the files have {time.name}, so no row's time is used.")
 
 
 def read_tables(
@@ -131,14 +140,16 @@ def prepare(
         return write_store(Path(out), chosen, scan.results(found, seen=seen), seen)
     if found.stores:
         raise InputError(f"{found.stores[0].path} is prepared already. Merge it without a cluster.")
-    with new_output(Path(out)) as draft, open_workers(cluster) as workers:
-        folder = workers.shared_folder(draft)
+    with new_output(Path(out)) as draft:
+        draft.mkdir(mode=0o700)
+        with open_workers(cluster, draft) as workers:
+            folder = workers.shared_folder(draft)
 
-        def write(tables: Iterator[Table], seen: SeenRows) -> list[Store]:
-            return [write_part(folder.new_path(), chosen, tables, seen, Path(out))]
+            def write(tables: Iterator[Table], seen: SeenRows) -> list[Store]:
+                return [write_part(folder.new_path(), chosen, tables, seen, Path(out))]
 
-        parts = replace(scan, finish=write).results(found, workers)
-        return keep_parts(list(parts), draft, Path(out))
+            parts = list(replace(scan, finish=write).results(found, workers))
+        return keep_parts(parts, draft, Path(out))
 
 
 def summarize(data: Data, schema: Schema) -> dict[str, Any]:

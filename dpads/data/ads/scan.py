@@ -7,7 +7,7 @@ sends back its results with what the comparisons need.
 import io
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, islice
@@ -16,11 +16,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from dpads.data.ads.store import Store, require_readable
+from dpads.data.ads.store import Store, open_stores, require_readable, warn_of_missing_parts
 from dpads.data.encoding import NumberCheck, encode, fingerprints
 from dpads.data.formats import header
+from dpads.data.formats.base import KeyedFormat, judge_shapes
 from dpads.data.formats.block import Block
-from dpads.data.formats.records import NoRowsError, read_records
+from dpads.data.formats.records import NoRowsError, format_of, read_records
 from dpads.data.formats.user_spellings import Spellings
 from dpads.data.repeats import SeenRows, row_hashes
 from dpads.data.schema import TRAINING_KINDS, Schema
@@ -50,7 +51,7 @@ class Found(NamedTuple):
     @classmethod
     def find(cls, data: Data, warn: bool = True) -> Self:
         sources = find_sources(data, stores=True, warn=warn)
-        return cls(sources, [Store.open(source) for source in sources if is_store(source)])
+        return cls(sources, open_stores(sources))
 
 
 class _Checks(NamedTuple):
@@ -59,11 +60,14 @@ class _Checks(NamedTuple):
     seen: SeenRows
     numbers: NumberCheck
     spellings: Spellings
+    shapes: dict[Any, str] | None = None
 
     def extend(self, later: "_Checks") -> None:
         self.seen.extend(later.seen)
         self.numbers.extend(later.numbers)
         self.spellings.extend(later.spellings)
+        if self.shapes is not None and later.shapes:
+            self.shapes.update(later.shapes | self.shapes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +117,7 @@ class Scan:
             checks.numbers.refuse_lost()
 
     def require_readable(self, found: Found, workers: Workers) -> None:
+        warn_of_missing_parts(found.stores)
         require_readable(found.stores, self.schema, self._wanted, self.user_column, workers)
 
     def compares(self, found: Found) -> bool:
@@ -126,6 +131,14 @@ class Scan:
             return self.wanted
         required = (*self.wanted.required, self.user_column)
         return replace(self.wanted, required=required, user=self.user_column)
+
+    @property
+    def _read(self) -> header.Wanted:
+        """With the columns that are not encoded."""
+        wanted = self._wanted
+        required = tuple(dict.fromkeys([*wanted.required, *self.also]))
+        optional = tuple(name for name in wanted.optional if name not in required)
+        return replace(wanted, required=required, optional=optional)
 
     def _checks(self, seen: SeenRows) -> _Checks:
         return _Checks(seen, NumberCheck(self.schema), Spellings(self._wanted.user, self.schema))
@@ -148,9 +161,7 @@ class Scan:
         self, sources: Sources, checks: _Checks, compares: bool, threads: Workers
     ) -> Iterator[Any]:
         wanted = self._wanted
-        required = tuple(dict.fromkeys([*wanted.required, *self.also]))
-        optional = tuple(name for name in wanted.optional if name not in required)
-        read = replace(wanted, required=required, optional=optional) if self.also else wanted
+        read = replace(self._read, shapes=checks.shapes)
 
         def of_block(block: Block) -> tuple:
             spellings = checks.spellings.of(block)
@@ -171,8 +182,12 @@ class Scan:
         self, sources: Sequence[Source], checks: _Checks, compares: bool, workers: Workers
     ) -> Iterator[Any]:
         tasks = list(_tasks(sources, _TASKS_A_LANE * workers.lanes))
+        scan = replace(self, also=(*self.also, *self._first_keys(sources)))
+        checks = checks._replace(shapes={})
         refusals = []
-        for answer in workers.map(partial(self._task, compares), tasks):
+        # A frame is in this process already.
+        readers = workers if all(isinstance(each, File) for each in sources) else Workers(threads=1)
+        for answer in readers.map(partial(scan._task, compares), tasks):
             if isinstance(answer, NoRowsError):
                 refusals.append(answer)
                 continue
@@ -180,9 +195,19 @@ class Scan:
             yield from answer[0]
         if len(refusals) == len(tasks):
             raise refusals[0]
+        with _with_remedy(self.schema, self._read):
+            judge_shapes(checks.shapes or {}, self._read, self.schema)
+
+    def _first_keys(self, sources: Sequence[Source]) -> list[str]:
+        """Rows with keys may leave out an optional column. All get those that the first ones have."""
+        first = next((s for s in sources if not (isinstance(s, File) and s.is_blank)), None)
+        if first is None or not (self._read.optional and issubclass(format_of(first), KeyedFormat)):
+            return []
+        blocks = read_blocks(Sources(sources), self.schema, replace(self._read, shapes={}), False)
+        return list(next(blocks).columns)
 
     def _task(self, compares: bool, sources: Sources) -> tuple[list, _Checks] | NoRowsError:
-        checks = self._checks(SeenRows(io.BytesIO() if compares else None))
+        checks = self._checks(SeenRows(io.BytesIO() if compares else None))._replace(shapes={})
         results = self._of_files(sources, checks, compares, Workers(threads=1))
         try:
             return list(self.finish(results, checks.seen)), checks
@@ -242,8 +267,14 @@ def owners_of(block: Block, column: str, schema: Schema) -> np.ndarray:
 def read_blocks(
     data: Data, schema: Schema, wanted: header.Wanted, checks_spellings: bool = True
 ) -> Iterator[Block]:
-    try:
+    with _with_remedy(schema, wanted):
         yield from read_records(data, wanted, schema, checks_spellings)
+
+
+@contextmanager
+def _with_remedy(schema: Schema, wanted: header.Wanted) -> Iterator[None]:
+    try:
+        yield
     except header.MissingColumnsError as error:
         raise InputError(f"{error}{_remedy(error.names, schema, wanted)}") from None
 

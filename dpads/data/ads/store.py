@@ -4,9 +4,10 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -156,8 +157,15 @@ def keep_parts(parts: Sequence[Store], folder: Path, name: Path) -> int:
         shutil.rmtree(stray)  # Of a task that was lost, or had no rows.
     for number, part in enumerate(parts):
         _require_same_fields(parts[0].fields, part.fields, name)
-        part.folder.rename(folder / f"part-{number:06}")
+        part.folder.rename(folder / f"part-{number:06}-of-{len(parts)}")
     return sum(part.rows for part in parts)
+
+
+def warn_of_missing_parts(stores: Sequence[Store]) -> None:
+    names = ((s.folder.parent, re.fullmatch(r"part-\d+-of-(\d+)", s.folder.name)) for s in stores)
+    for (folder, whole), count in Counter((f, int(name[1])) for f, name in names if name).items():
+        if count < whole:
+            log.warning(f"Only {count} of the {whole} stores that {folder} was given are read.")
 
 
 def _require_same_fields(one: Iterable[str], other: Iterable[str], store: object) -> None:

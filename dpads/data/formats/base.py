@@ -178,9 +178,9 @@ class KeyedFormat(Format):
     def read_all(
         cls, sources: Iterable[Source], wanted: Wanted, schema: Schema | None
     ) -> Iterator[Part]:
-        """Refuses, at the end, a required column that no row had."""
+        """Ends with `judge_shapes`, unless `wanted` collects those."""
         seen: set[str] = set()
-        shapes: dict[_Shape, str] = {}
+        shapes: dict[_Shape, str] = {} if wanted.shapes is None else wanted.shapes
         for source in sources:
             partition = partition_of(source)
             own: set[str] = set()
@@ -197,11 +197,8 @@ class KeyedFormat(Format):
                 raise header.MissingColumnsError(str(source), wanted.required)
             seen |= own | given.keys()
             shapes.setdefault(_Shape(frozenset((*own, *given)), frozenset(keys)), str(source))
-        missing = [name for name in wanted.required if name not in seen]
-        if missing:
-            raise header.MissingColumnsError(next(iter(shapes.values())), missing)
-        for name in wanted.required:
-            _check_absence(name, shapes, schema)
+        if wanted.shapes is None:
+            judge_shapes(shapes, wanted, schema)
 
 
 class _Shape(NamedTuple):
@@ -209,6 +206,15 @@ class _Shape(NamedTuple):
 
     columns: frozenset[str]
     keys: frozenset[str]
+
+
+def judge_shapes(shapes: dict[_Shape, str], wanted: Wanted, schema: Schema | None) -> None:
+    """Refuses a required column that no row had."""
+    missing = [name for name in wanted.required if all(name not in s.columns for s in shapes)]
+    if shapes and missing:
+        raise header.MissingColumnsError(next(iter(shapes.values())), missing)
+    for name in wanted.required:
+        _check_absence(name, shapes, schema)
 
 
 def _check_absence(name: str, shapes: dict[_Shape, str], schema: Schema | None) -> None:

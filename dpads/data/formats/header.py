@@ -22,6 +22,7 @@ class Wanted:
         uncompared: a copy of a file is a copy also where it differs in these, or lacks them.
         allows_no_user: a row may have no value in `user`, as where it is then a unit of its own.
         owner: the one whose fingerprints are the encoded rows' `users`, 0 where it has no value.
+        shapes: collects which columns each file with keys has, for `judge_shapes` to see later.
     """
 
     required: tuple[str, ...]
@@ -31,6 +32,7 @@ class Wanted:
     uncompared: tuple[str, ...] = ()
     allows_no_user: bool = False
     owner: str | None = None
+    shapes: dict[Any, str] | None = None
 
     @property
     def spellings(self) -> tuple[str, ...]:
