@@ -1,7 +1,7 @@
-"""A default run from raw files to a release, at three sizes.
+"""A default run at epsilon 4 from a store to a release, on synthetic logs of several shapes.
 
-FOLDER gets generated files, unless it has them, and needs 20 GB for 45M rows. Memory is the peak of
-what a process allocates, without the mapped store, which the system can evict.
+FOLDER gets the stores, unless it has them. With its scratch files, a run of 45M rows needs 15 GB.
+Memory is the peak of the process's resident set, mapped files included.
 """
 
 import json
@@ -9,70 +9,112 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import click
+import numpy as np
+from scipy import special
 
+import dpads
 from benchmarks.timing import machine, print_table
+from dpads import Column, Schema
+from dpads.data.ads.reader import columns_for, read_tables
+from dpads.data.ads.store import write_store
+from dpads.data.repeats import SeenRows
 from dpads.data.synth.ads import write_log
+from dpads.data.table import Table
 
 ROWS_A_FILE = 4_500_000
-TEST_ROWS = 200_000
+TEST_ROWS = 500_000
+WIDE_ROWS = 500_000
+IDS = 10_000  # Of a wide log's column.
 
 
-def measure(*arguments: object) -> tuple[dict, float, float]:
-    """A command's result, its seconds, and its peak of anonymous memory in GB."""
-    command = [sys.executable, "-m", "dpads", *map(str, arguments), "--json"]
-    start = time.perf_counter()
-    peak = 0
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        while process.poll() is None:
-            with suppress(IndexError):  # The process has just ended.
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                peak = max(peak, int(status.split("RssAnon:")[1].split()[0]))
-            time.sleep(0.05)
-        return json.load(process.stdout), time.perf_counter() - start, peak * 1024 / 1e9
+def display_ads(rows: int, first_seed: int, folder: Path) -> Iterator[Table]:
+    schema = Schema.display_ads()
+    for seed, start in enumerate(range(0, rows, ROWS_A_FILE), first_seed):
+        with tempfile.TemporaryDirectory(dir=folder) as work:
+            write_log("display-ads", Path(work, "log.tsv"), min(rows - start, ROWS_A_FILE), seed)
+            yield from read_tables(Path(work, "log.tsv"), schema, columns_for(schema))
 
 
-def generated(folder: Path, rows: int) -> list[Path]:
-    count = -(-rows // ROWS_A_FILE)
-    files = [folder / f"{rows}_{number}.tsv" for number in range(count)]
-    for seed, file in enumerate(files):
-        if not file.exists():
-            write_log("display-ads", file, rows // count, seed)
-    return files
+def wide_schema(width: int, kind: str) -> Schema:
+    """Half of the ids are public. As tokens, each half is one list."""
+    roles = "public", "sensitive"
+    if kind == "tokens":
+        features = [Column(role, "tokens", role, max_tokens=width // 2) for role in roles]
+    else:
+        features = [Column(f"{r}{n}", "categorical", r) for r in roles for n in range(width // 2)]
+    return Schema((Column("click", "label"), *features))
 
 
-def run_once(files: list[Path], test: Path, work: Path) -> dict[str, str]:
-    _, *preparing = measure("prepare", *files, "--out", work / "store")
-    options = ["--epsilon=4", "--eval-data", test, "--out", work / "run"]
-    run, *training = measure("train", work / "store", *options)
-    return {
-        "`prepare`": "{:.1f} s, {:.1f} GB".format(*preparing),
-        "`train`": "{:.1f} s, {:.2f} GB".format(*training),
-        "model": run["model"],
-        "AUC (synthetic)": f"{run['metrics']['auc']:.4f}",
-    }
+def wide_rows(width: int) -> Iterator[Table]:
+    rng = np.random.default_rng(0)
+    effects = rng.normal(size=IDS + 1) / np.sqrt(width)
+    for start in range(0, WIDE_ROWS, 50_000):
+        ids = (IDS ** rng.random((min(WIDE_ROWS - start, 50_000), width))).astype(int)
+        labels = rng.random(len(ids)) < special.expit(effects[ids].sum(1) - 2)
+        yield Table(*np.hsplit(ids.astype("f4"), 2), labels.astype("f4"))
+
+
+def stored(path: Path, schema: Schema, tables: Iterator[Table]) -> Path:
+    if not path.exists():
+        write_store(path, schema, tables, SeenRows())
+    return path
+
+
+def measured(store: Path, test: Path | None, *options: str) -> list[str]:
+    with tempfile.TemporaryDirectory(dir=store.parent) as work:
+        line = ["train", str(store), "--epsilon=4", *options, f"--out={work}/run", "--json"]
+        start = time.perf_counter()
+        peak = written = 0
+        with subprocess.Popen(
+            [sys.executable, "-m", "dpads", *line], stdout=subprocess.PIPE
+        ) as process:
+            while process.poll() is None:
+                with suppress(IndexError, OSError):  # The process has just ended.
+                    peak, written = (
+                        1024 * status(process, "status", "VmHWM:"),
+                        status(process, "io", "wchar:"),
+                    )
+                time.sleep(0.05)
+            seconds = time.perf_counter() - start
+            result = json.load(process.stdout)
+        loss = f"{dpads.load(f'{work}/run').evaluate(test)['log_loss']:.4f}" if test else ""
+    figures = f"{seconds:.0f} s", f"{peak / 1e9:.2f} GB", f"{written / 1e9:.1f} GB"
+    return [f"{result['rows_used']:,}", *figures, loss]
+
+
+def status(process: subprocess.Popen, file: str, name: str) -> int:
+    return int(Path(f"/proc/{process.pid}/{file}").read_text().split(name)[1].split()[0])
 
 
 @click.command(help=__doc__)
-@click.argument("folder", type=Path)
-@click.option("--rows", "sizes", type=int, multiple=True, help="[default: 20,000, 1M and 45M]")
-@click.option("--keep", is_flag=True, help="Leave the generated files.")
-def main(folder: Path, sizes: tuple[int, ...], keep: bool) -> None:
-    results = {}
-    for rows in sizes or (20_000, 1_000_000, 45_000_000):
-        files = generated(folder, rows)
-        with tempfile.TemporaryDirectory(dir=folder) as work:
-            test = Path(work, "test.tsv")
-            write_log("display-ads", test, TEST_ROWS, seed=1000)
-            results[f"{rows:,} rows"] = run_once(files, test, Path(work))
-        for file in () if keep else files:
-            file.unlink()
+@click.argument("folder", type=click.Path(exists=True, path_type=Path))
+@click.option("--rows", "sizes", type=int, multiple=True, help="Of a Display Ads log.")
+@click.option("--towers", type=int, multiple=True, help="Likewise, with --model mlp.")
+@click.option("--width", "widths", type=int, multiple=True, help="Columns, and then tokens.")
+def main(
+    folder: Path, sizes: tuple[int, ...], towers: tuple[int, ...], widths: tuple[int, ...]
+) -> None:
+    def lines() -> Iterator[list[str]]:
+        schema = Schema.display_ads()
+        for model, own in (("linear", sizes), ("mlp", towers)):
+            for rows in own:
+                test = stored(folder / "test", schema, display_ads(TEST_ROWS, 1000, folder))
+                store = stored(folder / f"rows-{rows}", schema, display_ads(rows, 0, folder))
+                yield [f"Display Ads, {model}", *measured(store, test, f"--model={model}")]
+        for kind in ("columns", "tokens"):
+            for width in widths:
+                store = stored(
+                    folder / f"{kind}-{width}", wide_schema(width, kind), wide_rows(width)
+                )
+                yield [f"{width} {kind}", *measured(store, None)]
+
     print(f"Synthetic rows; {machine()}\n")
-    names = next(iter(results.values()))
-    print_table(["", *results], ([name, *(r[name] for r in results.values())] for name in names))
+    print_table(["log", "rows used", "time", "memory", "written", "test log loss"], lines())
 
 
 if __name__ == "__main__":

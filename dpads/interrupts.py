@@ -37,13 +37,11 @@ def interruptible() -> Iterator[None]:
 @contextmanager
 def starting_processes() -> Iterator[None]:
     """Those that the block starts ignore Ctrl-C, as the block does. SIGTERM waits for its end."""
-    terminated = []
+    waiting: list[int] = []
+    handlers: Any = {signal.SIGINT: signal.SIG_IGN, signal.SIGTERM: lambda n, _: waiting.append(n)}
     with ExitStack() as restore:
-        restore.callback(lambda: terminated and signal.raise_signal(signal.SIGTERM))
-        for number, handler in {
-            signal.SIGINT: signal.SIG_IGN,
-            signal.SIGTERM: lambda *_: terminated.append(True),
-        }.items():
+        restore.callback(lambda: list(map(signal.raise_signal, waiting)))
+        for number, handler in handlers.items():
             if _is_main_thread() and signal.getsignal(number) is not None:
                 restore.callback(signal.signal, number, signal.signal(number, handler))
         yield

@@ -351,8 +351,8 @@ FAULTS = [
     ),
     Fault(
         "a heavy user's rows counted past the cap",
-        "linear/user_sums.py",
-        {"shard.weights * self._cap.factors(_sizes(shard))[shard.owners]": "shard.weights"},
+        "linear/by_row.py",
+        {"shard.weights * self.cap.factors(user_sizes(shard))[shard.owners]": "shard.weights"},
         "tests/linear/test_users.py -k ten_thousand",
     ),
     Fault(
@@ -375,13 +375,13 @@ FAULTS = [
     ),
     Fault(
         "a row's gradient not clipped in the linear fit",
-        "linear/sums.py",
+        "linear/by_row.py",
         {"common = 1 / np.maximum(public + cut, 1)": "common = np.ones_like(cut)"},
         "tests/linear/test_privacy.py -k moves_no_sum",
     ),
     Fault(
         "a row's whole norm for its sensitive features",
-        "linear/sums.py",
+        "linear/by_row.py",
         {"if room < 1:": "if room < 0:"},
         "tests/linear/test_privacy.py -k no_two_rows",
     ),
@@ -400,13 +400,13 @@ FAULTS = [
     Fault(
         "exposures summed without the rows' weights",
         "linear/sums.py",
-        {"self._weights(shard.public) @ clipped": "clipped.sum()"},
+        {"by_row.weights(shard.public) @ clipped": "clipped.sum()"},
         "tests/linear/test_privacy.py -k by_its_weight",
     ),
     Fault(
         "a check that does not bound a row's terms",
         "linear/sums.py",
-        {"return z, factors,": "return z, factors**0,"},
+        {"factors *= counted[own]": "factors = counted[own]"},
         "tests/linear/test_privacy.py -k a_checks_sums",
     ),
     Fault(
@@ -424,7 +424,7 @@ FAULTS = [
     Fault(
         "a private evaluation of a model that mixes rows",
         "evaluation/evaluate.py",
-        {"run._scorer(public_only).require_separate_rows()": "pass"},
+        {"scorer.require_separate_rows()": "pass"},
         "tests/neural/test_refusals.py -k only_where_it_predicts",
     ),
     Fault(
@@ -461,12 +461,8 @@ FAULTS = [
         "sensitive values counted exactly",
         "linear/sums.py",
         {
-            "counts / np.maximum(norms, 1))\n\n        return self._noisy(": (
-                "counts / np.maximum(norms, 1))\n\n"
-                "        return Noisy(self._shards.sum(query), self._noisy("
-            ),
-            "math.sqrt(2) * self.most_weight, share)\n\n    def gradient": (
-                "math.sqrt(2) * self.most_weight, share).stddev)\n\n    def gradient"
+            "self._grown(total, math.sqrt(2) * self.most_weight, share)": (
+                "Noisy(total(), self._grown(total, math.sqrt(2) * self.most_weight, share).stddev)"
             ),
         },
         "tests/linear/test_privacy.py -k moves_no_sum",
@@ -475,9 +471,9 @@ FAULTS = [
         "a sensitive number's range found exactly",
         "linear/sums.py",
         {
-            "knots.size - 1)\n\n        return self._noisy(query, math.sqrt(2) *": (
-                "knots.size - 1)\n\n        return self._noisy(query, 1e-6 *"
-            )
+            "knots.size)[1:]\n\n        return self._noisy(query, math.sqrt(2) *": (
+                "knots.size)[1:]\n\n        return self._noisy(query, 1e-6 *"
+            ),
         },
         "tests/linear/test_privacy.py -k crowded",
     ),
@@ -576,9 +572,9 @@ FAULTS = [
     ),
     Fault(
         "a long log sampled by place",
-        "methods/job.py",
-        {'key.derive("units").subset': "Key.new(0).subset"},
-        "tests/linear/test_privacy.py -k long_log",
+        "data/shards.py",
+        {"key.derive(n).subset": "Key.new(0).subset"},
+        "tests/linear/test_long_logs.py -k secret_coins",
     ),
     Fault(
         "a sweep's key used again after its record was deleted",
@@ -678,8 +674,8 @@ FAULTS = [
     ),
     Fault(
         "a copy of a file read beside it",
-        "data/ads/reader.py",
-        {"len(self.sources) > 1 and": "False and"},
+        "data/ads/scan.py",
+        {"len(found.sources) > 1 and": "False and"},
         "tests/data/test_repeats.py -k any_format",
     ),
     Fault(
@@ -787,7 +783,11 @@ FAULTS = [
     Fault(
         "a user's likeness not clipped",
         "linear/user_sums.py",
-        {"np.clip(likeness(self._history(shard)[0]), -1, 1)": "likeness(self._history(shard)[0])"},
+        {
+            "np.clip(likeness(_history(shard, by_row)[0]), -1, 1)": (
+                "likeness(_history(shard, by_row)[0])"
+            ),
+        },
         "tests/linear/test_users.py -k small_sums",
     ),
     Fault(
@@ -813,6 +813,46 @@ FAULTS = [
         "evaluation/scored.py",
         {"[self.predictions, self.slices, *": "[self.slices, *"},
         "tests/evaluation/test_history.py -k other_noise",
+    ),
+    Fault(
+        "a long log's sample fitted for free",
+        "linear/fit.py",
+        {
+            "sums.take(_SAMPLE_SHARE).sample(rate)": (
+                'sums._over(sums._shards, __import__("copy").copy(sums.budget)).sample(rate)'
+            ),
+        },
+        "tests/linear/test_long_logs.py -k in_the_sample",
+    ),
+    Fault(
+        "a user's rows in several shards",
+        "data/shuffle.py",
+        {"(ids % np.uint64(count))": "((ids + np.uint64(start)) % np.uint64(count))"},
+        "tests/data/test_shards.py -k whole_in_one",
+    ),
+    Fault(
+        "a repeated token counted past the norm 1",
+        "linear/sums.py",
+        {".with_short_lists()": ""},
+        "tests/linear/test_privacy.py -k moves_no_sum",
+    ),
+    Fault(
+        "a resumed fit that draws its journal's noise again",
+        "linear/sums.py",
+        {"self.budget.spend(share)": "self.budget.remaining -= share"},
+        "tests/linear/test_journal.py -k resumed",
+    ),
+    Fault(
+        "a key sent to a cluster",
+        "dask_workers.py",
+        {"isinstance(value, Key)": "False"},
+        "tests/test_cluster.py -k never_sent",
+    ),
+    Fault(
+        "a lane counted twice by a repeated task",
+        "dask_workers.py",
+        {"map(copy.deepcopy, answers)": "answers"},
+        "tests/test_cluster.py -k adding_answers",
     ),
 ]
 

@@ -326,11 +326,19 @@ def test_reading_prepares_all_rows_of_every_format(run, cli, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads memory from /proc")
-def test_scale_goes_from_files_to_a_release(run, tmp_path):
-    printed = run("scale", tmp_path, "--rows=4000", ROWS_A_FILE=2000, TEST_ROWS=1000)
-    assert row(printed, "model") == ["linear"]
-    assert number(row(printed, "AUC (synthetic)")[0]) > 0.55
-    assert not list(tmp_path.iterdir())
+def test_scale_trains_on_every_shape(run, tmp_path):
+    sizes = {"ROWS_A_FILE": 2000, "TEST_ROWS": 1000, "WIDE_ROWS": 3000}
+    printed = run("scale", tmp_path, "--rows=4000", "--width=4", **sizes)
+    used, *_, loss = row(printed, "Display Ads, linear")
+    assert used == "4,000"
+    assert 0.4 < number(loss) < 0.6
+    assert row(printed, "4 columns")[0] == row(printed, "4 tokens")[0] == "3,000"
+
+
+def test_beside_lightgbm_gives_the_ratio_of_the_times(run, data):
+    pytest.importorskip("lightgbm")
+    own, other, ratio = row(run("beside_lightgbm", data, "--log=adkdd", "--turns=1"), "adkdd")
+    assert float(ratio) == pytest.approx(float(own[:-2]) / float(other[:-2]), rel=0.2)
 
 
 def test_commands_gives_each_checkout_its_own_release(run, data, tmp_path):

@@ -25,7 +25,7 @@ _OTHERS: dict[str, Settings] = {
     "linear, without privacy": {"method": "non-private"},
 }
 _ADVICE = (
-    "Start with the linear model. Add towers for a very long log or for interactions of many ids, "
+    "Start with the linear model. Add towers for interactions of many ids, "
     "and use Hybrid to compare with the paper."
 )
 

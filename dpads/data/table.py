@@ -184,6 +184,9 @@ class Table:
     def select(self, chosen: np.ndarray) -> "Table":
         """The rows where `chosen` is true, without a copy of their inputs."""
         rows = np.flatnonzero(chosen)
+        are_plain = all(isinstance(array, np.ndarray) for array in self.fields.values())
+        if are_plain and rows.size and rows[-1] - rows[0] < rows.size:  # As in a sorted log.
+            return self.take(slice(rows[0], rows[-1] + 1))
         inputs = ("public", "sensitive")
         fields: dict[str, Any] = {
             k: Selection(a, rows) if k in inputs else a[rows] for k, a in self.fields.items()

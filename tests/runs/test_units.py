@@ -17,7 +17,7 @@ from dpads.privacy.units import Periods, Unit
 from dpads.runs import migrations
 from dpads.runs.checkpoint import OpenRun
 from dpads.runs.identity import identity_text
-from tests.helpers import LOTTERY
+from tests.helpers import LOTTERY, make_frame
 
 DAY = 86_400
 MONDAY = pd.Timestamp("2024-01-01", tz="UTC").timestamp()

@@ -199,7 +199,7 @@ class Scan:
             judge_shapes(checks.shapes or {}, self._read, self.schema)
 
     def _first_keys(self, sources: Sequence[Source]) -> list[str]:
-        """Rows with keys may leave out an optional column. All get those that the first ones have."""
+        """Rows with keys may leave out an optional column. All get those of the first rows."""
         first = next((s for s in sources if not (isinstance(s, File) and s.is_blank)), None)
         if first is None or not (self._read.optional and issubclass(format_of(first), KeyedFormat)):
             return []
