@@ -86,7 +86,7 @@ def test_two_workers_give_the_model_of_one_process_and_read_the_files(client, da
     monkeypatch.setattr(fit, "_LONG_ROWS", 0)  # So there is a sample too.
     monkeypatch.setattr(fit, "_SAMPLE_EVIDENCE", 0)
     monkeypatch.setattr(fit, "_AMPLE_EVIDENCE", 0)
-    monkeypatch.setattr(fit, "_LONG_STEPS", (2, 3))
+    monkeypatch.setattr(fit, "_LONG_EARLIER_STEPS", (2, 3))
     alone = train(days, unit="row", holdout="time:0.1")
     monkeypatch.setattr(Parquet, "batches", None)  # In this process.
     shared = train(days, unit="row", holdout="time:0.1", cluster=client, out="run")

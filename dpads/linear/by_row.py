@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dpads.compiled import compiled
 from dpads.data.schema import Schema
 from dpads.data.shards import PublicShard, Shard
 from dpads.data.table import Table
@@ -73,6 +74,13 @@ class Residuals:
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-np.clip(logits, -LARGEST_LOGIT, LARGEST_LOGIT)))
+
+
+def _weigh(odds: np.ndarray, labels: np.ndarray, a: float) -> None:
+    """Turns the odds against a positive label into w(p) (y - p), in one loop."""
+    for row in range(odds.size):
+        p = 1 / (1 + odds[row])
+        odds[row] = (labels[row] - p) * min((1 - a) / (1 - p), a / p)
 
 
 @dataclass(frozen=True, eq=False)
@@ -246,8 +254,11 @@ class ByRow(Shared):
 
     def residuals(self, shard: Shard, residuals: Residuals, logits: np.ndarray) -> np.ndarray:
         labels, counted = self.target(shard)
-        p = probabilities(logits)
-        return counted * residuals.weights(p) * (labels - p)
+        if not residuals.bounded:
+            return counted * (labels - probabilities(logits))
+        out = np.clip(logits, -LARGEST_LOGIT, LARGEST_LOGIT, dtype=float)
+        compiled(_weigh)(np.exp(np.negative(out, out), out), labels, residuals.a)
+        return np.multiply(out, counted, out)
 
     def curvatures(self, shard: Shard, residuals: Residuals, logits: np.ndarray) -> np.ndarray:
         p = probabilities(logits)

@@ -260,11 +260,14 @@ def _scales(
     sessions = _SESSIONS if is_timed else _SESSIONS[:1]
     log_odds = -(np.log(scales[:, None] / features.priors) ** 2) / 2
     log_odds = log_odds - np.log(sessions)[:, None, None] ** 2 / 2
-    is_real = features.mass / features.size  # The chance that any row has the feature.
+    is_real = (features.mass / features.size).astype("f4")  # The chance that any row has it.
+    squares = np.square(estimate, dtype="f4")
+    bases, firsts = np.unique(features.basis, return_index=True)
     for plane, session in zip(log_odds, sessions, strict=True):
-        errors = session * chance + noise
+        errors = (session * chance + noise).astype("f4")
         for row, scale in zip(plane, scales, strict=True):
-            misfit = np.log(errors + scale**2) + estimate**2 / (errors + scale**2)
-            row -= np.bincount(features.basis, misfit * is_real, row.size) / 2
+            variances = errors + np.float32(scale**2)
+            misfit = (np.log(variances) + squares / variances) * is_real
+            row[bases] -= np.add.reduceat(misfit, firsts, dtype=float) / 2
     posterior = special.softmax(log_odds, axis=(0, 1))
     return scales @ posterior.sum(0), np.exp(np.log(sessions) @ posterior.sum(1))

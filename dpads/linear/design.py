@@ -54,7 +54,7 @@ class Columns:
         """Each row's, by the column's first slot."""
         key = view.column, view.cells
         if key not in self._first_cells:
-            self._first_cells[key] = view.cells(self.slots(view.column)[:, 0])
+            self._first_cells[key] = view.cells(self.slots(view.column)[:, 0]).astype(np.intp)
         return view.groups.take(self._first_cells[key])
 
 

@@ -56,6 +56,7 @@ _SAMPLE_SHARE = 0.1
 _SAMPLE_CHECK_SHARE = 0.4  # Of all checks'.
 _LATEST_IN_A_SAMPLE = 3  # Times the rate of the others.
 _LONG_STEPS = (6, 16)
+_LONG_EARLIER_STEPS = (4, 12)  # With a time, the recent fit takes more of them.
 _LONG_RECENT_STEPS = (3, 7)
 
 _RECENT_STEPS = (8, 8, 16)
@@ -169,7 +170,7 @@ def _fit_forward(
     short = replace(settings, crosses=0, round_steps=_RECENT_STEPS, least_change=0.0)
     if rate < 1:
         short = _of_a_long_log(short, _LONG_RECENT_STEPS)
-    steps = _LONG_STEPS if rate < 1 else settings.round_steps
+    steps = _LONG_EARLIER_STEPS if rate < 1 else settings.round_steps
     sums.bar.expect(earlier.passes(sum(steps)) + recent.passes(sum(short.round_steps)))
     if rate < 1:
         sample = earlier.take(_SAMPLE_SHARE).sample(rate)
@@ -179,7 +180,7 @@ def _fit_forward(
         del sample, of_latest
         earlier = earlier.take(earlier.budget.remaining).after(first)
         latest = latest.take(latest.budget.remaining)
-        settings = _of_a_long_log(settings, _LONG_STEPS)
+        settings = _of_a_long_log(settings, steps)
     model, ceilings = _fit_checked(earlier, latest, settings, labelled)
     del earlier, latest
 

@@ -28,21 +28,18 @@ def add_by_row(block: np.ndarray, firsts: np.ndarray, table: np.ndarray, out: np
 def add_by_pattern(
     block: np.ndarray, firsts: np.ndarray, by_row: np.ndarray, out: np.ndarray
 ) -> None:
-    """Adds to each pattern's number those of its rows."""
-    whole = len(block) // 4 * 4
-    for n in range(0, whole, 4):
-        a, b, c, d = block[n], block[n + 1], block[n + 2], block[n + 3]
-        of_a, of_b = out[firsts[n] :], out[firsts[n + 1] :]
-        of_c, of_d = out[firsts[n + 2] :], out[firsts[n + 3] :]
+    """Adds to each pattern's number those of its rows.
+
+    An addition waits for the last one to the same pattern, so small tables go many at a time.
+    """
+    runs = -(-len(block) // (12 if block.itemsize == 2 else 4))
+    for run in range(runs):
+        start, stop = run * len(block) // runs, (run + 1) * len(block) // runs
+        terms, own = block[start:stop], firsts[start:stop].astype(np.uint32)
         for row in range(by_row.size):
             value = by_row[row]
-            of_a[a[row]] += value
-            of_b[b[row]] += value
-            of_c[c[row]] += value
-            of_d[d[row]] += value
-    for row in range(by_row.size if whole < len(block) else 0):
-        for n in range(whole, len(block)):
-            out[np.uint64(firsts[n] + block[n, row])] += by_row[row]
+            for n in range(len(terms)):
+                out[own[n] + terms[n, row]] += value
 
 
 def add_by_cross_cell(

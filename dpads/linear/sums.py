@@ -625,7 +625,8 @@ def _public_exposures(start: Start, shard: PublicShard) -> np.ndarray:
 
 def _in_basis(basis: sparse.csr_array, by_cell: np.ndarray) -> np.ndarray:
     """Each cell's features are scaled to a norm of at most 1. Those of a list are its cells."""
-    return basis.T @ (by_cell / np.maximum(np.sqrt(basis.power(2).sum(1)), 1))
+    squares = basis.power(2) @ np.ones(basis.shape[1])
+    return basis.T @ (by_cell if squares.max() <= 1 else by_cell / np.sqrt(np.maximum(squares, 1)))
 
 
 def _in_passes(candidates: Sequence[Parts], tables: Sequence[ColumnTable]) -> Iterator[list[Parts]]:

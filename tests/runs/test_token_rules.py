@@ -147,7 +147,8 @@ def test_an_old_checkpoint_resumes_under_its_rules(killed_once):
 def as_version_1_began_it(path):
     """Marks a checkpoint as reading one of version 1 does."""
     folder = OpenRun(Path(path), {}, is_upgraded=True)
-    folder.save(folder.load())
+    saved = folder.load()
+    folder.save(replace(saved, identity={**saved.identity, "data": None}))  # It had another digest.
 
 
 def test_a_run_that_an_earlier_release_began_keeps_its_reading_to_the_end(killed_once):

@@ -92,7 +92,7 @@ def test_a_label_phase_that_the_auto_split_would_give_goes_to_the_last_run(
 
 def test_without_lists_there_is_a_default_grid():
     points = tuning._candidates(SCHEMA, None)
-    assert [point.get("model") for point in points] == [None, "mlp", "fm", "dcn"]
+    assert [point.get("model") for point in points] == ["linear", "mlp", "fm", "dcn"]
     assert [p["crosses"] for p in tuning._candidates(SCHEMA, {"model": ["linear"]})] == [0, 8, 16]
 
 
