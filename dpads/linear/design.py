@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -26,6 +26,8 @@ from dpads.mapped import read_only
 from dpads.workers import Shared
 
 AnyShard = Shard | PublicShard
+
+_PRECISIONS = {1: np.float32, 2: np.float64}  # Of a `Dot`, by its power.
 
 
 class Columns:
@@ -138,7 +140,7 @@ class Encoded(NamedTuple):
         lists: each token list's [rows, patterns], with the place of its first pattern.
     """
 
-    blocks: Sequence[tuple[np.ndarray, np.ndarray]]
+    blocks: Sequence[tuple[np.ndarray, tuple]]
     lists: Sequence[tuple[sparse.csr_array, int]]
 
     def add_by_row(self, by_pattern: np.ndarray, out: np.ndarray, power: int = 1) -> None:
@@ -204,7 +206,12 @@ class Design(Shared):
         """Public terms are read from the public shard alone."""
         own = shard.public if self.public and isinstance(shard, Shard) else shard
         arrays = iter(own.cached(self, lambda: self._encode(own)) if keep else self._encode(own))
-        blocks = [(read_only(next(arrays)), self._firsts[each]) for each in self._blocks.values()]
+        blocks = []
+        for numbers in self._blocks.values():
+            terms, firsts = read_only(next(arrays)), self._firsts[numbers].astype(np.uint32)
+            count = math.ceil(len(numbers) / loops.MOST_TERMS)
+            cuts = pairwise(n * len(numbers) // count for n in range(count + 1))
+            blocks += [(terms[start:stop], tuple(firsts[start:stop])) for start, stop in cuts]
         lists = []
         for number in self._lists:
             parts = next(arrays), next(arrays), next(arrays)
@@ -268,8 +275,8 @@ class Layout(Shared):
         ]
 
     def dot(self, by_feature: np.ndarray, public: bool | None = None, power: int = 1) -> "Dot":
-        """`power` is that of the rows' features."""
-        by_pattern = _to_the(self.matrix, power) @ by_feature
+        """`power` is that of the rows' features. Clips rest on squares, so those are exact."""
+        by_pattern = (_to_the(self.matrix, power) @ by_feature).astype(_PRECISIONS[power])
         return Dot([(design, by_pattern[own]) for design, own in self.places(public)], power)
 
     def by_pattern(self, shard: Shard, public: np.ndarray, sensitive: np.ndarray) -> np.ndarray:
@@ -301,10 +308,10 @@ class Dot:
     power: int
 
     def __call__(self, shard: AnyShard) -> np.ndarray:
-        out = np.zeros(len(shard))
+        out = np.zeros(len(shard), _PRECISIONS[self.power])
         for design, by_pattern in self.tables:
             design.encoded(shard).add_by_row(by_pattern, out, self.power)
-        return out
+        return out.astype(float, copy=False)
 
 
 @dataclass(frozen=True, eq=False)

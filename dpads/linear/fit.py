@@ -55,7 +55,7 @@ _MOST_SAMPLE_RATE = 0.25  # but not past this.
 _SAMPLE_SHARE = 0.1
 _SAMPLE_CHECK_SHARE = 0.4  # Of all checks'.
 _LATEST_IN_A_SAMPLE = 3  # Times the rate of the others.
-_LONG_STEPS = (6, 16)
+_LONG_STEPS = (4, 14)
 _LONG_EARLIER_STEPS = (4, 12)  # With a time, the recent fit takes more of them.
 _LONG_RECENT_STEPS = (3, 7)
 

@@ -1,45 +1,31 @@
 """The two halves of a pass over a shard, and what prepares them, as loops for `compiled`.
 
-A *block* is [terms, rows]: each row's pattern in some terms. `firsts` has the place of each term's
-first pattern in a table of all. The loops take a few terms at a time through all rows, so those
-terms' parts of the table stay in the processor's cache.
+A *block* is [terms, rows]: each row's pattern in a few terms. `firsts` has the place of each term's
+first pattern in a table of all. It is a tuple, so the loop over it is unrolled. With few terms,
+their parts of the table stay in the processor's cache; with several, their reads overlap.
 """
 
 import numpy as np
 
+MOST_TERMS = 8  # Of a block.
 _TILE = 2048  # Rows.
 
 
-def add_by_row(block: np.ndarray, firsts: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
+def add_by_row(block: np.ndarray, firsts: tuple, table: np.ndarray, out: np.ndarray) -> None:
     """Adds to each row's number those of its patterns."""
-    whole = len(block) // 4 * 4
-    for n in range(0, whole, 4):
-        a, b, c, d = block[n], block[n + 1], block[n + 2], block[n + 3]
-        of_a, of_b = table[firsts[n] :], table[firsts[n + 1] :]
-        of_c, of_d = table[firsts[n + 2] :], table[firsts[n + 3] :]
-        for row in range(out.size):
-            out[row] += (of_a[a[row]] + of_b[b[row]]) + (of_c[c[row]] + of_d[d[row]])
-    for n in range(whole, len(block)):
-        a, of_a = block[n], table[firsts[n] :]
-        for row in range(out.size):
-            out[row] += of_a[a[row]]
+    for row in range(out.size):
+        total = out[row]
+        for term in range(len(firsts)):
+            total += table[firsts[term] + block[term, row]]
+        out[row] = total
 
 
-def add_by_pattern(
-    block: np.ndarray, firsts: np.ndarray, by_row: np.ndarray, out: np.ndarray
-) -> None:
-    """Adds to each pattern's number those of its rows.
-
-    An addition waits for the last one to the same pattern, so small tables go many at a time.
-    """
-    runs = -(-len(block) // (12 if block.itemsize == 2 else 4))
-    for run in range(runs):
-        start, stop = run * len(block) // runs, (run + 1) * len(block) // runs
-        terms, own = block[start:stop], firsts[start:stop].astype(np.uint32)
-        for row in range(by_row.size):
-            value = by_row[row]
-            for n in range(len(terms)):
-                out[own[n] + terms[n, row]] += value
+def add_by_pattern(block: np.ndarray, firsts: tuple, by_row: np.ndarray, out: np.ndarray) -> None:
+    """Adds to each pattern's number those of its rows."""
+    for row in range(by_row.size):
+        value = by_row[row]
+        for term in range(len(firsts)):
+            out[firsts[term] + block[term, row]] += value
 
 
 def add_by_cross_cell(

@@ -123,17 +123,17 @@ def test_the_sums_of_crosses():
         assert sorted(map(tuple, own[own[:, 1] > 0])) == sorted(expected)
 
 
-@given(st.integers(0, 2**32), st.integers(0, 9), st.sampled_from([np.uint16, np.uint32]))
+@given(st.integers(0, 2**32), st.sampled_from([1, 3, 8]), st.sampled_from([np.uint16, np.uint32]))
 def test_both_halves_of_a_pass_for_any_number_of_terms(seed, terms, kind):
     rng = np.random.default_rng(seed)
     block = mapped.read_only(rng.integers(0, 5, (terms, 30)).astype(kind))
-    firsts = 5 * np.arange(terms)
+    firsts = 5 * np.arange(terms, dtype=np.uint32)
     matrix = np.zeros((30, 5 * terms))
     matrix[np.arange(30), block + firsts[:, None]] = 1
     table, by_row = (mapped.read_only(rng.normal(size=size)) for size in (5 * terms, 30))
     of_rows, of_patterns = np.ones(30), np.ones(5 * terms)
-    compiled(loops.add_by_row)(block, firsts, table, of_rows)
-    compiled(loops.add_by_pattern)(block, firsts, by_row, of_patterns)
+    compiled(loops.add_by_row)(block, tuple(firsts), table, of_rows)
+    compiled(loops.add_by_pattern)(block, tuple(firsts), by_row, of_patterns)
     np.testing.assert_allclose(of_rows, 1 + matrix @ table)
     np.testing.assert_allclose(of_patterns, 1 + by_row @ matrix)
 

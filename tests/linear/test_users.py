@@ -102,7 +102,7 @@ def test_a_users_small_sums_have_their_sensitivity(base_logit):
 
 def clipped(vector, own_radii):
     """As a user of one row and one pattern, through the compiled clip."""
-    encoded = Encoded([(np.zeros((1, 1), np.uint16), np.zeros(1, int))], [])
+    encoded = Encoded([(np.zeros((1, 1), np.uint16), (0,))], [])
     design = SimpleNamespace(size=1, public=True, encoded=lambda _: encoded)
     layout = Layout((design,), sparse.csr_array(vector))
     ones = np.ones(1), np.ones(vector.size)
