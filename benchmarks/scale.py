@@ -28,7 +28,7 @@ from dpads.data.table import Table
 
 ROWS_A_FILE = 4_500_000
 TEST_ROWS = 500_000
-WIDE_ROWS = 500_000
+WIDE_ROWS = 250_000
 IDS = 10_000  # Of a wide log's column.
 
 

@@ -1,7 +1,7 @@
 """The default model: a logistic regression that is fitted from noisy sums, without TensorFlow.
 
 `fit` has the algorithm, which sees only released values. `sums` has every sum that it releases,
-with its sensitivity. Only its queries read rows, through the matrices of `design`.
+with its sensitivity. Only its queries read rows, through the patterns of `design`.
 
 The words of this package:
 

@@ -21,7 +21,7 @@ from dpads.compiled import compiled
 from dpads.data.schema import Schema
 from dpads.data.shards import PublicShard, Shard
 from dpads.data.table import Table
-from dpads.linear.design import Dot, Features, Layout
+from dpads.linear.layout import Dot, Features, Layout
 from dpads.linear.model import Fitted, log_exposures
 from dpads.linear.targets import targets_of
 from dpads.linear.user_cap import UserCap

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import optimize, special
 
 from dpads.linear.by_row import Gains, Point, Residuals, probabilities
-from dpads.linear.design import Features
 from dpads.linear.labels import Labels
+from dpads.linear.layout import Features
 from dpads.linear.settings import LinearSettings
 from dpads.linear.steps import LongSteps, Steps
 from dpads.linear.sums import Sums

@@ -82,6 +82,7 @@ def fit_head(
     if start or sums.towers:
         checking = sums.take(_START_SHARE).sample(rate)
         sums = sums.after(_checked_start(checking, start, evidence(sums)))
+        del checking
         # Few rows can add little to what the earlier run knew.
         part = float(np.clip(math.sqrt(evidence(sums) / _AMPLE_EVIDENCE), 0.25, 1))
         settings = replace(

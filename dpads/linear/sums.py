@@ -41,9 +41,11 @@ from dpads.linear.by_row import (
     bounded_logits,
     probabilities,
 )
-from dpads.linear.design import Columns, Crosses, Design, Layout
+from dpads.linear.columns import Columns, Crosses
+from dpads.linear.design import Design
 from dpads.linear.features import Term, cross_shape
 from dpads.linear.journal import Journal
+from dpads.linear.layout import Layout
 from dpads.linear.model import ColumnTable, Fitted, Head, Parts
 from dpads.linear.timeline import PERIODS, Timeline
 from dpads.linear.user_cap import UserCap

@@ -13,7 +13,6 @@ from dpads.linear import crosses
 from dpads.linear.by_row import Point
 from dpads.linear.carry import blank_head
 from dpads.linear.descent import State
-from dpads.linear.design import Features, Layout
 from dpads.linear.features import (
     ZOOMS,
     KeptTerm,
@@ -24,6 +23,7 @@ from dpads.linear.features import (
     sensitive_edges,
 )
 from dpads.linear.labels import Labels
+from dpads.linear.layout import Features, Layout
 from dpads.linear.model import MOST_EDGES, ColumnTable, Cross, Head, Parts
 from dpads.linear.settings import LinearSettings
 from dpads.linear.sums import Chance, Noisy, Sums

@@ -14,7 +14,8 @@ import numpy as np
 from scipy import sparse
 
 from dpads.compiled import compiled
-from dpads.linear.design import AnyShard, Layout
+from dpads.linear.columns import AnyShard
+from dpads.linear.layout import Layout
 from dpads.mapped import read_only
 
 

@@ -27,7 +27,7 @@ from dpads.linear.by_row import (
     probabilities,
     user_sizes,
 )
-from dpads.linear.design import Layout
+from dpads.linear.layout import Layout
 from dpads.linear.offsets import History, drawn_by_state, foresight, likeness
 from dpads.linear.sums import Noisy, Split, Sums, probes
 from dpads.linear.timeline import Timeline

@@ -11,11 +11,13 @@ from pyarrow import fs
 
 import dpads
 from dpads import InputError
+from dpads.data.ads.reader import summarize
 from dpads.data.formats import textfile
 from dpads.data.storage import file
 from dpads.data.synth.ads import generate
 from tests.data import object_stores
 from tests.data.logs import read, refusal, sales
+from tests.helpers import SCHEMA, make_frame
 
 ADS = dpads.Schema.display_ads()
 
@@ -57,6 +59,15 @@ def s3(tmp_path_factory):
 
 def as_csv(frame):
     return frame.to_csv(index=False).encode()
+
+
+@pytest.mark.slow
+def test_a_clusters_workers_read_from_the_store(s3, tmp_path):
+    frame = make_frame()
+    for number, part in enumerate((frame[:100], frame[100:])):
+        s3.put(f"parts/{number}.parquet", part.to_parquet())
+    dpads.prepare("s3://logs/parts", tmp_path / "stores", SCHEMA, cluster=1)
+    assert summarize(tmp_path / "stores", SCHEMA) == summarize(frame, SCHEMA)
 
 
 @pytest.mark.slow

@@ -108,7 +108,7 @@ def test_only_the_chosen_part_moves_and_the_release_is_a_plain_model(tmp_path):
 @pytest.mark.slow
 def test_discovered_words_are_learned_at_the_joint_cost_and_once(cli, public, tmp_path):
     posts().to_parquet(data := tmp_path / "posts.parquet")
-    found = fed.discover_words(data, public, epsilon=4, delta=1e-4, out=tmp_path / "words")
+    found = fed.discover_words(data, public, epsilon=4, delta=1e-4, out=tmp_path / "words", seed=0)
     assert set(found.words) == {"new", "words"}
     command = ["federated", "gboard", data, "--vocabulary-from", tmp_path / "words", "--json"]
     command += ["--epsilon", 8, "--delta", 1e-4]

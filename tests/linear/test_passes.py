@@ -14,7 +14,7 @@ from dpads.data.encoding import ID_COUNT
 from dpads.data.shards import Shards
 from dpads.linear import loops
 from dpads.linear.by_row import probabilities, row_clip
-from dpads.linear.design import Crosses
+from dpads.linear.columns import Crosses
 from dpads.linear.fit import fit_head
 from dpads.linear.model import ColumnTable, slots_of
 from dpads.linear.sums import Sums

@@ -16,8 +16,8 @@ from dpads.data.shards import Shards
 from dpads.data.table import Table
 from dpads.linear.by_row import Point, Residuals, Start, row_clip
 from dpads.linear.calibration import blend
-from dpads.linear.design import Features
 from dpads.linear.fit import fit_head
+from dpads.linear.layout import Features
 from dpads.linear.model import ColumnTable, Fitted, Head
 from dpads.linear.settings import LinearSettings
 from dpads.linear.sums import Chance, Sums

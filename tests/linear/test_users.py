@@ -18,7 +18,8 @@ from dpads.data.shards import Shards
 from dpads.data.tally import Tally
 from dpads.linear import fit, user_sums
 from dpads.linear.by_row import Residuals
-from dpads.linear.design import Encoded, Layout
+from dpads.linear.design import Encoded
+from dpads.linear.layout import Layout
 from dpads.linear.model import Fitted
 from dpads.linear.offset_rule import learn_offset_rule, offsets_share
 from dpads.linear.offsets import History, OffsetRule, personal_offsets
