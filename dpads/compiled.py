@@ -16,7 +16,7 @@ def compiled(loop: Callable[..., Any]) -> Callable[..., Any]:
 
     jit = functools.partial(numba.njit, loop, nogil=True, error_model="numpy")
     try:
-        function = jit(cache=True)
+        function: Any = jit(cache=True)
     except RuntimeError:  # There is no folder that it may write its cache to.
         return jit()
     # Two processes that compile for different types at once could mix up the cache's files.
