@@ -22,7 +22,6 @@ from dpads.data.formats.parquet import Parquet
 from dpads.data.shards import Shards
 from dpads.data.table import Table
 from dpads.linear import fit
-from dpads.linear.sums import Sums
 from dpads.privacy.randomness import GaussianBudget, Key
 from tests.helpers import SCHEMA, make_frame
 from tests.linear.test_privacy import FRAME, contents
@@ -131,9 +130,9 @@ def test_a_key_is_never_sent(client):
     rows = np.ones((9, 1), "f4")
     with open_workers(client) as workers:
         shards = Shards.of(Table(rows, rows), workers=workers)
-        sums = Sums(shards, GaussianBudget(1, Key.new()), SCHEMA, 0)
+        budget = GaussianBudget(1, Key.new())
         with pytest.raises(RuntimeError, match="must not leave the driver"):
-            shards.sum(lambda _: sums.rows)
+            shards.sum(lambda _: budget.mu)
 
 
 def test_adding_answers_again_gives_the_same_sum(client, monkeypatch):
