@@ -33,7 +33,6 @@ from benchmarks.stock_models import (
 )
 from dpads.compat.keras import keras
 from dpads.data.table import Table
-from dpads.data.users import UserRows
 from dpads.methods.job import central_job
 from dpads.methods.learner import Watching
 from dpads.methods.plan import PublicFacts, SgdStage
@@ -90,8 +89,8 @@ def make_data(case: Case, buckets: int) -> TrainingData:
     each = case.rows_per_user
     if each == 1:
         return rows
-    users = UserRows(np.arange(ROWS), np.arange(0, ROWS + 1, each), each)
-    return replace(rows, users=users, user_column="user")
+    users = np.arange(ROWS, dtype=np.uint64) // each + 1
+    return replace(rows, train=replace(table, users=users), user_column="user")
 
 
 def make_model(case: Case, schema: dpads.Schema, buckets: int) -> keras.Model:
