@@ -25,7 +25,8 @@ import lightgbm, pandas
 
 log, out = map(Path, sys.argv[1:])
 columns = tomllib.loads((log / "schema.toml").read_text())["columns"]
-kinds = {name: column["kind"] for name, column in columns.items() if column["kind"] != "time"}
+kinds = {name: own if isinstance(own, str) else own["kind"] for name, own in columns.items()}
+kinds = {name: kind for name, kind in kinds.items() if kind not in ("time", "ignored")}
 rows = pandas.read_parquet(log / "train.parquet", columns=list(kinds))
 labels = rows.pop(next(name for name in kinds if kinds[name] == "label"))
 rows = rows.astype({name: "category" for name in rows if kinds[name] != "numeric"})
