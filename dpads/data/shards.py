@@ -96,8 +96,7 @@ class Shard(_Caching):
 
     def __init__(self, table: Table, spool: Spool, weights: Any = None) -> None:
         def at_hand(array: Any) -> Any:
-            is_plain = array is None or isinstance(array, np.ndarray | Mapped)
-            return array if is_plain else spool.keep(array[:])
+            return array if isinstance(array, np.ndarray | Mapped) else spool.keep(array[:])
 
         table = table.with_each(at_hand)
         super().__init__(table, spool.folder)

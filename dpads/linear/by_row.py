@@ -272,8 +272,7 @@ def user_sizes(shard: PublicShard) -> np.ndarray:
 
 def blocks(shard: Shard) -> Iterator[Table]:
     """Its rows in runs that are short enough for the processor's cache."""
-    rows = shard.rows
-    return (rows.take(slice(n, n + _RUN_ROWS)) for n in range(0, len(rows), _RUN_ROWS))
+    return shard.rows.blocks(_RUN_ROWS)
 
 
 def bounded_logits(towers: Logits, rows: Table) -> np.ndarray:
