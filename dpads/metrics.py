@@ -5,7 +5,7 @@ scikit-learn has the AUC and the slope too, but loading it would add a second to
 """
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,9 +33,9 @@ class BinaryMetrics(dict[str, Any]):
     reliability: list[dict[str, float]]
 
 
-def streamed_metrics(blocks: Iterable[tuple]) -> BinaryMetrics:
+def streamed_metrics(blocks: Iterable[tuple], flip_chance: float = 0.0) -> BinaryMetrics:
     """The `BinaryTally` of blocks of (labels, probabilities), or of those and weights."""
-    tally = BinaryTally()
+    tally = BinaryTally(flip_chance)
     for block in blocks:
         tally.add(*block)
     return tally.result()
@@ -49,10 +49,14 @@ class BinaryTally:
     the logits: below 1, the model is overconfident. `calibration_error` is the mean gap along the
     reliability curve. Past `MOST_EXACT_ROWS`, nearly equal predictions are pooled, and count as
     ties in the AUC.
+
+    Args:
+        flip_chance: of randomized labels. The metrics are then estimates for the true ones.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, flip_chance: float = 0.0) -> None:
         self.rows, self._loss = 0, 0.0
+        self._flip_chance = flip_chance
         self._kept: list[np.ndarray] = []  # Columns of (label, probability, weight).
 
     def add(
@@ -61,7 +65,11 @@ class BinaryTally:
         weights = np.ones(len(labels)) if weights is None else weights
         columns = np.array([labels, probabilities, weights], np.float64)[:, weights > 0]
         bounded = np.clip(columns[1], 1e-7, 1 - 1e-7)
-        self._loss -= (np.log(np.where(columns[0], bounded, 1 - bounded)) * columns[2]).sum()
+        own = np.where(columns[0], bounded, 1 - bounded)
+        logs = np.log(own)
+        if self._flip_chance:
+            logs += (self._debiased(1.0) - 1) * special.logit(own)
+        self._loss -= (logs * columns[2]).sum()
         self.rows += columns.shape[1]
         self._kept.append(columns)
         if sum(part.shape[1] for part in self._kept) > MOST_EXACT_ROWS:
@@ -72,16 +80,18 @@ class BinaryTally:
             raise InputError("Every row to evaluate on has a weight of zero.")
         joined = np.hstack(self._kept)
         labels, probabilities, counts = joined[:, np.argsort(joined[1])]
+        labels = self._debiased(labels)
         total = counts.sum()
-        rate, mean = float(labels @ counts / total), float(probabilities @ counts / total)
+        rate = float(np.clip(labels @ counts / total, 0, 1))
+        mean = float(probabilities @ counts / total)
         predicted, observed = (_group_means(values, counts) for values in (probabilities, labels))
-        both = labels.min() < labels.max()
+        both = labels.min() < labels.max() and 0 < rate < 1
         metrics = BinaryMetrics(
             rows=self.rows,
             auc=_auc(labels, probabilities, counts) if both else None,
             log_loss=float(self._loss / total),
             calibration=mean / rate if rate else None,
-            calibration_slope=_slope(_pooled(joined)) if both else None,
+            calibration_slope=_slope(_pooled(joined), self._debiased) if both else None,
             calibration_error=float(np.abs(predicted - observed).mean()),
             mean_prediction=mean,
             positive_rate=rate,
@@ -92,13 +102,16 @@ class BinaryTally:
         ]
         return metrics
 
+    def _debiased(self, labels: Any) -> Any:
+        return (labels - self._flip_chance) / (1 - 2 * self._flip_chance)
+
 
 def _auc(labels: np.ndarray, rising: np.ndarray, counts: np.ndarray) -> float:
     """The chance that a positive row is predicted above a negative one. A tie counts half."""
     firsts = np.flatnonzero(np.diff(rising, prepend=-np.inf))
     positives, negatives = (np.add.reduceat(counts * x, firsts) for x in (labels, 1 - labels))
     below = np.cumsum(negatives) - negatives / 2
-    return float(positives @ below / (positives.sum() * negatives.sum()))
+    return float(np.clip(positives @ below / (positives.sum() * negatives.sum()), 0, 1))
 
 
 def _group_means(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -109,13 +122,14 @@ def _group_means(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.diff(totals) / np.diff(edges)
 
 
-def _slope(columns: np.ndarray) -> float | None:
+def _slope(columns: np.ndarray, debiased: Callable[[np.ndarray], np.ndarray]) -> float | None:
     """None where the predictions are constant or separate the labels, so that it has no value."""
     labels, probabilities, counts = columns
     logits = special.logit(np.clip(probabilities, 1e-7, 1 - 1e-7))
     negative, positive = logits[labels == 0], logits[labels == 1]
     if negative.max() <= positive.min() or positive.max() <= negative.min():
         return None
+    labels = debiased(labels)
     shares, scale = counts / counts.sum(), logits.std()
     design = np.stack([(logits - logits.mean()) / scale, np.ones_like(logits)])
 
@@ -233,9 +247,10 @@ def metrics_of(schema: Schema, blocks: Iterable[tuple[Table, np.ndarray]]) -> di
     Each label is scored on the rows that have it and whose weight is not zero.
     """
     if schema.is_binary:
-        return streamed_metrics((rows.require_labels(), p, rows.weights) for rows, p in blocks)
+        triples = ((rows.require_labels(), p, rows.weights) for rows, p in blocks)
+        return streamed_metrics(triples, schema.label.flip_chance)
     labels = schema.labels
-    tallies = [TALLIES[label.type]() for label in labels]
+    tallies = [_Probabilities(c.flip_chance) if c.randomized else TALLIES[c.type]() for c in labels]
     for rows, predictions in blocks:
         columns = (array.reshape(len(rows), -1).T for array in (rows.require_labels(), predictions))
         for tally, own, predicted in zip(tallies, *columns, strict=True):

@@ -28,6 +28,7 @@ from dpads.commands.output import emit, saved, table
 @click.option(
     "--negative-rate", type=float, help="The share of negatives that DATA kept. [default: RUN's]"
 )
+@options.as_of
 @options.resume
 @options.seed
 @options.as_json

@@ -27,6 +27,8 @@ _OF_SLICES = ("auc", "log_loss", "r2", "poisson_deviance", "calibration")
 @options.budget
 @click.option("--out", type=options.PATH, help="A new run, with private figures in its release.")
 @click.option("--csv", type=options.PATH, help="A new file for the figures, a line for each slice.")
+@options.as_of
+@click.option("--true-labels", is_flag=True, help="They are not randomized, as the run's were.")
 @options.public_only
 @options.history
 @options.cluster

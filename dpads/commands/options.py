@@ -57,6 +57,11 @@ cluster = click.option(
     metavar="ADDRESS|N",
     help="Work on the Dask cluster of this scheduler, or on N local workers.",
 )
+as_of = click.option(
+    "--as-of",
+    metavar="TIME",
+    help="A late label's conversions are known until then. [default: the last row's time]",
+)
 public_only = click.option(
     "--public-only", is_flag=True, help="Score traffic that has no sensitive columns."
 )

@@ -49,8 +49,6 @@ def train(
 ) -> None:
     """Train an ad model, and state its guarantee. DATA is files, a folder or a store."""
     has_budget = settings["epsilon"] is not None or settings["budget"] is not None
-    if settings["method"] != "non-private" and not has_budget:
-        raise InputError("Private training needs a budget, such as --epsilon 4.")
     of_the_run = "init_from", "init_data", "budget", "cluster"
     fitting = options.take(settings, *train_options.READING, *of_the_run)
     if "init_from" not in fitting:
@@ -67,7 +65,10 @@ def train(
         from dpads.data.storage.sources import find_sources
 
         sources = find_sources(data, stores=True)
-        run = _make_trainer(sources, schema, fitting.get("init_from"), settings).fit(
+        trainer = _make_trainer(sources, schema, fitting.get("init_from"), settings)
+        if trainer.private and not (has_budget or trainer.schema.is_randomized):
+            raise InputError("Private training needs a budget, such as --epsilon 4.")
+        run = trainer.fit(
             sources,
             eval_data or None,
             out=folder,

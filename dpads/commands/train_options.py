@@ -40,7 +40,8 @@ method = options.stack(
     ),
 )
 
-READING = ("holdout", "unit", "period", "user_column", "max_rows_per_user", "negative_rate")
+_OF_THE_UNIT = ("unit", "period", "user_column", "max_rows_per_user")
+READING = ("holdout", *_OF_THE_UNIT, "negative_rate", "as_of")
 reading = options.stack(
     click.option("--eval-data", type=options.DATA, multiple=True, help="Rows to evaluate on."),
     click.option("--holdout", metavar="0.1|time:0.1|user:0.1", help="Evaluate on a part of DATA."),
@@ -53,6 +54,7 @@ reading = options.stack(
     click.option("--user-column", help="Tells the users apart. [default: the schema's]"),
     click.option("--max-rows-per-user", type=int, help="Keep at most so many. [default: all]"),
     click.option("--negative-rate", type=float, help="The share of negatives that DATA kept."),
+    options.as_of,
 )
 
 _sizes = options.stack(

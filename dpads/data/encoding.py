@@ -21,7 +21,8 @@ import pyarrow.compute as pc
 from dpads.data.formats import cells, doubts, lists
 from dpads.data.formats.block import Block, CellError
 from dpads.data.formats.times import read_times
-from dpads.data.labels import read_labels, read_weights, require_exposures
+from dpads.data.labels import read_consents, read_labels, read_weights, require_exposures
+from dpads.data.late import with_delays
 from dpads.data.schema import Column, Schema
 from dpads.data.table import Table
 
@@ -51,14 +52,16 @@ def encode(block: Block, schema: Schema) -> Table:
         return _encoded(block, column, schema, encoder)
 
     require_exposures(block, schema)
-    return Table(
+    rows = Table(
         labels=read_labels(block, schema),
         weights=read_weights(block, schema),
         public=_features(block, schema.public, schema),
         sensitive=_features(block, schema.sensitive, schema),
         users=optional("user", _prints),
         times=optional("time", _times),
+        consents=read_consents(block, schema),
     )
+    return with_delays(rows, block, schema)
 
 
 class NumberCheck:
@@ -197,7 +200,11 @@ def _prints(raw: pa.Array, column: Column, schema: Schema, untyped: bool) -> np.
 
 
 def _token(raw: pa.Array, column: Column, schema: Schema, untyped: bool) -> np.ndarray:
-    prints = _prints(raw, column, schema, untyped)
+    return ids_of(_prints(raw, column, schema, untyped))
+
+
+def ids_of(prints: np.ndarray) -> np.ndarray:
+    """The encoded values of these `fingerprints`."""
     count = np.uint64(ID_COUNT)  # NumPy has a fast quotient, and no fast remainder.
     return (prints - prints // count * count).astype(np.int32) + (prints != 0)
 

@@ -1,4 +1,4 @@
-"""Reads a block's labels and its rows' weights.
+"""Reads a block's labels, and its rows' weights and consent.
 
 A table's labels are in their own units, at most their `max`, and NaN where they are missing. With
 one label they have the shape [rows], and otherwise [rows, labels].
@@ -42,6 +42,14 @@ def read_weights(block: Block, schema: Schema) -> np.ndarray | None:
     return block.convert(column.name, partial(_weights, column=column, schema=schema))
 
 
+def read_consents(block: Block, schema: Schema) -> np.ndarray | None:
+    """None if the block has none. A row that does not say has not consented."""
+    column = schema.find("consent")
+    if column is None or column.name not in block.columns:
+        return None
+    return block.convert(column.name, partial(_consents, schema=schema))
+
+
 def require_exposures(block: Block, schema: Schema) -> None:
     """Refuses a negative exposure."""
     for column in filter(None, map(schema.exposure, schema.labels)):
@@ -59,6 +67,8 @@ def are_possible(labels: np.ndarray, schema: Schema) -> bool:
 
 def downsampled_head(schema: Schema) -> np.ndarray:
     """1 for the label whose negatives `negative_rate` is about, and 0 for the others."""
+    if schema.inexact_labels:
+        raise InputError("negative_rate cannot correct a label that is late or randomized.")
     first = [label for label in schema.labels if label.given is None]
     if [label.type for label in first] != ["binary"]:
         raise InputError("negative_rate needs a binary label that every other label is given.")
@@ -79,6 +89,8 @@ def warn_of_low_bounds(schema: Schema, positives: np.ndarray, at_max: np.ndarray
 
 def _labels(raw: pa.Array, label: Column, schema: Schema, ruled_out: np.ndarray) -> np.ndarray:
     values = _amounts(raw, label, schema)
+    if label.randomized:
+        refuse_rows(np.isnan(values), "a randomized label cannot be missing: that is not hidden.")
     if label.type != "value":
         refuse_rows(values % 1 > 0, f"a {label.type} label must be a whole number.")
     if label.type == "binary":
@@ -94,6 +106,12 @@ def _weights(raw: pa.Array, column: Column, schema: Schema) -> np.ndarray:
     values = _amounts(raw, column, schema)
     refuse_rows(np.isnan(values), "the row has no weight.")
     return np.minimum(values / column.bound, 1).astype(np.float32)
+
+
+def _consents(raw: pa.Array, schema: Schema) -> np.ndarray:
+    values = cells.to_numbers(raw, schema.markers)
+    refuse_rows(~np.isin(values, (0, 1)) & ~np.isnan(values), "consent is 0 or 1, or empty.")
+    return values == 1
 
 
 def _amounts(raw: pa.Array, column: Column, schema: Schema) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What each column of a log holds, and whether it is public."""
 
 import codecs
+import math
 import re
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
@@ -19,17 +20,22 @@ from dpads.errors import (
 )
 from dpads.files import read_toml
 
-KINDS = ("label", "numeric", "categorical", "tokens", "user", "time", "weight", "ignored")
-LABEL_TYPES = ("binary", "value", "count")
 FEATURE_KINDS = ("numeric", "categorical", "tokens", "user")
+KINDS = ("label", *FEATURE_KINDS, "time", "weight", "consent", "ignored")
+LABEL_TYPES = ("binary", "value", "count")
 ID_KINDS = ("categorical", "tokens")  # Whose values many users can have.
-TRAINING_KINDS = ("label", "weight")  # Rows to predict on need not have these.
+TRAINING_KINDS = ("label", "weight", "consent")  # Rows to predict on need not have these.
 ROLES = ("public", "sensitive")
 MAX_COLUMNS = 4096
 MAX_LABELS = 32
 FORMAT_VERSION = 1  # Of the TOML and JSON forms, and of the encoding that they imply.
 TOKEN_RULES = 2  # The latest version in `dpads.data.formats.token_rules`.
-_SETTINGS_OF_KIND = {"tokens": ("separator", "array"), "time": ("dayfirst", "format", "unit")}
+_SETTINGS_OF_KIND = {
+    "tokens": ("separator", "array"),
+    "time": ("dayfirst", "format", "unit"),
+    "label": ("time", "window", "randomized"),
+}
+_WINDOW = re.compile(r"([1-9][0-9]{0,4})([dh])")
 _BUILT_IN = Path(__file__).with_name("schemas")
 # What `to_dict` writes and a person does not.
 _ALWAYS_STORED = {"version", "name", "missing", "needs_header", "decimal", "encoding"}
@@ -65,7 +71,7 @@ class Column:
     """One column of a log.
 
     Attributes:
-        kind: label, numeric, categorical, tokens (a list), user, time, weight or ignored.
+        kind: label, numeric, categorical, tokens (a list), user, time, weight, consent or ignored.
         role: public or sensitive.
         scale: a numeric column's unit; it is encoded by log(1 + abs(x) / scale).
         whole: a numeric column holds counts, so that "1,234" has a thousands separator.
@@ -80,6 +86,9 @@ class Column:
         format: of a time, for `strptime`, such as "%Y%m%d%H".
         unit: of a time that is a number: s, ms, us or ns.
         literal: ids are meant as written, also those that look like a null or a misspelling.
+        time: of a late label, the column that says when its conversion came.
+        window: of a late label, such as "30d" or "12h". A later conversion does not count.
+        randomized: the epsilon of the randomized response that a binary label has had already.
     """
 
     name: str
@@ -98,6 +107,9 @@ class Column:
     format: str | None = _of_files(None)
     unit: str | None = _of_files(None)
     literal: bool = _of_files(False)
+    time: str | None = None
+    window: str | None = None
+    randomized: float | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and self.name.strip()):
@@ -110,8 +122,27 @@ class Column:
         _require_flags(self, f" of column {self.name}")
         if self.kind == "label" and self.role == "public":
             raise InputError(f"The label {self.name} cannot be public.")
+        if self.kind == "consent" and self.role != "public":
+            raise InputError(f'Who consents is not hidden, so {self.name} needs role = "public".')
         self._check_label_settings()
         self._check_spelling_settings()
+        self._check_source_settings()
+
+    def _check_source_settings(self) -> None:
+        if (self.time, self.window) != (None, None):
+            if not (isinstance(self.time, str) and _WINDOW.fullmatch(str(self.window))):
+                raise InputError(
+                    f'The late label {self.name} needs both time = "COLUMN", and a window in days '
+                    'or hours, such as "30d" or "12h".'
+                )
+            if self.type == "count":
+                raise InputError(f"The count {self.name} cannot be late: it has no one time.")
+        if self.randomized is not None:
+            require_between(f"The epsilon of the randomized {self.name}", self.randomized, 0.01, 50)
+            if self.type != "binary" or self.time or self.given:
+                raise InputError(
+                    f"{self.name} is randomized, so it must be binary, without time or given."
+                )
 
     def _check_spelling_settings(self) -> None:
         for kind, names in _SETTINGS_OF_KIND.items():
@@ -152,6 +183,16 @@ class Column:
     def bound(self) -> float:
         """The largest that a label or a weight can be."""
         return self.max or 1
+
+    @property
+    def window_seconds(self) -> int:
+        found = _WINDOW.fullmatch(self.window or "")
+        return int(found[1]) * (86_400 if found[2] == "d" else 3600) if found else 0
+
+    @property
+    def flip_chance(self) -> float:
+        """That a label is not the true one."""
+        return 1 / (1 + math.exp(self.randomized)) if self.randomized else 0.0
 
     @property
     def width(self) -> int:
@@ -229,7 +270,8 @@ class Schema:
             # Each refuses a wrong name.
             self.conditions(label)
             self.exposure(label)
-        for kind in ("user", "time", "weight"):
+            self._check_source(label)
+        for kind in ("user", "time", "weight", "consent"):
             if kinds.count(kind) > 1:
                 raise InputError(f"A schema has at most one {kind} column.")
         if not self.public and not self.sensitive:
@@ -244,6 +286,27 @@ class Schema:
         if self.token_rules > TOKEN_RULES:
             raise InputError(f"token_rules = {self.token_rules} needs a newer dpads.")
         require_encoding(self.encoding)
+
+    def _check_source(self, label: Column) -> None:
+        for given in self.conditions(label):
+            if given.randomized or (given.time and label.time):
+                why = "randomized" if given.randomized else "late too"
+                raise InputError(f"{label.name} cannot be given {given.name}, which is {why}.")
+        if label.time is None:
+            return
+        time = self.find("time")
+        if time is None or time.role != "public":
+            raise InputError(
+                f"The late label {label.name} needs each row's age, and so a column with "
+                'kind = "time" and role = "public".'
+            )
+        if (named := self.named(label.time)) and named.kind != "ignored":
+            raise InputError(
+                f"{named.name} dates the conversions of {label.name}, and so gives that label "
+                'away. Leave it out of the columns, or mark it "ignored".'
+            )
+        if named and named.name != label.time:
+            raise InputError(f"The time of {label.name} must be spelled {named.name!r}.")
 
     @classmethod
     def display_ads(cls) -> "Schema":
@@ -295,7 +358,8 @@ class Schema:
         for name, entry in entries.items():
             entry = entry if isinstance(entry, dict) else {"kind": entry}
             _require_known(entry, Column, f"column {name}")
-            columns.append(Column(**{"kind": None, **entry, "name": name}))
+            role = "public" if entry.get("kind") == "consent" else "sensitive"
+            columns.append(Column(**{"kind": None, "role": role, **entry, "name": name}))
         return cls(tuple(columns), **settings)
 
     def to_dict(self) -> dict[str, Any]:
@@ -321,8 +385,33 @@ class Schema:
         return tuple(column for column in self.columns if column.kind == "label")
 
     @property
+    def late_labels(self) -> tuple[Column, ...]:
+        return tuple(label for label in self.labels if label.time)
+
+    @property
+    def late_columns(self) -> tuple[str, ...]:
+        """What late labels are read with: the rows' time, and then their conversions'."""
+        times = [label.time for label in self.labels if label.time]
+        return tuple(dict.fromkeys([self.time.name, *times])) if times else ()
+
+    @property
+    def inexact_labels(self) -> tuple[Column, ...]:
+        """Those that are late or randomized."""
+        return tuple(label for label in self.labels if label.time or label.randomized)
+
+    @property
+    def is_randomized(self) -> bool:
+        """Whether every label is."""
+        return all(label.randomized for label in self.labels)
+
+    @property
+    def time(self) -> Column:
+        """Of a schema that is known to have one."""
+        return cast(Column, self.find("time"))
+
+    @property
     def without_labels(self) -> tuple[Column, ...]:
-        """The columns of a file that has neither labels nor weights."""
+        """The columns of a file that has no labels, weights or consent."""
         return tuple(column for column in self.columns if column.kind not in TRAINING_KINDS)
 
     @property
@@ -402,6 +491,14 @@ class Schema:
             if column.name in self.unread:
                 slots[column.role] += range(span.start, span.stop)
         return slots["public"], slots["sensitive"]
+
+    def require_plain_labels(self, taker: str) -> None:
+        """Refuses what only central training takes."""
+        for column in (*self.inexact_labels, *filter(None, [self.find("consent")])):
+            what = "late" if column.time else "randomized" if column.randomized else "for consent"
+            raise InputError(
+                f"{column.name} is {what}, which `dpads train` takes and {taker} does not."
+            )
 
     def find(self, kind: str) -> Column | None:
         return next((column for column in self.columns if column.kind == kind), None)

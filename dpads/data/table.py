@@ -119,6 +119,12 @@ class Table:
     but must not be learned from (see `dpads.data.selection`). `users` holds fingerprints, 0 where
     there is no id. `weights` are from 0 to 1. The inputs may be larger than memory, as mapped
     arrays, `Joined` or `Blanked` ones or `Selection`s, so read them by `blocks` or `take`.
+
+    Attributes:
+        delays: [rows, late labels], the seconds until each conversion, or NaN.
+        consents: true for a row that needs no protection.
+        arrived: [rows, labels], the share of conversions that have come by each row's age, once a
+            run has measured that.
     """
 
     public: Any
@@ -127,6 +133,9 @@ class Table:
     users: np.ndarray | None = None
     times: np.ndarray | None = None
     weights: np.ndarray | None = None
+    delays: Any = None
+    consents: Any = None
+    arrived: Any = None
 
     @classmethod
     def concatenate(cls, tables: Iterable["Table"]) -> "Table":
@@ -210,20 +219,19 @@ class Digest:
     """A SHA-256 of encoded rows that does not depend on how they were cut into blocks."""
 
     def __init__(self) -> None:
-        self._hashes = [hashlib.sha256() for _ in range(3)]
+        self._hashes = {name: hashlib.sha256() for name in ("public", "sensitive", "labels")}
 
     def update(self, table: Table) -> "Digest":
         for block in table.blocks():
-            if block.weights is not None and len(self._hashes) == 3:
-                self._hashes.append(hashlib.sha256())
-            arrays = (block.public, block.sensitive, block.labels, block.weights)
-            for running, array in zip(self._hashes, arrays, strict=False):
-                if array is not None and array.size:
-                    running.update(np.ascontiguousarray(array).data)
+            for name, array in block.fields.items():
+                if name not in ("users", "times"):
+                    running = self._hashes.setdefault(name, hashlib.sha256())
+                    running.update(np.ascontiguousarray(array).ravel().data)
         return self
 
     def hex(self) -> str:
-        return hashlib.sha256(b"".join(running.digest() for running in self._hashes)).hexdigest()
+        digests = (running.digest() for running in self._hashes.values())
+        return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 def digest_by_parts(table: Table, workers: Workers) -> str:

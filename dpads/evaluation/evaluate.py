@@ -11,6 +11,8 @@ import numpy as np
 
 from dpads.cluster import ClusterSource, open_workers
 from dpads.data.formats.tf_dataset import read_dataset
+from dpads.data.late import Moment, rows_to_score, seconds_of
+from dpads.data.randomized import schema_to_score
 from dpads.data.schema import Schema, name_key
 from dpads.data.selection import Lottery, bound_users
 from dpads.data.storage.sources import Data, find_sources
@@ -118,6 +120,8 @@ def evaluate(
     history: Data | None = None,
     history_negative_rate: float | None = None,
     cluster: ClusterSource = None,
+    as_of: Moment | None = None,
+    true_labels: bool = False,
 ) -> Evaluation:
     """Scores an ad model on labelled rows, with an interval for every metric.
 
@@ -132,6 +136,9 @@ def evaluate(
         seed: makes the noise repeatable. The guarantee then rests on the seed staying secret.
         history, history_negative_rate: as in `Run.predict`. It must not repeat the rows of `data`.
         cluster: as in `Run.predict`. Its workers read and predict, and any noise is added here.
+        as_of: a late label's conversions are known until then; by default the last row's time.
+            Only the rows that are then as old as its window are scored.
+        true_labels: these labels are not randomized, although the run's were.
     """
     if not isinstance(run, Run):
         raise InputError(f"Slices and intervals are for ad models, not a {type(run).__name__}.")
@@ -144,26 +151,37 @@ def evaluate(
     past = run._past(history, public_only, history_negative_rate)
     if not is_private and (delta, seed) != (None, None):
         raise InputError("A delta or a seed applies only to a private evaluation, with an epsilon.")
+    if is_private and not true_labels and any(label.randomized for label in run.schema.labels):
+        raise InputError(
+            "A private evaluation does not correct for randomized labels. Give it true ones, with "
+            "--true-labels, or leave out the epsilon."
+        )
+    until = seconds_of(as_of, run.schema)
     with open_workers(cluster) as workers:
         if is_private:
-            return _private(run, data, by, public_only, epsilon, delta, budget, seed, past, workers)
+            terms = epsilon, delta, budget, seed
+            return _private(run, data, by, public_only, *terms, past, workers, until)
         scorer = run._scorer(public_only)
         known = KnownIds.of_training(run)
         rows = score(data, run.schema, scorer, known.parts, by, past=past, workers=workers)
         times, notes = times_of(data, run.schema, len(rows), workers)
+    if run.schema.late_labels:
+        rows = rows.take(np.flatnonzero(rows_to_score(rows.table, run.schema, until)))
+        times = rows.table.times
+    schema = schema_to_score(rows.table, run.schema, true_labels)
     breakdowns = [*known.breakdowns(rows.id_parts), *by_period(times)]
 
     def of_slice(_: str, own: ScoredRows) -> dict[str, Any]:
         if own.table.weights is not None and not own.table.weights.any():
             return {"metrics": {"rows": 0}, "intervals": {}}
-        return exact_figures(run.schema, own)
+        return exact_figures(schema, own)
 
     def of_part(_: str, own: ScoredRows) -> dict[str, Any]:
-        return {"metrics": metrics_if_any(run.schema, own)}
+        return {"metrics": metrics_if_any(schema, own)}
 
     return Evaluation(
         run,
-        **exact_figures(run.schema, rows),
+        **exact_figures(schema, rows),
         **_sliced(rows, by, of_slice),
         **_broken_down(rows, breakdowns, of_part),
         notes=[*known.notes, *notes] or None,
@@ -182,6 +200,7 @@ def _private(
     seed: int | None,
     past: Past | None,
     workers: Workers,
+    as_of: float | None,
 ) -> Evaluation:
     schema = run.schema
     unit = Unit.of(run.settings)
@@ -199,6 +218,8 @@ def _private(
     if public_time(schema) and not times:
         # The note could put a file's name in a release.
         rows = rows.at(times_of(data, schema, len(rows), workers)[0])
+    if schema.late_labels:
+        rows = rows.take(np.flatnonzero(rows_to_score(rows.table, schema, as_of)))
     bound = run.settings.get("max_rows_per_user")
     users = None
     if user:

@@ -6,6 +6,8 @@ For a row with the label y and the prediction p, both from 0 to 1, that counts f
     curvature h = c w(p) p (1 - p)    which lies in [0, a (1 - a)]
     w(p) = min((1 - a) / (1 - p), a / p)
 
+Of a late or a randomized label, y is its posterior, and h is smaller: see `channel`.
+
 c is at most the row's public weight u. All of this may be sent to a cluster, so it holds no key.
 """
 
@@ -21,6 +23,7 @@ from dpads.compiled import compiled
 from dpads.data.schema import Schema
 from dpads.data.shards import PublicShard, Shard
 from dpads.data.table import Table
+from dpads.linear.channel import Channel, Errors
 from dpads.linear.layout import Dot, Features, Layout
 from dpads.linear.model import Fitted, log_exposures
 from dpads.linear.targets import targets_of
@@ -180,11 +183,11 @@ class Start(Shared):
 
     def logits(self, shard: Shard) -> np.ndarray:
         def make() -> Iterator[np.ndarray]:
-            yield _compact(np.concatenate([self._logits(rows) for rows in blocks(shard)]))
+            yield _compact(np.concatenate([self.logits_of(rows) for rows in blocks(shard)]))
 
         return shard.cached(self, make)[0]
 
-    def _logits(self, rows: Table) -> np.ndarray:
+    def logits_of(self, rows: Table) -> np.ndarray:
         logits = self.exposures(rows)
         if self.model:
             logits = logits + self.model.head.logits(rows, self.schema)
@@ -206,10 +209,12 @@ class ByRow(Shared):
 
     Attributes:
         cap: if the unit is a user.
+        channel: if the label is late or randomized.
     """
 
     start: Start
     cap: UserCap | None = None
+    channel: Channel | None = None
 
     def weights(self, shard: PublicShard) -> np.ndarray:
         """Each row's u."""
@@ -230,6 +235,12 @@ class ByRow(Shared):
             yield _compact(counted * self.weights(shard.public))
 
         return Target(*shard.cached(self, make))
+
+    def errors(self, shard: PublicShard) -> Errors:
+        channel = self.channel or Channel()
+        if channel.arrivals is None:
+            return channel.errors(None)
+        return Errors(0.0, *shard.cached(self, lambda: [channel.errors(shard.times).true]))
 
     def logits_at(self, point: Point) -> OfRows:
         start = self.start
@@ -254,6 +265,8 @@ class ByRow(Shared):
 
     def residuals(self, shard: Shard, residuals: Residuals, logits: np.ndarray) -> np.ndarray:
         labels, counted = self.target(shard)
+        if self.channel:
+            labels = self.errors(shard.public).posterior(labels, probabilities(logits))
         if not residuals.bounded:
             return counted * (labels - probabilities(logits))
         out = np.clip(logits, -LARGEST_LOGIT, LARGEST_LOGIT, dtype=float)
@@ -262,7 +275,8 @@ class ByRow(Shared):
 
     def curvatures(self, shard: Shard, residuals: Residuals, logits: np.ndarray) -> np.ndarray:
         p = probabilities(logits)
-        return self.target(shard).counted * residuals.weights(p) * p * (1 - p)
+        exact = self.target(shard).counted * residuals.weights(p) * p * (1 - p)
+        return exact * self.errors(shard.public).information(p) if self.channel else exact
 
 
 def user_sizes(shard: PublicShard) -> np.ndarray:

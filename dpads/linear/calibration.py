@@ -49,12 +49,14 @@ class Bins(NamedTuple):
 _OF_TOWERS = Expected(shift=0.2, factor=0.5, spread=0.5, width=0.1, most=1.0)
 
 
-def calibration_share(sums: Sums, labels: Labels) -> float:
+def calibration_share(sums: Sums, labels: Labels, is_of_others: bool = False) -> float:
     """Enough of the budget for the mean prediction to be within about 4%, within bounds.
 
-    Users get more, since this alone undoes the weights that favour light ones.
+    Users get more, since this alone undoes the weights that favour light ones. After a
+    model of other people, the level is what little evidence can best tell.
     """
     error, most = (0.04, 0.04) if sums.units == sums.rows else (0.015, 0.08)
+    most = 0.4 if is_of_others else most
     rarer_labels = min(labels.rate, 1 - labels.rate) * labels.count
     wanted = sums.balanced().stddev(1 / (error * rarer_labels), 1) ** 2
     return float(np.clip(wanted, 0.015, most))
@@ -87,7 +89,7 @@ def calibrate(
     near = np.exp(-(rest**2 + (part / 2) ** 2) / 2)
     counts += (labels.count - counts.sum()) * near / near.sum()
 
-    bins = Bins(base, rest, part * width, counts)
+    bins = Bins(base, rest, part * width, counts * labels.information)
     return most_likely(probed, bins, residuals, expected, labels.dispersion)
 
 
@@ -134,7 +136,8 @@ def blend(sums: Sums, head: Head, towers: Logits, earlier_factor: float | None) 
     Args:
         earlier_factor: that of the run which this one started from, if any.
     """
-    labels = Labels(sums.weight, float(probabilities(np.array(head.intercept))))
+    rate = float(probabilities(np.array(head.intercept)))
+    labels = Labels(sums.weight, rate, information=sums.information(rate))
     expected = _OF_TOWERS
     if earlier_factor is not None:
         expected = replace(

@@ -125,7 +125,9 @@ def descend(
     trust = 1 / (1 + settings.memory * state.precision * (stddev * unit) ** 2)
     variance = trust * (stddev * unit) ** 2
     scale = state.scales[features.basis]
-    dispersion = labels.dispersion * state.sessions[features.basis]
+    # What is sensitive is mostly a user's own, so their many rows tell little of it for others.
+    alike = np.where(features.public, 1, np.sqrt(features.repeats)) if settings.is_for_others else 1
+    dispersion = labels.dispersion * alike * state.sessions[features.basis]
     ridge = (dispersion + settings.noise_ridge * variance / curvature) / scale**2
     influence = 1 / (curvature + ridge)
     overlap = features.mass @ (curvature * influence) / labels.count
@@ -149,7 +151,7 @@ def descend(
         weights = weights + moves.step(gradient - ridge * weights)
 
     estimate = mean_weights + mean_gradient / curvature
-    chance = labels.dispersion / curvature
+    chance = labels.dispersion * alike / curvature
     scales, sessions = _scales(
         features, estimate, chance, variance / curvature**2, settings.is_timed
     )
@@ -167,7 +169,7 @@ def descend(
 
 def _base_curvature(labels: Labels, residuals: Residuals) -> float:
     p = probabilities(np.array(labels.base_logit))
-    return float(residuals.weights(p) * p * (1 - p))
+    return float(residuals.weights(p) * p * (1 - p)) * labels.information
 
 
 def _mean_curvature(state: State, sums: Sums, labels: Labels) -> float:

@@ -65,6 +65,7 @@ _LEAST_CHANGE = 0.6  # See `LinearSettings.least_change`.
 _WEAK_CROSS = 0.05  # The deviation of its weights.
 _OF_A_NEW_MODEL = Expected(shift=0.4, factor=1.0, spread=0.15)
 _OF_A_WARM_START = replace(_OF_A_NEW_MODEL, doubt=4.0)
+_OF_OTHERS = replace(_OF_A_NEW_MODEL, shift=0.3, doubt=1.0)
 
 Ceilings = Mapping[int | Parts, np.ndarray]  # By `Term.key`, the largest scale of each basis.
 
@@ -91,7 +92,19 @@ def fit_head(
             cross_scale=part * settings.cross_scale,
             least_change=part**2 * _LEAST_CHANGE,
         )
-    if sums.units < sums.rows:
+    return _fit(sums, settings, labelled, rate)
+
+
+def fit_after(
+    sums: Sums, first: Fitted, settings: LinearSettings, labelled: float | None
+) -> Fitted:
+    """Like `fit_head`, from a model of other people's rows."""
+    settings = replace(settings, is_of_others=True)
+    return _fit(sums.after(first), settings, labelled, _sample_rate(sums))
+
+
+def _fit(sums: Sums, settings: LinearSettings, labelled: float | None, rate: float) -> Fitted:
+    if sums.units < sums.rows and not settings.is_for_others:
         crosses = settings.crosses * (evidence(sums) >= _EVIDENCE_FOR_USERS_CROSSES)
         settings = replace(settings, crosses=crosses, count_share=settings.count_share / 2)
     timeline = sums.timeline()
@@ -127,7 +140,7 @@ def _fit_once(sums: Sums, settings: LinearSettings, labelled: float | None) -> F
         labels = level.labels
         sums = sums.take(sums.budget.remaining)
     fit = _Fit(sums, settings, labels)
-    reserve = calibration_share(sums, labels) if settings.calibrates else 0.0
+    reserve = calibration_share(sums, labels, settings.is_of_others) if settings.calibrates else 0.0
     reserve += SENSITIVE_MEAN_SHARE if level else 0.0
     for _ in fit.rounds(reserve):
         pass
@@ -332,6 +345,7 @@ class _Fit:
             state.point, state.influence, labels.base_logit, labels.exposure
         )
         expected = _OF_A_WARM_START if sums.start else _OF_A_NEW_MODEL
+        expected = _OF_OTHERS if self._settings.is_of_others else expected
         if level:
             expected = replace(expected, shift=level.doubt_of(expected.shift))
         shift, slope = calibrate(sums, split, labels, expected, sums.label.exposure is not None)

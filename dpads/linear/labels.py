@@ -21,12 +21,14 @@ class Labels:
         rate: the labels' mean, as a share of their `max`.
         dispersion: a residual's variance over its curvature. It is 1 for plain binary labels.
         exposure: the mean logarithm of an exposure.
+        information: what a row tells, beside one whose label is neither late nor randomized.
     """
 
     count: float
     rate: float
     dispersion: float = 1.0
     exposure: float = 0.0
+    information: float = 1.0
 
     @property
     def base_logit(self) -> float:
@@ -38,12 +40,14 @@ def measure_labels(sums: Sums, labelled: float | None) -> Labels:
     is_plain = labelled is not None
     count = sums.weight * (labelled or 0)
     if not is_plain:
-        noisy = sums.total(np.ones_like, _MOMENT_SHARE)
+        noisy = sums.count(_MOMENT_SHARE)
         count = min(max(float(noisy.value), noisy.stddev, 1e-3), sums.weight)
-    positives = sums.total(lambda labels: labels, _RATE_SHARE)
+    positives = sums.positives(_RATE_SHARE)
     margin = min(positives.stddev + (1 if is_plain else 1e-6), count / 2)
     rate = float(np.clip(positives.value, margin, count - margin)) / count
-    labels = Labels(count, rate, dispersion=sums.square_weight / sums.weight)
+    labels = Labels(
+        count, rate, sums.square_weight / sums.weight, information=sums.information(rate)
+    )
     if not is_plain:
         squares = sums.squared_errors(rate, _MOMENT_SHARE)
         dispersion = (max(float(squares.value), 0) + squares.stddev) / (count * rate * (1 - rate))

@@ -151,11 +151,11 @@ def _mean_label(
     count = labels.count
     of_count = 0.0
     if labelled is None:
-        noisy = sums.total(np.ones_like, _COUNT_PART * share)
+        noisy = sums.count(_COUNT_PART * share)
         count = min(max(float(noisy.value), noisy.stddev, 1e-3), sums.weight)
         of_count = labels.rate * noisy.stddev
         share *= 1 - _COUNT_PART
-    positives = sums.total(lambda labels: labels, share)
+    positives = sums.positives(share)
     return count, Noisy(positives.value / count, math.hypot(positives.stddev, of_count) / count)
 
 

@@ -38,7 +38,7 @@ class History:
     Attributes:
         owners: each row's user, numbered from 0.
         logits: the model's, with any exposure.
-        labels: as shares of the label's bound, from 0 to 1. None is NaN.
+        labels: as shares of the label's bound. None is NaN.
         counted: how much each row counts, from 0 to 1.
         is_drawn: `drawn_by_features`.
         times: NaN where a row has none; None if no row has.

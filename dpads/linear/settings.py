@@ -25,6 +25,8 @@ class LinearSettings:
         calibrates: whether a slope and a shift are fitted last.
         is_timed: the rows have a public time, and the model is for later ones.
         is_long: the fit follows that of a sample, and takes `LongSteps`.
+        is_for_others: the rows consent, and their model is the start for other people's.
+        is_of_others: the fit starts from such a model, whose level may not be theirs.
         least_change: in a warm start, the least scale of an id's change, over that of its weight.
     """
 
@@ -44,4 +46,6 @@ class LinearSettings:
     calibrates: bool = True
     is_timed: bool = False
     is_long: bool = False
+    is_for_others: bool = False
+    is_of_others: bool = False
     least_change: float = 0.0

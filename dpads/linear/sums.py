@@ -41,6 +41,7 @@ from dpads.linear.by_row import (
     bounded_logits,
     probabilities,
 )
+from dpads.linear.channel import Channel, Errors
 from dpads.linear.columns import Columns, Crosses
 from dpads.linear.design import Design
 from dpads.linear.features import Term, cross_shape
@@ -100,6 +101,7 @@ class Sums:
         towers: what trained towers add to that label's logit.
         journal: keeps each noisy sum, and answers for those that it has already.
         bar: counts the gradients' passes over the rows.
+        channel: of a label that is late or randomized.
 
     Attributes:
         rows, units: their numbers.
@@ -116,19 +118,21 @@ class Sums:
         towers: Logits | None = None,
         journal: Journal | None = None,
         bar: Bar | None = None,
+        channel: Channel | None = None,
     ) -> None:
         self.budget = budget
         self.schema = schema
         self.label = schema.labels[head]
         self.towers = towers
         self.bar = bar or Bar()
+        self._channel = channel
         self._journal = journal or Journal()
         self._measure(shards, Start(schema, head, towers))
         self._rows_of_a_pass = self.rows
 
     def _measure(self, shards: Shards, start: Start) -> None:
         self._shards = shards
-        self._by_row = by_row = ByRow(start, self._first_cap())
+        self._by_row = by_row = ByRow(start, self._first_cap(), self._channel)
 
         def query(shard: PublicShard) -> tuple:
             weights = by_row.gradient_weights(shard)
@@ -258,6 +262,21 @@ class Sums:
         """None unless a public time tells the latest rows from the others."""
         return Timeline.of(self._exact(Timeline.tally))
 
+    def ages(self, as_of: float) -> Tally:
+        """Of the rows of a late label."""
+        return self._exact(lambda shard: Tally.of_numbers(as_of - np.asarray(shard.times)))
+
+    def information(self, rate: float) -> float:
+        """The rows' mean `Errors.information` at this prediction. It is 1 for an exact label."""
+        return self._mean_of_errors(lambda errors: errors.information(rate))
+
+    def _mean_of_errors(self, of: Callable[[Errors], Any]) -> float:
+        if self._channel is None:
+            return 1.0
+        by_row = self._by_row
+        total = self._exact(lambda shard: (by_row.weights(shard) * of(by_row.errors(shard))).sum())
+        return self._growth * total / self.weight
+
     def public_values(self, columns: Sequence[int]) -> Iterator[Tally]:
         """Of each of these columns in turn."""
         schema = self.schema
@@ -309,15 +328,44 @@ class Sums:
 
     # Noisy sums, of labels and sensitive columns
 
-    def total(self, of_label: Callable[[np.ndarray], np.ndarray], share: float) -> Noisy:
-        """The sum of c f(y), where f lies in [0, 1]. Sensitivity: k."""
+    def count(self, share: float) -> Noisy:
+        """The sum of c. Sensitivity: k."""
+        by_row = self._by_row
+        return self._noisy(lambda s: by_row.target(s).counted.sum(), self.most_weight, share)
+
+    def positives(self, share: float) -> Noisy:
+        """The sum of c y, from that of c (the label as it is read - `Errors.false`).
+
+        Sensitivity: k, since that lies in an interval of length 1 around 0.
+        """
         by_row = self._by_row
 
         def query(shard: Shard) -> np.ndarray:
             labels, counted = by_row.target(shard)
-            return counted @ np.clip(of_label(labels), 0, 1)
+            return counted @ (
+                np.clip(labels, 0, 1, dtype=float) - by_row.errors(shard.public).false
+            )
 
-        return self._noisy(query, self.most_weight, share)
+        value, stddev = self._noisy(query, self.most_weight, share)
+        gain = self._mean_of_errors(lambda errors: errors.gain)
+        return Noisy(value / gain, stddev / gain)
+
+    def delay_histogram(self, edges: np.ndarray, as_of: float, share: float) -> Noisy:
+        """The sum of c y, by the last edge that a row's age has reached and its delay's next edge.
+
+        Sensitivity: √2 k, since a row leaves one cell and joins another.
+        """
+        by_row = self._by_row
+        late = self.schema.late_labels.index(self.label)
+
+        def query(shard: Shard) -> np.ndarray:
+            labels, counted = by_row.target(shard)
+            ages = np.searchsorted(edges[1:], as_of - np.asarray(shard.public.times), "right")
+            delays = np.searchsorted(edges[:-1], shard.rows.delays[:, late])
+            cells = np.bincount(ages * edges.size + delays, counted * labels, edges.size**2)
+            return cells.reshape(edges.size, -1)
+
+        return self._noisy(query, math.sqrt(2) * self.most_weight, share)
 
     def by_period(self, timeline: Timeline, residuals: Residuals, share: float) -> Noisy:
         """For each period, the sums of r and of h at the start's logit.
@@ -499,6 +547,7 @@ class Sums:
             gradient, hessian = np.zeros(change.size), np.zeros((change.size, change.size))
             labels, counted = by_row.target(shard)
             logits = by_row.start.logits(shard)
+            errors = by_row.errors(shard.public)
             own = slice(0, 0)
             for rows in blocks(shard):
                 own = slice(own.stop, own.stop + len(rows))
@@ -506,8 +555,12 @@ class Sums:
                 p = probabilities(logits[own] + z @ change)
                 factors = norm**2 / np.maximum(np.einsum("ij,ij->i", z, z), norm**2)
                 factors *= counted[own] * residuals.weights(p)
-                gradient += (factors * (labels[own] - p)) @ z
-                scaled = z * np.sqrt(factors * p * (1 - p))[:, None]
+                y, curvatures = labels[own], factors * p * (1 - p)
+                if by_row.channel:
+                    y = errors.of(own).posterior(y, p)
+                    curvatures *= errors.of(own).information(p)
+                gradient += (factors * (y - p)) @ z
+                scaled = z * np.sqrt(curvatures)[:, None]
                 hessian += scaled.T @ scaled
             return gradient, hessian
 

@@ -35,6 +35,7 @@ _IDS_OF_ALL_COLUMNS = 1 << 22
 # rows, and fewer rows than the second number over mu, which noise would drown.
 _ROWS_A_COUNT, _DROWNED = 2_000_000, 20
 _INTERCEPT_SCALE = 3.0
+_OTHERS_INTERCEPT_SCALE = 0.1
 _FINALISTS = 24  # Crosses that are scored twice.
 _OUTER_EDGES = 64  # That a warm start may add beyond a public number's earlier range.
 _NEW_IDS = 0.05  # The share of served rows whose id is taken to be new, and not just rare.
@@ -55,6 +56,8 @@ def column_terms(sums: Sums, labels: Labels, settings: LinearSettings) -> list[T
         if columns[number].kind != "numeric":
             modulus = (min(sums.rows // 2, most_ids - 1) | 1) + 2
             table = earlier or ColumnTable.of(modulus, np.zeros(0))
+            if table.modulus > ID_COUNT:  # It holds consenting users' own ids.
+                return table
             return table.with_all_codes(table.modulus * max(modulus // table.modulus, 1))
         if earlier:
             return earlier
@@ -108,7 +111,8 @@ def cross_term(
     own = [tables[column] for column, _ in parts]
     basis = sparse.csr_array(sparse.eye(math.prod(cross_shape(parts, own))))
     is_public = all(sums.schema.features[column].role == "public" for column, _ in parts)
-    prior = settings.cross_scale if parts else _INTERCEPT_SCALE
+    of_intercept = _OTHERS_INTERCEPT_SCALE if settings.is_of_others else _INTERCEPT_SCALE
+    prior = settings.cross_scale if parts else of_intercept
     return Term(None, parts, own, is_public, [basis], np.array([prior]))
 
 

@@ -247,8 +247,12 @@ def _history(shard: Shard, by_row: ByRow) -> tuple[History, np.ndarray]:
     labels, counted = by_row.target(shard)
     owners = shard.public.owners
     counted = counted / by_row.weights(shard.public)
+    logits = by_row.start.logits(shard)
+    if by_row.channel:
+        errors = by_row.errors(shard.public)
+        labels, counted = errors.as_exact(labels, counted, probabilities(logits))
     drawn, is_parted = drawn_by_state(shard.rows, owners)
-    return History(owners, by_row.start.logits(shard), labels, counted, drawn), is_parted
+    return History(owners, logits, labels, counted, drawn), is_parted
 
 
 def radii(residuals: Residuals) -> tuple[float, float]:

@@ -1,17 +1,19 @@
 """`calibrate`: a method that trains nothing, and corrects a release's slope and shift."""
 
 import logging
+import math
 from dataclasses import replace
 from os import PathLike
 from typing import Any, Never
 
 import numpy as np
 
+from dpads.data.late import Moment
 from dpads.data.storage.sources import Data
 from dpads.errors import InputError, refuse_keywords
 from dpads.methods.job import central_job
 from dpads.methods.learner import Learner, Watching
-from dpads.methods.plan import Plan, PublicFacts, RefreshStage
+from dpads.methods.plan import DelaysStage, Plan, PublicFacts, RefreshStage
 from dpads.methods.rows import TrainingData
 from dpads.methods.trainer import Trainer
 from dpads.models.stored import LINEAR_CLASS
@@ -42,6 +44,7 @@ def calibrate(
     user_column: str | None = None,
     max_rows_per_user: int | None = None,
     negative_rate: float | None = None,
+    as_of: Moment | None = None,
     init_data: str = "same",
     budget: BudgetSource | None = None,
     out: str | PathLike[str] | OpenRun | None = None,
@@ -86,6 +89,7 @@ def calibrate(
         user_column=user_column,
         max_rows_per_user=max_rows_per_user,
         negative_rate=negative_rate,
+        as_of=as_of,
         init_from=run,
         init_data=init_data,
         out=out,
@@ -117,8 +121,11 @@ class _Calibration(Trainer):
     def plan_at(self, facts: PublicFacts, epsilon: float, delta: float, is_share: bool) -> Plan:
         # Also a model that reads no sensitive column gets Gaussian noise here, and so a delta.
         delta = delta or choose_delta(self.delta or facts.delta, facts.units)
-        stage = RefreshStage(GaussianSums.calibrated(epsilon, delta).mu)
-        return Plan((stage,), delta, {"epsilon": epsilon})
+        delays, mu = DelaysStage.before(facts, GaussianSums.calibrated(epsilon, delta).mu)
+        return Plan((*delays, RefreshStage(mu)), delta, {"epsilon": epsilon})
+
+    def plan_without_noise(self, facts: PublicFacts) -> Plan:
+        return Plan((RefreshStage(math.inf),))
 
     def _note(self, has_folder: bool) -> str:
         return "calibrate"

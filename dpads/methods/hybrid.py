@@ -18,7 +18,16 @@ from dpads.errors import (
     require_choice,
     require_positive,
 )
-from dpads.methods.plan import LabelStage, Plan, PublicFacts, SgdStage, TowerFacts
+from dpads.methods.plan import (
+    DelaysStage,
+    LabelStage,
+    PlainStage,
+    Plan,
+    PublicFacts,
+    SgdStage,
+    TowerFacts,
+    rounded_mu,
+)
 from dpads.methods.trainer import Trainer, optimization_of
 from dpads.neural import ENGINES
 from dpads.neural.schedule import (
@@ -27,11 +36,12 @@ from dpads.neural.schedule import (
     MEASURING_SHARE,
     USUAL_PACE,
     Optimization,
+    Schedule,
     default_clip_norm,
 )
 from dpads.neural.user_weights import UserWeights
-from dpads.privacy.accounting.events import LaplaceSums, RandomizedResponse
-from dpads.privacy.label_plans import GridLabelPlan, LabelPlan
+from dpads.privacy.accounting.events import GaussianSums, LaplaceSums, RandomizedResponse
+from dpads.privacy.label_plans import GridLabelPlan, LabelPlan, OutsideLabelPlan
 from dpads.privacy.plans import SgdPlan
 
 log = logging.getLogger(__name__)
@@ -104,7 +114,13 @@ class TwoPhases:
             calibrate = _towers(facts).has_bias
         elif calibrate and not _towers(facts).has_bias:
             raise InputError("Correcting predictions needs a model whose logit ends in a bias.")
-        stages: list[LabelStage | SgdStage] = []
+        if of_labels and any(label.randomized for label in facts.schema.labels):
+            raise InputError(
+                "Labels that are randomized already are not randomized again. With --method rr, "
+                "all must be, and --epsilon cannot be below theirs. Otherwise leave out --method "
+                "and the label phase's options."
+            )
+        stages: list[LabelStage | SgdStage | PlainStage | DelaysStage] = []
         if of_labels == epsilon:
             stages.append(self._labels_alone(facts, epsilon, calibrate))
         elif of_labels > 0:
@@ -114,10 +130,33 @@ class TwoPhases:
                 )
             stages.append(self._label_stage(facts, of_labels))
         if of_labels < epsilon:
-            stage = self.sgd_stage(facts, epsilon - of_labels, delta, calibrate)
-            stages.append(stage)
+            rest = epsilon - of_labels
+            delays, _ = DelaysStage.before(facts, GaussianSums.calibrated(rest, delta).mu)
+            mu = rounded_mu(sum(each.mu for each in delays))
+            stage = self.sgd_stage(facts, rest, delta, calibrate, mu)
+            stages = [*delays, *stages, *self._consenting_stage(facts), stage]
             choices |= sgd_choices(stage)
         return Plan(tuple(stages), delta, {**choices, "calibrate": calibrate})
+
+    def plan_without_noise(self, facts: PublicFacts) -> Plan:
+        scale = _towers(facts).gradient_scale
+        return Plan((PlainStage(self.sgd.plain_schedule(facts.rows, scale, False)),))
+
+    def plan_of_outside_labels(self, facts: PublicFacts) -> Plan | None:
+        """The label phase alone, on labels that are randomized already."""
+        outside = facts.outside_noise(facts.label_rows[1])
+        if outside is None:
+            return None
+        plan = OutsideLabelPlan(outside, tuple(label.flip_chance for label in facts.schema.labels))
+        return Plan((LabelStage(plan, self._label_schedule(facts)),), outside=outside)
+
+    def _consenting_stage(self, facts: PublicFacts) -> list[PlainStage]:
+        """An earlier run's towers would forget what the other rows taught them."""
+        if facts.is_warm or not facts.consenting_rows:
+            return []
+        scale = _towers(facts).gradient_scale
+        schedule = Optimization().plain_schedule(facts.consenting_rows, scale, True)
+        return [PlainStage(schedule, consenting=True)]
 
     def choose_split(self, facts: PublicFacts, epsilon: float, is_share: bool) -> tuple[float, str]:
         """The labels' share of epsilon, and the reason for it.
@@ -131,6 +170,8 @@ class TwoPhases:
         needs_sgd = _beyond_label_dp(facts)
         if not schema.public:
             return 0.0, "no column is public, so DP-SGD gets the whole budget"
+        if schema.inexact_labels and not self.wants_labels:
+            return 0.0, "DP-SGD makes the best use of labels that are late or randomized already"
         if needs_sgd and not self.wants_labels:
             return 0.0, f"only DP-SGD can use {needs_sgd}"
         if is_share and not self.wants_labels:
@@ -156,7 +197,13 @@ class TwoPhases:
         return LABEL_SHARE, f"{measure}, which give DP-SGD a good start"
 
     def sgd_stage(
-        self, facts: PublicFacts, epsilon: float, delta: float, calibrate: bool, mu: float = 0.0
+        self,
+        facts: PublicFacts,
+        epsilon: float,
+        delta: float,
+        calibrate: bool,
+        mu: float = 0.0,
+        has_linear: bool = False,
     ) -> SgdStage:
         """DP-SGD that spends `epsilon` together with Gaussian sums of the parameter `mu`."""
         units = facts.units
@@ -191,7 +238,7 @@ class TwoPhases:
 
         each = weights.typical if weights else 1.0
         pace = CALIBRATED_PACE if is_bold else USUAL_PACE
-        if mu:
+        if has_linear:
             pace = replace(pace, share=DRIFT_BESIDE_A_LINEAR_PART)
         schedule = self.sgd.noisy_schedule(units, scale, noise, self.preconditioned, each, pace)
         schedule = replace(schedule, user_weights=weights, clips_for_any_label=is_unbiased)
@@ -215,7 +262,7 @@ class TwoPhases:
         )
 
     def _label_stage(self, facts: PublicFacts, epsilon: float) -> LabelStage:
-        rows, most_rows = facts.label_rows
+        most_rows = facts.label_rows[1]
         plan: LabelPlan | GridLabelPlan
         if facts.schema.is_binary:
             plan = LabelPlan(RandomizedResponse(epsilon, most_rows), facts.masked_rate)
@@ -223,9 +270,12 @@ class TwoPhases:
             bounds = [label.bound for label in facts.schema.labels]
             are_whole = [label.type != "value" for label in facts.schema.labels]
             plan = GridLabelPlan.of(epsilon, most_rows, bounds, are_whole)
+        return LabelStage(plan, self._label_schedule(facts))
+
+    def _label_schedule(self, facts: PublicFacts) -> Schedule:
         scale = _towers(facts).gradient_scale
-        schedule = self.labels.plain_schedule(rows, scale, self.preconditioned)
-        return LabelStage(plan, replace(schedule, starts_at_rate=True))
+        schedule = self.labels.plain_schedule(facts.label_rows[0], scale, self.preconditioned)
+        return replace(schedule, starts_at_rate=True)
 
 
 def sgd_choices(stage: SgdStage) -> dict[str, Any]:
@@ -271,6 +321,15 @@ class _PaperMethod(Trainer):
 
     def plan_at(self, facts: PublicFacts, epsilon: float, delta: float, is_share: bool) -> Plan:
         return self.phases.plan(facts, epsilon, delta, is_share)
+
+    def plan_for_randomized(self, facts: PublicFacts) -> Plan | None:
+        if self.reads_sensitive:
+            return super().plan_for_randomized(facts)
+        plan = self.phases.plan_of_outside_labels(facts)
+        return plan if plan and plan.ledger.epsilon <= (self.epsilon or math.inf) else None
+
+    def plan_without_noise(self, facts: PublicFacts) -> Plan:
+        return self.phases.plan_without_noise(facts)
 
 
 class Hybrid(_PaperMethod):

@@ -13,6 +13,7 @@ from dpads.linear.fit import can_check_itself
 from dpads.methods.hybrid import TwoPhases, sgd_choices
 from dpads.methods.plan import (
     BlendStage,
+    DelaysStage,
     ForwardBlendStage,
     LinearStage,
     PlainStage,
@@ -87,20 +88,24 @@ class HybridPlus(Trainer):
             return self.phases.plan(facts, epsilon, delta, is_share)
         calibrates = self.phases.calibrate is not False
         choices = {"epsilon": epsilon, "split": 0.0, "wide_share": share, "calibrate": calibrates}
-        mu = whole_mu * math.sqrt(share)
+        of_sums = whole_mu * math.sqrt(share)
+        delays, mu = DelaysStage.before(facts, of_sums)
         if share == 1:
-            return Plan((LinearStage(mu, calibrates, facts.crosses),), delta, choices)
+            return Plan((*delays, LinearStage(mu, calibrates, facts.crosses)), delta, choices)
         # The preconditioner favours rarer values. The linear part knows those, and leaves the
         # towers what frequent ones do together. A given rate is on the former's scale.
         preconditioned = self.phases.sgd.learning_rate is not None
         phases = replace(self.phases, preconditioned=preconditioned)
-        sgd = phases.sgd_stage(facts, epsilon, delta, calibrate=False, mu=rounded_mu(mu))
+        sgd = phases.sgd_stage(facts, epsilon, delta, False, rounded_mu(of_sums), has_linear=True)
         choices |= sgd_choices(sgd)
         if not calibrates:
-            return Plan((LinearStage(mu, calibrates), sgd), delta, choices)
+            return Plan((*delays, LinearStage(mu, calibrates), sgd), delta, choices)
         linear = LinearStage(mu * math.sqrt(1 - _BLEND_SHARE))
         blend = ForwardBlendStage if _latest_share(facts, linear) else BlendStage
-        return Plan((linear, sgd, blend(mu * math.sqrt(_BLEND_SHARE))), delta, choices)
+        return Plan((*delays, linear, sgd, blend(mu * math.sqrt(_BLEND_SHARE))), delta, choices)
+
+    def plan_without_noise(self, facts: PublicFacts) -> Plan:
+        return _plan_without_noise(facts, self.phases.sgd, self.wide_share)
 
 
 class NonPrivate(Trainer):
@@ -130,20 +135,27 @@ class NonPrivate(Trainer):
         super().__init__(model, schema, seed, wants_towers=wants_towers, wide_share=wide_share)
 
     def plan(self, facts: PublicFacts, allowance: Allowance | None = None) -> Plan:
-        own = self.optimization
-        linear = LinearStage(math.inf, crosses=facts.crosses)
-        if facts.towers is None:
-            return Plan((linear,))
-        is_preconditioned = own.optimizer == "sgd" and own.learning_rate is None
-        has_linear = (is_preconditioned or self.wide_share) and _linear_share(
-            self.wide_share, facts, math.inf
-        )
-        left_out = _latest_share(facts, linear) if has_linear else 0.0
-        rows = math.ceil(facts.rows * (1 - left_out))
-        plain = PlainStage(own.plain_schedule(rows, facts.towers.gradient_scale, is_preconditioned))
-        if left_out:
-            return Plan((linear, plain, ForwardBlendStage(math.inf)))
-        return Plan((linear, plain) if has_linear else (plain,))
+        # Only a new model is known to hold nothing but what the randomized labels teach it.
+        randomized = self.plan_for_randomized(facts) if facts.is_new else None
+        return randomized or self.plan_without_noise(facts)
+
+    def plan_without_noise(self, facts: PublicFacts) -> Plan:
+        return _plan_without_noise(facts, self.optimization, self.wide_share)
+
+
+def _plan_without_noise(facts: PublicFacts, own: Optimization, wide_share: float | None) -> Plan:
+    delays, _ = DelaysStage.before(facts, math.inf)
+    linear = LinearStage(math.inf, crosses=facts.crosses)
+    if facts.towers is None:
+        return Plan((*delays, linear))
+    is_preconditioned = own.optimizer == "sgd" and own.learning_rate is None
+    has_linear = (is_preconditioned or wide_share) and _linear_share(wide_share, facts, math.inf)
+    left_out = _latest_share(facts, linear) if has_linear else 0.0
+    rows = math.ceil(facts.rows * (1 - left_out))
+    plain = PlainStage(own.plain_schedule(rows, facts.towers.gradient_scale, is_preconditioned))
+    if left_out:
+        return Plan((*delays, linear, plain, ForwardBlendStage(math.inf)))
+    return Plan((*delays, linear, plain) if has_linear else (*delays, plain))
 
 
 def _wants_towers(wide_share: float | None, has_their_settings: bool) -> bool:

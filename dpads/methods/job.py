@@ -5,35 +5,27 @@ import logging
 import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from dpads.data.labels import downsampled_head
-from dpads.data.shards import Shards
+from dpads.data.late import is_mature
 from dpads.errors import InputError
-from dpads.linear.by_row import Logits
-from dpads.linear.calibration import blend
-from dpads.linear.fit import fit_head
-from dpads.linear.forward_blend import forward_blend
-from dpads.linear.journal import Journal, open_journal
-from dpads.linear.model import Fitted, Head, LinearModel
-from dpads.linear.offset_rule import learn_offset_rule, offsets_share
-from dpads.linear.offsets import OffsetRule
-from dpads.linear.refresh import refresh
-from dpads.linear.sums import Sums
-from dpads.linear.user_sums import UserSums
+from dpads.linear.journal import open_journal
+from dpads.linear.model import LinearModel
+from dpads.methods.label_sources import require_mature_rows, require_protected_rows
 from dpads.methods.learner import Learner, Watching
+from dpads.methods.linear_stages import LinearStages
 from dpads.methods.plan import (
-    BlendStage,
-    ForwardBlendStage,
+    DelaysStage,
     LinearStage,
     Method,
     Plan,
     PublicFacts,
-    RefreshStage,
     SumsStage,
 )
 from dpads.methods.rows import TrainingData
@@ -44,9 +36,8 @@ from dpads.metrics import warn_unless_informative
 from dpads.models import model_name, model_title
 from dpads.models.stored import LINEAR_CLASS
 from dpads.privacy.accounting.calibration import Allowance
-from dpads.privacy.randomness import GaussianBudget, Key
+from dpads.privacy.randomness import Key
 from dpads.privacy.statements.statement import Statement
-from dpads.progress import progress_bar
 from dpads.runs import migrations
 from dpads.runs.charge import marked
 from dpads.runs.checkpoint import Checkpoint, seed_check
@@ -56,7 +47,6 @@ from dpads.runs.provenance import mark_trained, require_untrained
 from dpads.runs.released.ad_model import Run, linear_model_of
 from dpads.runs.run import Job, Start
 from dpads.runs.seen_ids import SeenIds
-from dpads.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +80,11 @@ def central_job(
         _shift_for_downsampling(learner, rows, sign=-1)  # A release predicts a whole log's rate.
     elif trainer.private:
         require_untrained(learner.is_trained)
+    if trainer.private:
+        require_protected_rows(rows.train, rows.schema)
+    knows_delays = start.parent and start.parent.release.settings.get("arrivals")
+    if rows.as_of is not None and not (knows_delays and trainer.reads_sensitive):
+        require_mature_rows(rows.train, rows.schema, rows.as_of)
     facts = _public_facts(trainer, rows, start, learner)
     plan = trainer.plan(facts, allowance)
     first_stages = migrations.first_stages(start.saved.progress if start.saved else start.kept)
@@ -97,13 +92,14 @@ def central_job(
         plan = plan.as_begun(first_stages, facts)
         log.warning("An earlier dpads began this run. Its schedule goes before today's settings.")
     learner.prepare(plan)
-    has_linear_part = bool(learner.heads) or isinstance(plan.stages[0], LinearStage)
+    has_linear_part = bool(learner.heads) or plan.has(LinearStage)
     title = model_title(model_name(type(learner.model).__name__), has_linear_part)
     log.info(f"The model is {title}.")
 
     statement = Statement.not_private()
-    if trainer.private:
-        statement = semi_sensitive_statement(plan.ledger, rows, plan.sgd, trainer.seed is not None)
+    if trainer.private or plan.outside:
+        is_seeded = trainer.seed is not None and not plan.outside
+        statement = semi_sensitive_statement(plan.ledger, rows, plan.sgd, is_seeded)
         statement = marked(statement, start.budget, rows.period)
     if start.parent:
         statement = start.parent.carry(statement)
@@ -126,7 +122,8 @@ def _learner(trainer: Method, rows: TrainingData, start: Start, watching: Watchi
     """A resumed run goes on with the kind of model that it began with."""
     model = trainer.model
     parent = start.parent and start.parent.release
-    began = list(json.loads(start.saved.identity["settings"])["stages"]) if start.saved else None
+    stages = json.loads(start.saved.identity["settings"])["stages"] if start.saved else ()
+    began = [name for name in stages if name != DelaysStage.name]
     parent_has_towers = parent and parent.model.class_name != LINEAR_CLASS
     keeps_towers = parent and parent_has_towers and has_same_inputs(parent, rows.schema)
     if keeps_towers or (start.saved and start.saved.arrays):
@@ -178,9 +175,13 @@ def _public_facts(
         masked_rate=rows.masked_rate,
         has_private_weights=rows.train.weights is not None and not rows.weights_are_public,
         is_warm=start.parent is not None,
+        is_new=not (start.parent or learner.is_trained),
         delta=start.budget.delta if start.budget else None,
         towers=towers,
         user_sizes=rows.user_sizes if towers else None,
+        has_young_rows=rows.as_of is not None
+        and not is_mature(np.asarray(rows.train.times), rows.schema, rows.as_of).all(),
+        consenting_rows=rows.consenting if trainer.private else 0,
     )
     is_linear = isinstance(learner.model, LinearModel)
     return replace(facts, crosses=learner.model.crosses) if is_linear else facts
@@ -222,7 +223,7 @@ class _Progress:
         self._learner = learner
         self._workers = watching.workers
         self._looks_at_labels = watching.warns
-        reads_times = rows.unit.periods or any(isinstance(s, SumsStage) for s in plan.stages)
+        reads_times = rows.unit.periods or rows.schema.late_labels or plan.has(SumsStage)
         self._times_digest = rows.times_digest if reads_times else ""
         self._identity = self._identify(bool(watching.callbacks))
         self._secret = start.key
@@ -232,6 +233,8 @@ class _Progress:
             self._secret = Key.new(trainer.seed).derive(*learner.first_state())
             self._kept["seed inputs"] = self._seed_inputs()
         self._keys = self._stage_keys()
+        earlier = start.parent.release.settings if start.parent else {}
+        self._linear = LinearStages(rows, plan, learner, earlier, self._kept, start.verbose)
 
     def stages(self) -> list[_Stage]:
         stages = []
@@ -251,91 +254,15 @@ class _Progress:
             name = key.derive("journal", LINEAR_ALGORITHM).secret.hex()
             # BLAS's own threads would only spin beside those that sum the shards.
             with open_journal(path, name) as journal, threadpool_limits(1, "blas"):
-                self._fit_sums(stage, key, journal)
+                self._linear.run(stage, key, journal)
+            if self._workers:  # Other processors may round differently, and choose other crosses.
+                self._learner.restore(self._workers.chiefs_checkpoint(self._learner.state()))
             yield
             if path:  # The stage's checkpoint has been saved.
                 path.unlink()
         else:
-            yield from self._learner.steps(stage.name, key, done, self._start.saved)
-
-    def _fit_sums(self, stage: SumsStage, key: Key, journal: Journal) -> None:
-        """Fits the labels in turn, each with an equal share of mu squared."""
-        rows = self._rows
-        learner = self._learner
-        schema = rows.schema
-        shards = self._shards(stage)
-        fitted = []
-        kind = UserSums if rows.units < len(rows.train) else Sums
-        learns_offsets = kind is UserSums and isinstance(stage, LinearStage | RefreshStage)
-        shows_bar = self._start.verbose and isinstance(stage, LinearStage)
-        for label, head in enumerate(learner.heads or [None] * len(schema.labels)):
-            budget = GaussianBudget(stage.mu / math.sqrt(len(schema.labels)), key.derive(label))
-            if learns_offsets:
-                is_timed = rows.public_times is not None
-                of_offsets = budget.take(offsets_share(rows.units, budget.mu, is_timed))
-                budget = budget.take(budget.remaining)
-            towers = learner.tower_logits(label)
-            sums_beside = partial(kind, shards, budget, schema, label, journal=journal)
-            if isinstance(stage, BlendStage) and head and towers:
-                fitted.append(
-                    blend(sums_beside(towers), head, towers, learner.earlier_factor(label))
-                )
-            elif isinstance(stage, ForwardBlendStage) and head and towers:
-                fitted.append(forward_blend(sums_beside(towers), head, towers))
-            elif isinstance(stage, RefreshStage):
-                fitted.append(refresh(sums_beside(towers), head))
-            elif isinstance(stage, LinearStage):
-                with progress_bar(stage.name, None, shows_bar, unit="passes") as bar:
-                    watched = partial(sums_beside, bar=bar)
-                    fitted.append(self._fit_linear(stage, watched, label, head))
-            if learns_offsets:
-                sums = UserSums(shards, of_offsets, schema, label, towers, journal)
-                self._learn_offsets(sums, fitted[-1])
-        learner.assign(*zip(*fitted, strict=True))
-        if self._workers:  # Other processors may round differently, and so choose other crosses.
-            learner.restore(self._workers.chiefs_checkpoint(learner.state()))
-
-    def _shards(self, stage: SumsStage) -> Shards:
-        """Trained towers are in this process alone, and so are the sums that need them."""
-        rows = self._rows
-        stays_here = rows.workers.is_cluster and self._learner.tower_logits(0) is not None
-        shards = rows.shards_on(Workers(rows.workers.scratch)) if stays_here else rows.shards
-        if isinstance(stage, ForwardBlendStage):
-            timeline: Any = rows.timeline
-            return shards.weighted(lambda shard: 1.0 * timeline.is_latest(shard))
-        return shards
-
-    def _learn_offsets(self, sums: UserSums, model: Fitted) -> None:
-        """A checkpoint keeps the rule for the release."""
-        name = sums.label.name
-        parent = self._start.parent
-        earlier = parent.release.settings.get("offsets", {}).get(name) if parent else None
-        rule = learn_offset_rule(sums.after(model), earlier and OffsetRule(**earlier))
-        self._kept["offsets"] = {**self._kept.get("offsets", {}), name: asdict(rule)}
-
-    def _fit_linear(
-        self,
-        stage: LinearStage,
-        sums_beside: Callable[[Logits | None], Sums],
-        label: int,
-        head: Head | None,
-    ) -> Fitted:
-        """Beside an earlier run's towers, which count as much as they did there."""
-        rows = self._rows
-        is_plain = rows.schema.is_binary and rows.train.weights is None
-        labelled = 1 - rows.masked_rate if is_plain else None
-        towers = self._learner.tower_logits(label)
-        # A forward blend may drop the towers, so the head must not lean on them.
-        if towers is None or self._plan.blends_forward:
-            return Fitted(fit_head(sums_beside(None), stage.settings, labelled, head).head)
-        factor = self._learner.earlier_factor(label)
-        if factor is None or self._plan.sgd is None:  # Plain training makes up for any factor.
-            factor = 1.0
-        sums = sums_beside(lambda table: factor * towers(table))
-        model = fit_head(sums, stage.settings, labelled, head)
-        # Before a blend, the towers train at their full weight.
-        has_blend = isinstance(self._plan.stages[-1], BlendStage)
-        return model if has_blend else Fitted(model.head, factor * model.factor)
+            channels = self._linear.channels()
+            yield from self._learner.steps(stage.name, key, done, self._start.saved, channels)
 
     @contextmanager
     def paying(self) -> Iterator[None]:
@@ -350,6 +277,10 @@ class _Progress:
         """Corrects for downsampling, and evaluates."""
         rows = self._rows
         learner = self._learner
+        schema = rows.schema
+        if self._linear.consenting_ids is not None:
+            unread = tuple(name for name in schema.unread if name != rows.user_column)
+            schema = learner.schema = learner.model.schema = replace(schema, unread=unread)
         last = self._plan.stages[-1].name
         scorer = learner.finish(sensitive=last != "label-dp")
         metrics = None
@@ -361,7 +292,7 @@ class _Progress:
             metrics = scorer.evaluate(rows.held_out, rows.workers)
         warn_unless_informative(metrics)
         if self._trainer.model not in (None, learner.model):  # A Keras model with a share of 1.
-            self._trainer.model.leave_unread(rows.schema.unread)
+            self._trainer.model.leave_unread(schema.unread)
             self._trainer.model.assign_heads(learner.heads, [0.0] * len(learner.heads))
             mark_trained(self._trainer.model)
 
@@ -372,10 +303,9 @@ class _Progress:
             **stored_dict(rows.options),
             **rows.unit.settings(),
             **self._plan.settings(),
+            **self._linear.settings(),
         }
-        if "offsets" in self._kept:
-            settings["offsets"] = self._kept["offsets"]
-        run = Run(learner.model, rows.schema, statement, settings, metrics, list(learner.history))
+        run = Run(learner.model, schema, statement, settings, metrics, list(learner.history))
         if "label-dp" in self._keys:
             run.noisy_labels = learner.phase("label-dp").noisy_labels(self._keys["label-dp"])
         run.rows_used = rows.labelled
@@ -441,7 +371,9 @@ class _Progress:
                 # The times decide the head, and so the towers' sums too.
                 inputs.append(text + self._times_digest + "forward" * self._plan.blends_forward)
             else:
-                inputs.append(self._learner.phase(stage.name).settings())
+                inexact = self._rows.schema.inexact_labels
+                sources = identity_text(inexact) + self._times_digest if inexact else ""
+                inputs.append(self._learner.phase(stage.name).settings() + sources)
         return inputs
 
     def _stage_keys(self) -> dict[str, Key]:

@@ -10,6 +10,7 @@ import numpy as np
 from dpads.data.schema import Schema
 from dpads.data.table import digest_of
 from dpads.linear.by_row import Logits
+from dpads.linear.channel import Channel
 from dpads.linear.model import Head, read_heads, stored_heads
 from dpads.methods.plan import Plan, TowerFacts
 from dpads.methods.warm_start import carried_heads
@@ -92,7 +93,14 @@ class Learner:
         """The `dpads.neural.phases.base.Phase` of a stage of the towers."""
         raise KeyError(name)
 
-    def steps(self, name: str, key: Key, done: int, saved: Checkpoint | None) -> Iterator[None]:
+    def steps(
+        self,
+        name: str,
+        key: Key,
+        done: int,
+        saved: Checkpoint | None,
+        channels: Sequence[Channel | None],
+    ) -> Iterator[None]:
         raise KeyError(name)
 
     def identity(self) -> dict[str, str]:

@@ -14,12 +14,21 @@ from dpads.neural.schedule import Schedule
 from dpads.neural.user_weights import LABEL_ROWS
 from dpads.privacy.accounting.calibration import Allowance
 from dpads.privacy.accounting.composition import Ledger
-from dpads.privacy.accounting.events import Event, GaussianSums, GaussianSumsAndSgd, LaplaceSums
+from dpads.privacy.accounting.events import (
+    RANDOMIZED_LABELS,
+    Event,
+    GaussianSums,
+    GaussianSumsAndSgd,
+    LaplaceSums,
+    OutsideNoise,
+)
 from dpads.privacy.accounting.guarantee import Adjacency
 from dpads.privacy.accounting.loss import PrivacyLoss, gaussian_mu
-from dpads.privacy.label_plans import GridLabelPlan, LabelPlan
+from dpads.privacy.label_plans import AnyLabelPlan, GridLabelPlan, LabelPlan
 from dpads.privacy.plans import SgdPlan
 from dpads.runs.identity import from_stored, stored_dict
+
+_DELAYS_SHARE = 0.04  # Of mu squared.
 
 
 @dataclass(frozen=True)
@@ -49,10 +58,13 @@ class PublicFacts:
         most_rows: of one unit.
         masked_rate: the share of the rows that is held out in place, and has no label.
         is_warm: the run starts from an earlier one's weights.
+        is_new: the model has never been trained.
         delta: that of the run's budget.
         towers: None for a linear model.
         crosses: the most that a linear fit may add.
         user_sizes: each user's number of rows, unless a bound on those was given.
+        has_young_rows: whose late labels are not final.
+        consenting_rows: their number.
     """
 
     schema: Schema
@@ -62,10 +74,23 @@ class PublicFacts:
     masked_rate: float = 0.0
     has_private_weights: bool = False
     is_warm: bool = False
+    is_new: bool = True
     delta: float | None = None
     towers: TowerFacts | None = None
     crosses: int = USUAL_CROSSES
     user_sizes: np.ndarray | None = field(default=None, compare=False)
+    has_young_rows: bool = False
+    consenting_rows: int = 0
+
+    def outside_noise(self, most_rows: int) -> OutsideNoise | None:
+        """What protects a unit with so many rows, where the labels are all that is read of it.
+
+        None unless each is randomized already, and nothing else is hidden of which rows count.
+        """
+        if self.has_private_weights or self.masked_rate or not self.schema.is_randomized:
+            return None
+        of_a_row = sum(label.randomized or 0.0 for label in self.schema.labels)
+        return OutsideNoise(RANDOMIZED_LABELS, float(most_rows * of_a_row), "the labels' source")
 
     @property
     def label_rows(self) -> tuple[int, int]:
@@ -74,6 +99,21 @@ class PublicFacts:
             return self.rows, self.most_rows
         kept = np.minimum(self.user_sizes, LABEL_ROWS)
         return int(kept.sum()), int(kept.max())
+
+
+@dataclass(frozen=True)
+class DelaysStage:
+    """Measures when each late label's conversions arrive."""
+
+    name: ClassVar[str] = "delays"
+    mu: float
+
+    @classmethod
+    def before(cls, facts: PublicFacts, mu: float) -> tuple[tuple["DelaysStage", ...], float]:
+        """This stage if it is needed, with its part of `mu`; and the mu that is left."""
+        if not facts.has_young_rows:
+            return (), mu
+        return (cls(mu * math.sqrt(_DELAYS_SHARE)),), mu * math.sqrt(1 - _DELAYS_SHARE)
 
 
 @dataclass(frozen=True)
@@ -123,7 +163,7 @@ class LabelStage:
     """
 
     name: ClassVar[str] = "label-dp"
-    plan: LabelPlan | GridLabelPlan
+    plan: AnyLabelPlan
     schedule: Schedule
     laplace: LaplaceSums | None = None
 
@@ -142,13 +182,14 @@ class SgdStage:
 
 @dataclass(frozen=True)
 class PlainStage:
-    """Training of the towers without privacy."""
+    """Training of the towers without noise. With `consenting`, it reads those rows alone."""
 
     name: ClassVar[str] = "training"
     schedule: Schedule
+    consenting: bool = False
 
 
-SumsStage = LinearStage | BlendStage | ForwardBlendStage | RefreshStage
+SumsStage = DelaysStage | LinearStage | BlendStage | ForwardBlendStage | RefreshStage
 TowerStage = LabelStage | SgdStage | PlainStage
 _ORDER = (LinearStage, LabelStage, SgdStage, PlainStage, BlendStage, ForwardBlendStage)
 
@@ -160,11 +201,16 @@ class Plan:
     Attributes:
         delta: None without privacy.
         choices: how it was made, for `release.json`.
+        outside: all that protects the labels, where the stages add no noise.
     """
 
     stages: tuple[SumsStage | TowerStage, ...]
     delta: float | None = None
     choices: Mapping[str, Any] = field(default_factory=dict)
+    outside: OutsideNoise | None = None
+
+    def has(self, kind: Any) -> bool:
+        return any(isinstance(stage, kind) for stage in self.stages)
 
     @property
     def sgd(self) -> SgdPlan | None:
@@ -185,6 +231,8 @@ class Plan:
 
         DP-SGD is composed with that by their privacy losses. The pure epsilons are added.
         """
+        if self.outside:
+            return Ledger(Adjacency.REPLACE_ONE, (self.outside,))
         events: list[Event] = []
         for stage in self.stages:
             if isinstance(stage, LabelStage):
@@ -227,8 +275,10 @@ class Plan:
         for plan in (stage.plan for stage in self.stages if isinstance(stage, LabelStage)):
             if isinstance(plan, LabelPlan):
                 is_of_kind = facts.schema.is_binary and plan.masked_rate == facts.masked_rate
-            else:
+            elif isinstance(plan, GridLabelPlan):
                 is_of_kind = plan.bounds == tuple(label.bound for label in labels)
+            else:
+                return False
             if not is_of_kind or plan.event.labels != facts.label_rows[1] * len(labels):
                 return False
         return self.sgd is None or self.sgd.rows == facts.units

@@ -5,13 +5,15 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dpads.data.ads.reader import columns_for, read_evaluation, read_table
 from dpads.data.ads.units import require_units, with_unit_columns
 from dpads.data.labels import downsampled_head
+from dpads.data.late import Moment
+from dpads.data.randomized import require_randomized
 from dpads.data.repeats import row_hashes
 from dpads.data.schema import TRAINING_KINDS, Schema, name_key
 from dpads.data.selection import Holdout, Lottery, bound_users
@@ -35,6 +37,7 @@ from dpads.errors import (
     require_positive,
 )
 from dpads.linear.timeline import Timeline, oldest_if_missing
+from dpads.methods.label_sources import as_seen, scored_rows
 from dpads.privacy.accounting.composition import Period
 from dpads.privacy.randomness import Key
 from dpads.privacy.units import UNITS, Periods, Unit
@@ -77,8 +80,8 @@ class RowWeights:
         if self.sample_weight is not None:
             weights *= self._of_samples(len(table))
         if self.class_weight is not None:
-            if not schema.is_binary:
-                raise InputError("class_weight needs a schema with one binary label.")
+            if not schema.is_binary or schema.inexact_labels:
+                raise InputError("class_weight needs one binary label, not late or randomized.")
             by_class = np.array([self.class_weight.get(label, 1.0) for label in (0, 1)])
             weights *= (by_class / by_class.max())[table.require_labels().astype(int)]
         return replace(table, weights=weights.astype(np.float32))
@@ -122,9 +125,10 @@ class DataOptions:
     max_rows_per_user: int | None = None
     negative_rate: float | None = None
     period: str | None = None
-    # These two are no part of an identity, since the user column and the schema show them.
+    # These are no part of an identity, since the user column, the schema and the times show them.
     unit: str | None = field(default=None, repr=False, compare=False)
     keeps_features: bool = field(default=False, repr=False, compare=False)
+    as_of: Moment | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.max_rows_per_user is not None:
@@ -164,8 +168,14 @@ class DataOptions:
         workers: Workers | None = None,
         weights: RowWeights | None = None,
         timed: bool = False,
+        to_score: bool = False,
     ) -> "TrainingData":
-        """With `timed`, rows with a public time get their `period`, as user-periods always do."""
+        """Reads, and chooses the rows.
+
+        Args:
+            timed: rows with a public time get their `period`, as user-periods always do.
+            to_score: `data` is for validation, and so keeps only the rows whose labels are final.
+        """
         if (self.negative_rate or 1) < 1:
             downsampled_head(schema)
         if validation_data is not None and self.holdout is not None:
@@ -175,19 +185,25 @@ class DataOptions:
         unit = self.unit_in(schema)
         user = unit.user_column
         also = holdout.columns(schema) if holdout and not (user and holdout.by == "user") else ()
-        wanted = columns_for(schema, sensitive=sensitive, also=also)
+        consent = [column.name for column in schema.columns if column.kind == "consent"]
+        wanted = columns_for(schema, sensitive=sensitive, also=[*also, *consent])
         if not (holdout and holdout.by == "time"):
             wanted = replace(wanted, optional=public_time(schema), uncompared=public_time(schema))
         table = read_table(data, schema, with_unit_columns(wanted, unit, schema), workers, user)
         require_units(table, unit, data, schema)
+        require_randomized(table, schema)
+        digests = _source_digests(table)
+        table = weights.applied_to(table, schema) if weights else table
+        table, as_of = as_seen(table, data, schema, self.as_of)
         weight = schema.find("weight")
         ids = (c.name for c in schema.features if user and (c.kind == "user" or c.name == user))
         rows = TrainingData(
             schema if self.keeps_features else replace(schema, unread=tuple(ids)),
             self,
-            weights.applied_to(table, schema) if weights else table,
+            scored_rows(table, schema, as_of) if to_score else table,
             user_column=user,
-            source_digests=_source_digests(table),
+            source_digests=digests,
+            as_of=as_of,
             weights_are_public=not weights and weight is not None and weight.role == "public",
             lottery=lottery,
             workers=workers,
@@ -205,7 +221,9 @@ class DataOptions:
                 log.info(f"{kept.sum():,} of {kept.size:,} rows are kept.")
             train = rows.train if kept.all() else rows.train.select(kept)
             rows = replace(rows, train=train, bounded_users=users)
-        test = rows.held_out and rows.held_out.as_read(rows.schema)
+        test = rows.held_out and scored_rows(rows.held_out, schema, as_of)
+        if test and not consent:  # A model may read consenting users' ids.
+            test = test.as_read(rows.schema)
         return replace(rows, train=rows.train.as_read(rows.schema), held_out=test)
 
     def unit_in(self, schema: Schema) -> Unit:
@@ -240,6 +258,7 @@ class TrainingData:
         source_digests: recognize the log in a later run. They are never released.
         lottery: that chose the rows.
         workers: that read them.
+        as_of: if a label is late, the time until which its conversions are known.
     """
 
     schema: Schema
@@ -254,6 +273,7 @@ class TrainingData:
     period: Period | None = None
     lottery: Lottery = field(default_factory=lambda: Lottery(Key.new()))
     workers: Workers = field(default_factory=Workers)
+    as_of: float | None = None
 
     @property
     def unit(self) -> Unit:
@@ -298,6 +318,23 @@ class TrainingData:
         blocks = self.train.thin().blocks(LONG_BLOCK_ROWS)
         return sum(int(np.count_nonzero(block.is_labelled())) for block in blocks)
 
+    @property
+    def consenting(self) -> int:
+        """The number of such rows."""
+        return 0 if self.train.consents is None else int(np.count_nonzero(self.train.consents))
+
+    @cached_property
+    def by_consent(self) -> "ByConsent":
+        """Each side is sharded by itself, so no protected row has a say in a consenting sum."""
+        consents = np.asarray(self.train.consents)
+        sides = (self.train.select(side) for side in (consents, ~consents))
+        return ByConsent(*(replace(self, train=side, bounded_users=None) for side in sides))
+
+    @property
+    def has_users(self) -> bool:
+        """Whether any unit has several rows."""
+        return self.units < len(self.train)
+
     @cached_property
     def digest(self) -> str:
         """Of all that a fit may read of the training rows."""
@@ -319,7 +356,8 @@ class TrainingData:
     @cached_property
     def times_digest(self) -> str:
         times = self.public_times
-        return "" if times is None else digest_of([times])
+        as_of = [] if self.as_of is None else [np.array(self.as_of)]
+        return "" if times is None else digest_of([times, *as_of])
 
     @cached_property
     def timeline(self) -> Timeline | None:
@@ -361,6 +399,11 @@ class TrainingData:
     def user_sizes(self) -> np.ndarray | None:
         """Each user's number of rows, unless a bound on those was given."""
         return self.users.sizes if self.users and not self.options.max_rows_per_user else None
+
+
+class ByConsent(NamedTuple):
+    consenting: TrainingData
+    protected: TrainingData
 
 
 def _source_digests(table: Table) -> tuple[str, ...]:

@@ -1,5 +1,8 @@
 """The words of a semi-sensitive run's privacy statement."""
 
+from dataclasses import replace
+
+from dpads.data.late import shown
 from dpads.data.schema import Column
 from dpads.methods.rows import TrainingData
 from dpads.neural.user_weights import LABEL_ROWS
@@ -8,16 +11,25 @@ from dpads.privacy.accounting.events import (
     GaussianSums,
     GaussianSumsAndSgd,
     KaryRandomizedResponse,
+    OutsideNoise,
     RandomizedResponse,
 )
 from dpads.privacy.plans import SgdPlan
-from dpads.privacy.statements.statement import DOWNSAMPLING, Statement
+from dpads.privacy.statements.statement import CONSENT, DOWNSAMPLING, TOLD, Statement
 
 _OFFSETS = (
     "a user's predictions may be adjusted by an offset from that user's own rows and this release. "
     "That costs no epsilon, and everyone else's data stays protected from those predictions. The "
     "offset holds that user's own labels without noise, so it and those predictions serve that "
     "user alone, and must not be shared. The release holds no user's offset."
+)
+_OF_RANDOMIZED_LABELS = (
+    "Each label must have been randomized once, by secret coins of its own, and the true labels "
+    "must have had no say in which rows there are."
+)
+_OF_CONSENT = (
+    "They are used without noise, and the model may reveal them, with their users' ids and rates. "
+    "Who consents is public. What such a row shows of the same person's other rows is not hidden."
 )
 
 
@@ -33,13 +45,18 @@ def semi_sensitive_statement(
     else:
         labels = "labels" if len(schema.labels) > 1 else "label"
         differ, shared = f"one row's {labels} and sensitive columns", "all public columns"
-    protected = [*schema.labels, *schema.sensitive]
-    protected += [c for c in schema.columns if (c.kind, c.role) == ("weight", "sensitive")]
+    protected = [column.name for column in (*schema.labels, *schema.sensitive)]
+    protected += [c.name for c in schema.columns if (c.kind, c.role) == ("weight", "sensitive")]
+    protected += schema.late_columns[1:]
+    consent = schema.find("consent")
+    if consent:
+        shared += f", and all that is in the rows whose {consent.name} is 1"
+    is_outside = any(isinstance(event, OutsideNoise) for event in ledger.events)
     scope = {
         "setting": "central differential privacy with semi-sensitive features.",
         "neighbours": f"two logs of {len(rows.train):,} rows that differ in {differ}, and share "
         f"{shared}.",
-        "protected": f"{_names(protected)}.",
+        "protected": f"{', '.join(protected)}.",
         "output": "the release, and the weights that this one run's callbacks see; no checkpoint.",
         "composition": "the phases' epsilons and deltas are added.",
     }
@@ -66,11 +83,13 @@ def semi_sensitive_statement(
             f"{len(plan.calibrating) + len(plan.sloping)} calibrate the predictions. All are "
             "sampled, bounded and noised alike."
         )
-    return Statement.of(
+    scope |= _label_sources(rows, is_outside)
+    statement = Statement.of(
         ledger,
         unit=unit.name,
         scope=scope,
         assumptions=[
+            *([f"{TOLD} {_OF_RANDOMIZED_LABELS}"] if is_outside else []),
             "The schema, the settings and the model's first weights were chosen without looking at "
             "labels or sensitive columns.",
             "No public column gives away a label or a sensitive value.",
@@ -79,6 +98,7 @@ def semi_sensitive_statement(
             "Each event appears in one row only.",
         ],
         not_covered=[
+            *([f"{CONSENT} {consent.name} = 1. {_OF_CONSENT}"] if consent else []),
             *unit.not_covered(),
             f"The public columns, which the model may reveal: {_names(public)}.",
             "The presence of a row, and the number of rows.",
@@ -86,6 +106,26 @@ def semi_sensitive_statement(
         ],
         seeded=seeded,
     )
+    mark = {"consent": consent.name} if consent else {}  # It goes with them, into any budget.
+    return replace(statement, phases=tuple({**phase, **mark} for phase in statement.phases))
+
+
+def _label_sources(rows: TrainingData, is_outside: bool) -> dict[str, str]:
+    scope = {}
+    labels = rows.schema.labels
+    if rows.as_of is not None:
+        windows = ", ".join(f"{c.name} within {c.window}" for c in labels if c.window)
+        scope["late_labels"] = f"{windows}, as known at {shown(rows.as_of)}."
+    if told := ", ".join(f"{c.name} at epsilon {c.randomized:g}" for c in labels if c.randomized):
+        rests = (
+            "It added no noise, and read no sensitive column. A unit pays that for each row."
+            if is_outside
+            else "The epsilon above comes from dpads's own noise, and holds without that."
+        )
+        scope["randomized_labels"] = f"dpads was told that their source randomized {told}. {rests}"
+    if is_outside:
+        scope["setting"] = "label differential privacy, from the labels' source."
+    return scope
 
 
 def _users(ledger: Ledger, rows: TrainingData, plan: SgdPlan | None) -> str:

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,13 +13,16 @@ import tensorflow as tf
 
 from dpads.compat.keras import keras, require_keras_2
 from dpads.data.ads.schema_difference import schema_difference
+from dpads.data.late import is_mature
 from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.errors import InputError
 from dpads.linear.by_row import Logits
+from dpads.linear.channel import Channel, arrived_shares
 from dpads.linear.model import Head
 from dpads.methods.learner import Learner, Watching
 from dpads.methods.plan import (
+    DelaysStage,
     ForwardBlendStage,
     LabelStage,
     LinearStage,
@@ -149,6 +153,7 @@ class Towers(Learner):
             _keeps_towers(start.parent.release, rows.schema) if start.parent else is_trained(model)
         )
         self._earlier_factors: list[float] = []
+        self._first_step = 1  # Of the towers, if the sums of a linear part come before.
         self._phases: dict[str, Phase] = {}
 
     @property
@@ -220,22 +225,34 @@ class Towers(Learner):
         )
 
     def prepare(self, plan: Plan) -> None:
-        if isinstance(plan.stages[0], LinearStage):
+        if plan.has(LinearStage):
             self._graphs.add_linear_parts()
+        self._first_step += plan.has(DelaysStage)
         if (self._rows.options.negative_rate or 1) < 1:
             self._graphs.bias.require()
-        is_new = not (self._start.parent or self.is_trained)
+        if self.schema.inexact_labels and self._graphs.compiled_loss:
+            raise InputError("A label that is late or randomized needs dpads's own loss.")
+        is_new = not (self._start.parent or self.is_trained or plan.has(LinearStage))
         table = self._rows.without_latest() if plan.blends_forward else self._rows.train
         for stage in plan.stages:
             if isinstance(stage, TowerStage):
-                starts_untrained = is_new and stage is plan.stages[0]
+                starts_untrained = is_new and not self._phases
                 self._phases[stage.name] = self._phase(stage, table, starts_untrained)
 
     def phase(self, name: str) -> Phase:
         return self._phases[name]
 
-    def steps(self, name: str, key: Key, done: int, saved: Checkpoint | None) -> Iterator[None]:
+    def steps(
+        self,
+        name: str,
+        key: Key,
+        done: int,
+        saved: Checkpoint | None,
+        channels: Sequence[Channel | None],
+    ) -> Iterator[None]:
         phase = self._phases[name]
+        if phase.table.delays is not None:
+            phase.table = replace(phase.table, arrived=arrived_shares(channels, phase.table.times))
         state = saved.arrays[self._weight_count :] if saved and done else []
         scorer = self._graphs.scorer(phase.reads_sensitive)
         with closing(phase.steps(key, done, state)) as losses:
@@ -274,7 +291,7 @@ class Towers(Learner):
             if saved:  # Only now: a callback must not see rows that are owed noise.
                 mark_trained(self.model, self.is_trained or saved.progress["steps"] > 0)
                 self.restore(saved)
-                self._towers_are_trained |= saved.progress["steps"] > 1
+                self._towers_are_trained |= saved.progress["steps"] > self._first_step
             yield
 
     def begin(self) -> None:
@@ -334,6 +351,9 @@ class Towers(Learner):
         phase: Phase
         if isinstance(stage, LabelStage):
             weights = table.weights if rows.weights_are_public else None
+            if rows.as_of is not None:  # Randomized response leaves no budget for the delays.
+                is_final = is_mature(np.asarray(table.times), rows.schema, rows.as_of)
+                weights = is_final * (np.float32(1) if weights is None else weights)
             if rows.users and rows.user_sizes is not None:
                 table, weights = rows_for_labels(table, weights, rows.users, rows.lottery)
             phase = LabelDpPhase(
@@ -352,7 +372,9 @@ class Towers(Learner):
                 lazy_noise=stage.lazy_noise,
             )
         else:
-            if rows.masked_rate or table is not rows.train:
+            if stage.consenting:
+                table = table.select(table.consents & table.is_labelled())
+            elif rows.masked_rate or table is not rows.train:
                 table = table.select(table.is_labelled())
             phase = PlainPhase(self._graphs, table, stage.schedule)
         phase.starts_untrained = starts_untrained

@@ -1,6 +1,7 @@
 """What all training methods share: their model, their budget, and `fit`."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import fields, replace
@@ -9,6 +10,7 @@ from typing import Any, ClassVar, Never
 
 from dpads.cluster import ClusterSource, open_workers
 from dpads.data.formats.tf_dataset import is_dataset, read_dataset
+from dpads.data.late import Moment
 from dpads.data.schema import Schema
 from dpads.data.storage.sources import Data, find_sources
 from dpads.errors import InputError, needing_tensorflow, refuse_keywords, require_positive
@@ -91,6 +93,14 @@ class Trainer:
 
     def plan(self, facts: PublicFacts, allowance: Allowance | None = None) -> Plan:
         """The plan that spends this trainer's epsilon, or else the one that fills `allowance`."""
+        if not allowance and (randomized := self.plan_for_randomized(facts)):
+            return randomized
+        if not (allowance or self.epsilon):
+            raise InputError(
+                "The labels are randomized already, but the sensitive columns, private weights or "
+                "a holdout by user need an epsilon of their own, such as --epsilon 4. With "
+                "--method rr, only the public columns are read."
+            )
         delta = 0.0
         if self.reads_sensitive:  # Randomized response alone needs no delta.
             delta = choose_delta(self.delta or (allowance or facts).delta, facts.units)
@@ -106,6 +116,17 @@ class Trainer:
         if "split_reason" in plan.choices:
             log.info(f"Split {plan.choices['split']:g}: {plan.choices['split_reason']}.")
         return plan
+
+    def plan_for_randomized(self, facts: PublicFacts) -> Plan | None:
+        """A plan without noise, if the labels' own is within epsilon and nothing else needs any."""
+        reads = (c for c in facts.schema.sensitive if c.name not in facts.schema.unread)
+        outside = facts.outside_noise(facts.most_rows)
+        if any(reads) or not outside or outside.epsilon > (self.epsilon or math.inf):
+            return None
+        return replace(self.plan_without_noise(facts), outside=outside)
+
+    def plan_without_noise(self, facts: PublicFacts) -> Plan:
+        raise NotImplementedError
 
     def plan_at(self, facts: PublicFacts, epsilon: float, delta: float, is_share: bool) -> Plan:
         """With `is_share`, the run is one of several within a total."""
@@ -125,6 +146,7 @@ class Trainer:
         user_column: str | None = None,
         max_rows_per_user: int | None = None,
         negative_rate: float | None = None,
+        as_of: Moment | None = None,
         init_from: ParentSource | None = None,
         init_data: str = "same",
         out: str | PathLike[str] | OpenRun | None = None,
@@ -151,6 +173,7 @@ class Trainer:
             user_column: tells the users apart; by default the schema's `user` column.
             max_rows_per_user: keep at most this many rows of each; by default all.
             negative_rate: the share of negatives that `data` kept. Predictions are corrected.
+            as_of: a late label's conversions are known until then; by default the last row's time.
             init_from: a `Run`, or its folder, to start from. The statement carries its cost.
             init_data: "same" if that run's data may overlap with `data`, "public" if it is public,
                 or "disjoint" if it and its ancestors' share no row (or user) with `data`.
@@ -168,7 +191,9 @@ class Trainer:
                 They read the rows and take the linear fit's sums, and must be able to see `out`.
         """
         refuse_keywords(f"{type(self).__name__}.fit", unknown)
-        reading = DataOptions(holdout, user_column, max_rows_per_user, negative_rate, period, unit)
+        reading = DataOptions(
+            holdout, user_column, max_rows_per_user, negative_rate, period, unit, as_of=as_of
+        )
         if is_dataset(data) and sample_weight is not None:
             raise InputError("A Dataset brings its own weights, as (columns, labels, weights).")
         data, of_dataset = read_dataset(data, self.schema)
@@ -246,6 +271,8 @@ class Trainer:
         if start.budget and not self.private:
             raise InputError("A run without privacy has no epsilon to charge to a budget.")
         if self.epsilon or not self.private:
+            return None
+        if self.schema.is_randomized and not (start.budget and start.budget.runs):
             return None
         if start.budget is None:
             raise InputError("Private training needs an epsilon, or a budget that plans its runs.")

@@ -8,11 +8,15 @@ label's distribution, and where shares are small it is Poisson regression's:
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from dpads.data.schema import Schema
+from dpads.linear.channel import Errors
+
+_LEAST_CHANCE = 1e-6
 
 
 class Objective:
@@ -27,6 +31,20 @@ class Objective:
     def by_head(self, tensor: tf.Tensor) -> tf.Tensor:
         """The tensor in the shape [rows, heads]."""
         return tf.reshape(tensor, (-1, self.bounds.size))
+
+    def errors(self, arrived: Any = None) -> Errors:
+        """By head or, given `Table.arrived`, by row and head."""
+        flips = np.array([label.flip_chance for label in self.schema.labels], np.float32)
+        return Errors(flips, (1 - flips) * (1 if arrived is None else arrived))
+
+    def posterior(self, logits: tf.Tensor, labels: tf.Tensor, arrived: Any = None) -> tf.Tensor:
+        """The labels to train on. Only one that is late or randomized changes: see `Errors`."""
+        if not self.schema.inexact_labels:
+            return labels
+        p = tf.sigmoid(self.by_head(tf.stop_gradient(logits)))
+        p = tf.clip_by_value(p, _LEAST_CHANCE, 1 - _LEAST_CHANCE)
+        shares = self.errors(arrived).posterior(self.by_head(labels) / self.bounds, p)
+        return tf.reshape(shares * self.bounds, (-1, *self.schema.label_shape))
 
     def targets(
         self, labels: tf.Tensor, weights: tf.Tensor | None = None

@@ -17,6 +17,7 @@ class Batch(NamedTuple):
     Attributes:
         units: the number of each row's privacy unit, in rising order. Without it, each row is one.
         linear: [rows, labels], the linear parts' logits, if they have been computed beforehand.
+        arrived: as in `Table`.
         places: for each lazy table, the `ReadRows.places` of these rows.
     """
 
@@ -26,6 +27,7 @@ class Batch(NamedTuple):
     units: tf.Tensor | None = None
     weights: tf.Tensor | None = None
     linear: tf.Tensor | None = None
+    arrived: tf.Tensor | None = None
     places: tuple[tf.Tensor, ...] = ()
 
     def map(self, function: Callable[[tf.Tensor], tf.Tensor]) -> "Batch":
@@ -36,9 +38,9 @@ class Batch(NamedTuple):
         return tf.cast(tf.shape(self.labels)[0], tf.float32)
 
     def table(self) -> Table:
-        weights = None if self.weights is None else self.weights.numpy()
+        own = self.map(lambda tensor: tensor.numpy())
         return Table(
-            self.public.numpy(), self.sensitive.numpy(), self.labels.numpy(), weights=weights
+            own.public, own.sensitive, own.labels, weights=own.weights, arrived=own.arrived
         )
 
     def by_unit(self, vectors: Any) -> Any:
@@ -70,17 +72,19 @@ def take_batch(
 ) -> Batch:
     """`units` are those of `rows`, and `linear` has the logits of the whole table."""
     arrays = table.public, table.sensitive, table.require_labels(), None, table.weights, linear
-    taken = Batch(*arrays).map(lambda array: array.take(rows, axis=0))
+    taken = Batch(*arrays, table.arrived).map(lambda array: array.take(rows, axis=0))
     return taken._replace(units=units).map(tf.constant)
 
 
 def batch_spec(table: Table, units: bool = False, linear: bool = False) -> Batch:
     public, sensitive = input_specs((table.public.shape[1], table.sensitive.shape[1]))
+    by_label = tf.TensorSpec((None, table.require_labels()[:1].size))
     return Batch(
         public,
         sensitive,
         labels=tf.TensorSpec((None, *table.require_labels().shape[1:])),
         units=tf.TensorSpec([None], tf.int32) if units else None,
         weights=None if table.weights is None else tf.TensorSpec([None]),
-        linear=tf.TensorSpec((None, table.require_labels()[:1].size)) if linear else None,
+        linear=by_label if linear else None,
+        arrived=None if table.delays is None else by_label,
     )

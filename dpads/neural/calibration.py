@@ -35,12 +35,17 @@ _GRID = 2**16  # Steps to a unit, in a sum with Laplace noise.
 
 
 class Scored(NamedTuple):
-    """By row and label: the logit without its exposure, that, the label's share, and its count."""
+    """By row and label: the logit without its exposure, that, the label's share, and its count.
+
+    Attributes:
+        information: as in `Errors`.
+    """
 
     logits: np.ndarray
     exposures: np.ndarray
     shares: np.ndarray
     counted: np.ndarray
+    information: np.ndarray | float = 1.0
 
     @classmethod
     def of(cls, rows: Table, graphs: GraphCache, sensitive: bool) -> "Scored":
@@ -49,7 +54,11 @@ class Scored(NamedTuple):
         exposures = log_exposures(rows, graphs.schema, sensitive)
         logits = np.clip(np.nan_to_num(logits.reshape(exposures.shape) - exposures), -1e3, 1e3)
         targets = graphs.objective.targets(rows.require_labels(), rows.weights)
-        return cls(logits, exposures, *(each.numpy().astype(float) for each in targets))
+        shares, counted = (each.numpy().astype(float) for each in targets)
+        if not graphs.schema.inexact_labels:
+            return cls(logits, exposures, shares, counted)
+        errors, p = graphs.objective.errors(rows.arrived), probabilities(logits + exposures)
+        return cls(logits, exposures, errors.posterior(shares, p), counted, errors.information(p))
 
 
 class Query(NamedTuple):
@@ -109,7 +118,8 @@ def _histogram(rests: np.ndarray, heads: int) -> Query:
         rest = np.clip(np.round(rows.exposures - rests[0]), 0, rests.size - 1).astype(int)
         first = (np.arange(heads) * rests.size + rest) * _KNOTS.size + left
         columns = np.hstack([first, first + 1])
-        values = np.hstack([rows.counted * (1 - past), rows.counted * past])
+        counted = rows.counted * rows.information
+        values = np.hstack([counted * (1 - past), counted * past])
         starts = np.arange(len(columns) + 1) * 2 * heads
         shape = (len(columns), heads * rests.size * _KNOTS.size)
         return sparse.csr_array((values.ravel(), columns.ravel(), starts), shape)
@@ -136,7 +146,7 @@ def _residuals(centres: np.ndarray, residuals: list[Residuals]) -> Query:
     def vectors(rows: Scored) -> np.ndarray:
         columns = []
         for head, (centre, own) in enumerate(zip(centres, residuals, strict=True)):
-            logits, exposures, shares, counted = (each[:, head] for each in rows)
+            logits, exposures, shares, counted = (each[:, head] for each in rows[:4])
             p = probabilities(logits + exposures)
             weighted = counted * own.weights(p) * (shares - p)
             columns.extend(weighted * probes(logits - centre, _CHANGE.width))

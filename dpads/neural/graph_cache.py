@@ -74,14 +74,18 @@ class GraphCache:
             column = output if output.shape.rank == 2 else tf.reshape(output, (-1, 1))
             losses = self.compiled_loss(batch.labels[:, None], column)
             return losses if batch.weights is None else losses * batch.weights
-        logits = logits_of(*inputs, training=True, linear=batch.linear)
-        return self.objective.losses(logits, batch.labels, batch.weights)
+        return self.objective.losses(*self._scored(batch))
 
     def losses_with_headroom(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
         """Each row's loss, and its `headroom`. The label must be one binary one."""
-        inputs = self.model, self.schema, batch.public, batch.sensitive
-        rows = logits_of(*inputs, training=True, linear=batch.linear), batch.labels, batch.weights
+        rows = self._scored(batch)
         return self.objective.losses(*rows), headroom(*rows)
+
+    def _scored(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
+        """The logits, the labels and the weights."""
+        inputs = self.model, self.schema, batch.public, batch.sensitive
+        logits = logits_of(*inputs, training=True, linear=batch.linear)
+        return logits, self.objective.posterior(logits, batch.labels, batch.arrived), batch.weights
 
     def logits(self, public: Any, sensitive: Any, reads_sensitive: bool = True) -> tf.Tensor:
         """The model's logits as it predicts, without dropout."""

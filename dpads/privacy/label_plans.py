@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dpads.errors import InputError
-from dpads.privacy.accounting.events import KaryRandomizedResponse, RandomizedResponse
+from dpads.privacy.accounting.events import KaryRandomizedResponse, OutsideNoise, RandomizedResponse
 from dpads.privacy.randomness import Key
 
 _LABELS_AT_A_TIME = 1 << 20
@@ -87,6 +87,23 @@ class GridLabelPlan:
         is_random = coins <= self.event.random_probabilities
         answers = np.where(is_random, np.floor(picks * (missing + 1)), truth)
         return np.where(answers == missing, np.nan, answers / (missing - 1)).reshape(labels.shape)
+
+
+@dataclass(frozen=True)
+class OutsideLabelPlan:
+    """Labels that were randomized before they were read, each with its chance of a flip."""
+
+    event: OutsideNoise
+    flip_chances: tuple[float, ...]
+
+    def agreement(self, answers: np.ndarray) -> np.ndarray:
+        return 1 - np.array(self.flip_chances)
+
+    def randomize(self, key: Key, labels: np.ndarray) -> np.ndarray:
+        return labels
+
+
+AnyLabelPlan = LabelPlan | GridLabelPlan | OutsideLabelPlan
 
 
 def _in_parts(

@@ -178,7 +178,7 @@ class GaussianBudget:
         """
         key = self.spend(share)
         return [
-            GaussianBudget(self.mu * math.sqrt(share * part), key.derive("part", number))
+            type(self)(self.mu * math.sqrt(share * part), key.derive("part", number))
             for number, part in enumerate(parts)
         ]
 
@@ -204,3 +204,11 @@ class GaussianBudget:
             raise RuntimeError(f"A share of {share} is past the {self.remaining} that is left.")
         self.remaining -= share
         return self.next_key()
+
+
+class NoiselessBudget(GaussianBudget):
+    """For rows that need no protection: a fit does all as it would under noise, and gets none."""
+
+    def release(self, sums: np.ndarray, sensitivity: float, share: float) -> np.ndarray:
+        self.spend(share)
+        return np.asarray(sums, float)

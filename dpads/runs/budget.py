@@ -27,9 +27,12 @@ from dpads.privacy.accounting.composition import (
     period_of,
     require_one_time_column,
 )
+from dpads.privacy.accounting.events import OUTSIDE_MECHANISMS
 from dpads.privacy.accounting.filter import RENYI_SHARES, Cost, PrivacyFilter
 from dpads.privacy.statements.statement import (
+    BUDGET_CONSENT,
     BUDGET_PERIODS,
+    BUDGET_TOLD,
     ONE_BUDGET_FILE,
     SAME_COLUMNS,
     UNRECORDED_COLUMNS,
@@ -235,6 +238,11 @@ class Budget:
             lines.append(BUDGET_PERIODS)
         if not entries[0].protects.startswith("device"):
             lines.append(SAME_COLUMNS if all(e.roles for e in entries) else UNRECORDED_COLUMNS)
+        phases = [phase for entry in entries for phase in entry.phases]
+        if any("consent" in phase for phase in phases):
+            lines.append(BUDGET_CONSENT)
+        if any(phase["mechanism"] in OUTSIDE_MECHANISMS for phase in phases):
+            lines.append(BUDGET_TOLD)
         return tuple(lines)
 
     def entry(

@@ -24,6 +24,7 @@ _RELEASED_FIELDS = {
     "LabelPlan": "event blank_rate",
     "RandomizedResponse": "epsilon labels",
     "LabelStage": "plan schedule",
+    "PlainStage": "schedule",
     "SgdStage": "plan schedule engine freezes",
     "SgdPlan": "event rows clip_norm counting_steps calibrating_steps",
     "SampledGaussian": "noise_multiplier sampling_rate steps delta adjacency",

@@ -13,16 +13,18 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from dpads.data.ads.reader import columns_to_score, read_tables
+from dpads.data.ads.reader import columns_to_score, read_tables, read_time_column
 from dpads.data.formats.header import Wanted
 from dpads.data.labels import downsampled_head
+from dpads.data.late import as_known
 from dpads.data.repeats import row_hashes, share_rows, unexplained_twins
 from dpads.data.schema import Column, Schema, name_key
 from dpads.data.storage.sources import Data
 from dpads.data.table import Table
 from dpads.errors import InputError, naming_damage, require_between
+from dpads.linear.channel import Channel
 from dpads.linear.offsets import History, OffsetRule, drawn_by_features, personal_offsets
-from dpads.linear.targets import targets_of
+from dpads.linear.targets import exact_targets
 from dpads.runs.scorer import Scorer
 
 log = logging.getLogger(__name__)
@@ -125,13 +127,16 @@ class Past:
         rules = _rules(schema, settings)
         shift = _downsampling_shift(schema, settings, negative_rate)
         wanted = _with_time(columns_to_score(schema, True, scorer.sensitive, user_column), schema)
+        as_of = np.nanmax(read_time_column(history, schema)) if schema.late_labels else None
+        channels = [Channel.of(c, settings.get("arrivals", {}), as_of) for c in schema.labels]
         traces = []
         blocks = []
         drawn = []
         # As in training, an id such as "(not set)" is refused: it would pool people's labels.
         for rows in read_tables(history, schema, replace(wanted, user=user_column)):
             traces.append(Trace.of(rows, scorer))
-            blocks.append(_targets(rows, scorer.logits(rows) + shift, schema))
+            known = rows if as_of is None else as_known(rows, schema, as_of)
+            blocks.append(_targets(known, scorer.logits(rows) + shift, schema, channels))
             drawn.append(drawn_by_features(_as_scored(rows, scorer)))
         trace = Trace.joined(traces)
         has_id = trace.users != 0
@@ -210,9 +215,11 @@ def _with_time(wanted: Wanted, schema: Schema) -> Wanted:
     return replace(wanted, optional=(*wanted.optional, *time), uncompared=time)
 
 
-def _targets(rows: Table, logits: np.ndarray, schema: Schema) -> np.ndarray:
-    """[3, rows, labels]: the logits, and `targets_of`. A row without a finite logit has zeros."""
-    by_label = [targets_of(rows, schema, head) for head in range(len(schema.labels))]
+def _targets(
+    rows: Table, logits: np.ndarray, schema: Schema, channels: Sequence[Channel | None]
+) -> np.ndarray:
+    """[3, rows, labels]: the logits, and `exact_targets`. One without a finite logit has zeros."""
+    by_label = [exact_targets(rows, schema, n, c, logits[:, n]) for n, c in enumerate(channels)]
     shares, counted = np.stack(by_label, -1)
     return np.where(np.isfinite(logits), [logits, shares, counted], 0).astype(np.float32)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dpads.data.randomized import schema_to_score
 from dpads.data.schema import Schema
 from dpads.data.table import BLOCK_ROWS, LONG_BLOCK_ROWS, Table, made_up_rows
 from dpads.errors import DivergedError, InputError
@@ -101,11 +102,12 @@ class Scorer:
 
     def evaluate(self, table: Table, workers: Workers | None = None) -> dict[str, Any]:
         """A Keras model stays in this process, whatever the workers."""
+        schema = schema_to_score(table, self.schema)
         if workers is None or not isinstance(self.model, LinearModel):
-            return metrics_of(self.schema, ((block, self(block)) for block in table.blocks()))
+            return metrics_of(schema, ((block, self(block)) for block in table.blocks()))
         size = LONG_BLOCK_ROWS if workers.is_cluster else BLOCK_ROWS
         scores = workers.map(self, list(table.windows(size)))
-        return metrics_of(self.schema, zip(table.thin().blocks(size), scores, strict=True))
+        return metrics_of(schema, zip(table.thin().blocks(size), scores, strict=True))
 
     def require_numbers(self) -> None:
         """Refuses a Keras model that would predict NaN. It is judged without any data."""

@@ -8,6 +8,7 @@ from os import PathLike
 from typing import Any, TypeAlias
 
 from dpads.data.ads.reader import choose_schema
+from dpads.data.late import Moment
 from dpads.data.schema import Schema
 from dpads.data.selection import Holdout, Lottery, bound_users
 from dpads.data.storage.sources import Data, find_sources
@@ -80,6 +81,7 @@ def tune(
     user_column: str | None = None,
     max_rows_per_user: int | None = None,
     negative_rate: float | None = None,
+    as_of: Moment | None = None,
     budget: BudgetSource | None = None,
     out: str | PathLike[str] | None = None,
     resume: bool = False,
@@ -106,7 +108,9 @@ def tune(
     data = find_sources(data, stores=True)
     latest = following_inputs(choose_schema(data, schema), data)
     points = _candidates(latest, grid)
-    asked = DataOptions(None, user_column, max_rows_per_user, negative_rate, period, unit)
+    asked = DataOptions(
+        None, user_column, max_rows_per_user, negative_rate, period, unit, as_of=as_of
+    )
 
     def prepare(start: Start) -> Job[Run]:
         chosen = as_started(latest, start.identity, start.is_upgraded)
@@ -245,7 +249,8 @@ class _Rows:
             )
         whole = options.read(data, None, schema, lottery, timed=timed)
         if validation_data is not None:
-            other = options.read(validation_data, None, schema, lottery, timed=timed)
+            own = replace(options, as_of=None)
+            other = own.read(validation_data, None, schema, lottery, timed=timed, to_score=True)
             times = whole.train.times, other.train.times
             period = whole.period and other.period and period_charged(whole.unit, schema, *times)
             last = replace(whole, held_out=other.train, period=period)

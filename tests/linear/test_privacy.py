@@ -182,7 +182,7 @@ def test_a_row_moves_the_first_sums_by_its_weight_times_their_sensitivity():
         with heard.budget() as budget:
             shards = Shards.of(table).weighted(lambda _: np.array([0.25]))
             sums = Sums(shards, budget, VALUES, 0)
-            sums.total(lambda labels: labels, 0.1)
+            sums.positives(0.1)
             sums.squared_errors(0.0, 0.1)
             sums.exposures(0.1)
             sums.histogram(3, np.array([0, 5, 90]), 0.1)
@@ -195,7 +195,7 @@ def test_a_row_moves_the_first_sums_by_its_weight_times_their_sensitivity():
 def test_the_sums_of_rows_refuse_users():
     shards = Shards.of(read_table(FRAME[:30].assign(user="one"), SCHEMA), by_user=True)
     with pytest.raises(RuntimeError, match="a unit has several"):
-        Sums(shards, GaussianBudget(1, Key.new(0)), SCHEMA, 0).total(np.ones_like, 1)
+        Sums(shards, GaussianBudget(1, Key.new(0)), SCHEMA, 0).count(1)
 
 
 def test_a_sensitive_time_changes_nothing_even_where_a_store_holds_it(tmp_path):

@@ -27,7 +27,7 @@ from dpads.data.formats import header
 from dpads.data.formats.records import find_schema
 from dpads.data.labels import warn_of_low_bounds
 from dpads.data.repeats import SeenRows, share_hashes
-from dpads.data.schema import BUILT_IN_NAMES, TRAINING_KINDS, Column, Schema
+from dpads.data.schema import BUILT_IN_NAMES, Schema
 from dpads.data.storage.sources import Data, describe, is_store
 from dpads.data.table import LONG_BLOCK_ROWS, Digest, Table
 from dpads.errors import InputError
@@ -187,11 +187,9 @@ def summarize(data: Data, schema: Schema) -> dict[str, Any]:
 def columns_for(
     schema: Schema, *, label: bool = True, sensitive: bool = True, also: Sequence[str] = ()
 ) -> header.Wanted:
-    """With `label`, they include all labels and the weight."""
-    columns = [*(_for_training(schema) if label else ()), *schema.public]
-    if sensitive:
-        columns += schema.sensitive
-    return header.Wanted((*(column.name for column in columns), *also))
+    """With `label`, they include all that an evaluation needs."""
+    features = (column.name for column in (schema.features if sensitive else schema.public))
+    return header.Wanted((*(_with_labels(schema) if label else ()), *features, *also))
 
 
 def columns_to_score(
@@ -227,12 +225,13 @@ def choose_schema(data: Data, schema: Schema | str | PathLike[str] | None) -> Sc
 
 
 def _features_and_optional_columns(schema: Schema) -> header.Wanted:
-    optional = [*_for_training(schema), *filter(None, [schema.find("time")])]
+    others = (column.name for column in schema.columns if column.kind in ("time", "consent"))
     required = columns_for(schema, label=False).required
     user = schema.find("user")
-    names = tuple(column.name for column in optional)
-    return header.Wanted(required, names, user=user.name if user else None)
+    optional = tuple(dict.fromkeys([*_with_labels(schema), *others]))
+    return header.Wanted(required, optional, user=user.name if user else None)
 
 
-def _for_training(schema: Schema) -> list[Column]:
-    return [column for column in schema.columns if column.kind in TRAINING_KINDS]
+def _with_labels(schema: Schema) -> list[str]:
+    own = (column.name for column in schema.columns if column.kind in ("label", "weight"))
+    return [*own, *schema.late_columns]

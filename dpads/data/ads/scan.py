@@ -281,8 +281,12 @@ def _with_remedy(schema: Schema, wanted: header.Wanted) -> Iterator[None]:
 
 def _remedy(missing: Sequence[str], schema: Schema, wanted: header.Wanted) -> str:
     needed = [c for c in schema.columns if c.kind in TRAINING_KINDS and c.name in missing]
+    if needed and needed[0].kind == "consent":
+        return " Training needs it, to know which rows to protect."
     if needed:
         return f" Training and evaluation need the {needed[0].kind}; only prediction does without."
+    if set(missing) & set(schema.late_columns):
+        return " A late label needs the time of each row, and of each conversion."
     if wanted.owner in missing:
         return " Personal offsets need each row's user, in the history and in the rows."
     if wanted.allows_no_user and wanted.user in missing:

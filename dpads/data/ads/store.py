@@ -43,8 +43,10 @@ _TYPES = {
     "weights": "<f4",
     "users": "<u8",
     "times": "<f8",
+    "delays": "<f8",
+    "consents": "?",
 }
-_FIELD_OF_KIND = {"label": "labels", "time": "times", "weight": "weights", "user": "users"}
+_KINDS_WITH_A_FIELD = ("label", "time", "weight", "user", "consent")
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,7 @@ class Store:
         """The rows, as `Mapped` arrays."""
         public, sensitive = self.schema.widths
         shapes = {"public": (public,), "sensitive": (sensitive,), "labels": self.schema.label_shape}
+        shapes["delays"] = (len(self.schema.late_labels),)
         arrays: Any = {}
         for name in self.fields:
             file = self.folder / f"{name}.bin"
@@ -275,8 +278,8 @@ def join(tables: Sequence[Table], workers: Workers) -> Table:
 
 
 def _require_fields(stores: Sequence[Store], schema: Schema, wanted: Wanted) -> None:
-    for kind, field in _FIELD_OF_KIND.items():
-        column = schema.find(kind)
+    for kind in _KINDS_WITH_A_FIELD:
+        column, field = schema.find(kind), f"{kind}s"
         lacking = next((store.path for store in stores if field not in store.fields), None)
         if not (column and lacking and column.name in wanted.names):
             continue

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from dpads.data.ads.store import open_stores
+from dpads.data.ads.scan import Found
 from dpads.data.formats.header import Wanted
 from dpads.data.formats.times import are_unix_seconds
 from dpads.data.schema import Column, Schema
-from dpads.data.storage.sources import Data, find_sources
+from dpads.data.storage.sources import Data
 from dpads.data.table import Table, blocks_of
 from dpads.errors import InputError
 from dpads.privacy.units import Unit
@@ -41,7 +41,7 @@ def require_units(table: Table, unit: Unit, data: Data, schema: Schema) -> None:
             "of them gets less protection."
         )
     if unit.periods:
-        _require_seconds(np.asarray(table.times), data, schema)
+        _require_periods(np.asarray(table.times), data, schema)
 
 
 def _time_column(schema: Schema) -> Column:
@@ -59,8 +59,7 @@ def _time_column(schema: Schema) -> Column:
     return column
 
 
-def _require_seconds(times: np.ndarray, data: Data, schema: Schema) -> None:
-    """Times in a finer unit would make every period shorter than the statement says."""
+def _require_periods(times: np.ndarray, data: Data, schema: Schema) -> None:
     name = _time_column(schema).name
     missing = np.count_nonzero(np.isnan(times))
     if missing:
@@ -68,13 +67,18 @@ def _require_seconds(times: np.ndarray, data: Data, schema: Schema) -> None:
             f"{missing:,} of {times.size:,} rows have no {name}, so they are in no period. Remove "
             "them, or leave out --period to protect whole users."
         )
-    sources = find_sources(data, stores=True, warn=False)
-    read_under = [store.schema for store in open_stores(sources)]
-    if len(read_under) < len(sources):
+    require_seconds(times, data, schema, "--period")
+
+
+def require_seconds(times: np.ndarray, data: Data, schema: Schema, needed_by: str) -> None:
+    """Times in a finer unit would make a period or a window shorter than it is said to be."""
+    sources, stores = Found.find(data, warn=False)
+    read_under = [store.schema for store in stores]
+    if len(stores) < len(sources):
         read_under.append(schema)
-    if not are_unix_seconds(times, [_time_column(each) for each in read_under]):
+    if not are_unix_seconds(times, [each.time for each in read_under]):
         raise InputError(
-            f"--period needs to know the unit of {name}, whose values do not look like Unix "
-            'seconds. In the schema, give that column unit = "s" (also for dates), "ms", "us" or '
-            '"ns", or a format, and prepare any store again.'
+            f"{needed_by} needs to know the unit of {schema.time.name}, whose values do not look "
+            'like Unix seconds. In the schema, give that column unit = "s" (also for dates), "ms", '
+            '"us" or "ns", or a format, and prepare any store again.'
         )

@@ -56,6 +56,7 @@ class Ads(Workload):
         super().__init__(inputs)
         stored = inputs["schema"]
         self._schema = schema = Schema.from_dict({**stored, "columns": dict(stored["columns"])})
+        schema.require_plain_labels("a device")
         require_size("The number of the schema's slots", sum(schema.widths), MOST_SLOTS)
         self._names = columns_for(schema).required
         self._needed = [c.name for c in schema.columns if c.kind in TRAINING_KINDS]

@@ -172,6 +172,7 @@ class AdsTask(Task):
     def _read(
         self, data: Any, schema: Schema, validation_data: Any, holdout: float | None
     ) -> Devices:
+        schema.require_plain_labels("federated training")
         if isinstance(data, Population):
             population, held_out, digest = super().read(data, validation_data, holdout)
             test = held_out and Table(**dict(zip(_FIELDS, held_out, strict=False)))

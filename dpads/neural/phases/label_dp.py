@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +17,7 @@ from dpads.neural.phases.measures import bounded_rate
 from dpads.neural.phases.plain import PlainPhase
 from dpads.neural.schedule import Schedule
 from dpads.privacy.accounting.events import LaplaceSums
-from dpads.privacy.label_plans import GridLabelPlan, LabelPlan
+from dpads.privacy.label_plans import AnyLabelPlan, LabelPlan
 from dpads.privacy.randomness import Key
 from dpads.runs.identity import identity_text
 
@@ -37,7 +37,7 @@ class LabelDpPhase(PlainPhase):
         self,
         graphs: GraphCache,
         table: Table,
-        plan: LabelPlan | GridLabelPlan,
+        plan: AnyLabelPlan,
         schedule: Schedule,
         weights: np.ndarray | None = None,
         laplace: LaplaceSums | None = None,
@@ -68,7 +68,7 @@ class LabelDpPhase(PlainPhase):
         missing = np.broadcast_to(np.float32(0), (len(self.table), schema.widths[1]))
         rows = replace(self.table, sensitive=missing)
         is_plain = isinstance(self.plan, LabelPlan) and not self.plan.masked_rate
-        most_rows = self.plan.event.labels // len(schema.labels)
+        most_rows = cast(LabelPlan, self.plan).event.labels // len(schema.labels)
         return WithLaplaceNoise(self._graphs, event, key, rows, most_rows, is_plain)
 
     def _losses(self, agreement: tf.Tensor, batch: Batch) -> tf.Tensor:

@@ -65,7 +65,8 @@ def noisy_counts(
     }
     positives, *measured = sums.reshape(-1, objective.bounds.size)
     seen = np.maximum(measured[0], stddev) if measured else plan.rows
-    return counts, bounded_rate(positives / seen, stddev / seen)
+    errors = objective.errors()
+    return counts, bounded_rate(errors.debiased(positives / seen), stddev / seen / errors.gain)
 
 
 def bounded_rate(rate: Any, noise: Any) -> np.ndarray:
@@ -97,8 +98,10 @@ def calibrating_offsets(
     total: Any = 0.0
     for step in steps:
         batch = sample(step)
-        p = tf.sigmoid(objective.by_head(graphs.logits(batch.public, batch.sensitive))).numpy()
-        shares, counted = (x.numpy() for x in objective.targets(batch.labels, batch.weights))
+        logits = graphs.logits(batch.public, batch.sensitive)
+        p = tf.sigmoid(objective.by_head(logits)).numpy()
+        labels = objective.posterior(logits, batch.labels, batch.arrived)
+        shares, counted = (x.numpy() for x in objective.targets(labels, batch.weights))
         parts = [shares - p, p / 2, p * (1 - p)]
         if not is_whole:
             parts.append(np.full_like(p, 0.5))

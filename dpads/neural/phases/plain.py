@@ -69,7 +69,8 @@ class PlainPhase(Phase):
         """For each label, the mean share that its head should predict."""
         targets = self._graphs.objective.targets(table.require_labels(), table.weights)
         shares, counted = (np.asarray(each, float) for each in targets)
-        return bounded_rate((shares * counted).sum(0) / np.maximum(counted.sum(0), 1e-9), 0.0)
+        rates = (shares * counted).sum(0) / np.maximum(counted.sum(0), 1e-9)
+        return bounded_rate(self._graphs.objective.errors().debiased(rates), 0.0)
 
     def _precondition(self, key: Key, table: Table, agreement: Any, sets_bias: bool) -> float:
         """Sets the bias, and the preconditioner from exact counts. Returns the rate's factor."""

@@ -16,11 +16,13 @@ import numpy as np
 from dpads.errors import InputError, naming_damage
 from dpads.privacy.accounting.blt import Blt
 from dpads.privacy.accounting.events import (
+    OUTSIDE_MECHANISMS,
     Event,
     GaussianSums,
     GaussianSumsAndSgd,
     KaryRandomizedResponse,
     LaplaceSums,
+    OutsideNoise,
     RandomizedResponse,
     SampledGaussian,
     TrieSums,
@@ -72,6 +74,8 @@ def _event_of(described: Mapping[str, Any]) -> Event:
         return KaryRandomizedResponse(described["epsilon"], described["labels"], answers)
     if name == "laplace-sums":
         return LaplaceSums(described["epsilon"])
+    if name in OUTSIDE_MECHANISMS:
+        return OutsideNoise(name, described["epsilon"], described["added_by"])
     if name == "gaussian-sums":
         return GaussianSums(described["mu"], described["delta"])
     if name == "prefix-trie":

@@ -12,6 +12,8 @@ from dpads.privacy.accounting.guarantee import Adjacency, require_delta
 from dpads.privacy.accounting.loss import PrivacyLoss, gaussian_epsilon, gaussian_mu
 from dpads.privacy.accounting.pld import SampledSteps, sampled_gaussian_epsilon
 
+RANDOMIZED_LABELS, NOISY_TOTALS = OUTSIDE_MECHANISMS = ("randomized-labels", "noisy-totals")
+
 
 class Event(Protocol):
     @property
@@ -128,6 +130,32 @@ class LaplaceSums:
 
     def describe(self) -> dict[str, Any]:
         return {"mechanism": "laplace-sums", "epsilon": self.epsilon, "delta": self.delta}
+
+
+@dataclass(frozen=True)
+class OutsideNoise:
+    """Noise that someone else added before dpads read the labels. Its epsilon is as they told it.
+
+    Attributes:
+        mechanism: one of `OUTSIDE_MECHANISMS`.
+    """
+
+    mechanism: str
+    epsilon: float
+    added_by: str
+    delta: ClassVar[float] = 0.0
+    adjacency: ClassVar[Adjacency] = Adjacency.REPLACE_ONE
+
+    def __post_init__(self) -> None:
+        require_choice("mechanism", self.mechanism, OUTSIDE_MECHANISMS)
+        require_positive("epsilon", self.epsilon)
+
+    @property
+    def loss(self) -> PrivacyLoss:
+        return PrivacyLoss(pure=(self.epsilon,))
+
+    def describe(self) -> dict[str, Any]:
+        return {**asdict(self), "delta": self.delta, "checked": "no"}
 
 
 @dataclass(frozen=True)

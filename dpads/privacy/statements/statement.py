@@ -40,6 +40,10 @@ SAME_TIMES = (
 )
 # How some sentences begin.
 FIRST_WEIGHTS = "The first weights"
+PLANNED_TABLES = "The plan's tables"
+INHERITED = (FIRST_WEIGHTS, PLANNED_TABLES)
+CONSENT = "The consenting rows, which have"
+TOLD = "Someone else added the noise. dpads was told its epsilon, and cannot check it."
 DOWNSAMPLING = "The downsampling of negatives to"
 ONCE_PUBLIC = "A dropped column that was public in an earlier run, so the model may reveal it: "
 
@@ -60,7 +64,18 @@ UNRECORDED_COLUMNS = (
     "Some of the budget's runs did not record their columns. Its limit holds for a column only if "
     "none of those runs took it for public."
 )
-BUDGET_TERMS = (ONE_BUDGET_FILE, BUDGET_PERIODS, SAME_COLUMNS, UNRECORDED_COLUMNS)
+BUDGET_CONSENT = (
+    "Some of the budget's runs used consenting rows without noise. Its limit does not hold for a "
+    "row that consented in any of them."
+)
+BUDGET_TOLD = (
+    "Someone else added the noise of some of the budget's runs. Its limit holds only if they were "
+    "right about their epsilon."
+)
+BUDGET_TERMS = (
+    *(ONE_BUDGET_FILE, BUDGET_PERIODS, SAME_COLUMNS, UNRECORDED_COLUMNS),
+    *(BUDGET_CONSENT, BUDGET_TOLD),
+)
 
 _FALSE_POSITIVES = 0.01
 _OTHER_EXCLUSIONS = {
@@ -235,7 +250,7 @@ def summary_sentences(statement: Statement) -> list[str]:
     if statement.epsilon is None:
         return [statement.headline, "This model may reveal the data that it was trained on."]
     others = "other runs on the same data"
-    if any(line.startswith(FIRST_WEIGHTS) for line in statement.not_covered):
+    if any(line.startswith(INHERITED) for line in statement.not_covered):
         others = "the run that this one started from, other runs"
     if CHOSEN in statement.not_covered:
         others = "the data that this model was chosen on, other runs"
@@ -256,6 +271,10 @@ def summary_sentences(statement: Statement) -> list[str]:
         cautions.append(
             "Negatives were downsampled, so a row's presence leaks its label past that attack rate."
         )
+    if any(line.startswith(CONSENT) for line in statement.not_covered):
+        cautions.append("Rows that consented, in this run or an earlier one, are NOT protected.")
+    if any(line.startswith(TOLD) for line in statement.assumptions):
+        cautions.append(TOLD)
     if SEEDED in statement.assumptions:
         cautions.append("This run was seeded: all this holds only while the seed is secret.")
     if statement.imitated:
@@ -293,6 +312,10 @@ def _totals(statement: Statement) -> list[str]:
             conditions.append("a row's time is the same in each")
         if UNRECORDED_COLUMNS in statement.assumptions:
             conditions.append("all protect these columns")
+        if BUDGET_CONSENT in statement.assumptions:
+            conditions.append("a row consented in none")
+        if BUDGET_TOLD in statement.assumptions:
+            conditions.append("others' noise is as told")
         condition = f", if {' and '.join(conditions)}" if conditions else ""
         lines.append(
             f"Its budget allows epsilon {statement.budget['epsilon']:g} for all runs{condition}. "

@@ -15,6 +15,8 @@ from dpads.cluster import ClusterSource, open_workers
 from dpads.data.ads.schema_difference import schema_difference
 from dpads.data.formats.block import Block
 from dpads.data.formats.tf_dataset import read_dataset
+from dpads.data.late import Moment, rows_to_score, seconds_of
+from dpads.data.randomized import schema_to_score
 from dpads.data.schema import Schema
 from dpads.data.storage.sources import Data, find_sources, has_store
 from dpads.data.table import Table
@@ -111,11 +113,23 @@ class Run(ReleasedModel):
         history: Data | None = None,
         history_negative_rate: float | None = None,
         cluster: ClusterSource = None,
+        as_of: Moment | None = None,
+        true_labels: bool = False,
     ) -> dict[str, Any]:
-        """The metrics, by label unless there is one binary label. They are not private."""
+        """The metrics, by label unless there is one binary label. They are not private.
+
+        `dpads.evaluate` explains the arguments.
+        """
+        until = seconds_of(as_of, self.schema)
         past = self._past(history, public_only, history_negative_rate)
         blocks = self._score(data, public_only, past, cluster, label=True)
-        return metrics_of(self.schema, (block[:2] for block in blocks))
+        if not self.schema.inexact_labels:
+            return metrics_of(self.schema, (block[:2] for block in blocks))
+        tables, scores, _ = zip(*blocks, strict=True)
+        rows = Table.concatenate(tables)
+        kept = rows_to_score(rows, self.schema, until)
+        schema = schema_to_score(rows, self.schema, true_labels)
+        return metrics_of(schema, [(rows.take(kept), np.concatenate(scores)[kept])])
 
     def predict_blocks(
         self,
