@@ -4,6 +4,7 @@ from .errors import InputError as InputError
 from .evaluation.evaluate import Evaluation as Evaluation, evaluate as evaluate
 from .linear.model import LinearModel as LinearModel
 from .methods.calibration import calibrate as calibrate
+from .methods.from_totals import fit_totals as fit_totals
 from .methods.hybrid import DPSGD as DPSGD, Hybrid as Hybrid, LabelDP as LabelDP
 from .methods.hybrid_plus import HybridPlus as HybridPlus, NonPrivate as NonPrivate
 from .models.ads import FactorizationMachine as FactorizationMachine, TwoTowerMLP as TwoTowerMLP
@@ -22,5 +23,7 @@ from .runs.released.keras_models import ImageModel as ImageModel
 from .runs.released.language_model import LanguageModel as LanguageModel
 from .runs.released.loading import load as load
 from .sweeps.tuning import tune as tune
+from .totals.plan import TotalsPlan as TotalsPlan
+from .totals.planner import plan_totals as plan_totals
 
 __version__: str

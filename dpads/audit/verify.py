@@ -17,10 +17,11 @@ from dpads.privacy.accounting.composition import (
     period_of,
     plain_total,
 )
+from dpads.privacy.accounting.events import NOISY_TOTALS, OUTSIDE_MECHANISMS
 from dpads.privacy.accounting.filter import Tuning
 from dpads.privacy.accounting.guarantee import covers
 from dpads.privacy.accounting.loss import PrivacyLoss
-from dpads.privacy.statements.statement import Statement
+from dpads.privacy.statements.statement import TOLD, Statement
 from dpads.privacy.units import Unit, periods_of
 from dpads.runs.folder import WORDS, Release
 
@@ -94,6 +95,7 @@ def _statement(release: Release) -> list[str]:
                 )
     problems += _totals(privacy)
     problems += _unit(release)
+    problems += _outside_noise(release)
     own = [p for p in privacy.phases if "run" not in p and not is_evaluation(p)]
     if not own and release.task != "personalized":  # Whose devices may have trained alone.
         problems.append("The statement lists no mechanism for this run.")
@@ -113,6 +115,23 @@ def _statement(release: Release) -> list[str]:
         problems.append("The settings show more steps of DP-SGD than were accounted.")
     if any(each["privacy"] not in privacy.phases for each in release.private_metrics()):
         problems.append("The release has metrics whose cost is not in its statement.")
+    return problems
+
+
+def _outside_noise(release: Release) -> list[str]:
+    """No one can recompute that epsilon. It must be the one that the release was told."""
+    problems = []
+    for phase in (p for p in release.privacy.phases if p["mechanism"] in OUTSIDE_MECHANISMS):
+        if not any(line.startswith(TOLD) for line in release.privacy.assumptions):
+            problems.append("The statement does not say that someone else added the noise.")
+        if "run" in phase:
+            continue
+        if phase["mechanism"] == NOISY_TOTALS:
+            told = sum(release.settings["totals"]["epsilons"].values())
+        else:  # Of one row. A user may have more.
+            told = sum(label.randomized or math.inf for label in release.schema().labels)
+        if phase["epsilon"] < told * (1 - 1e-9):
+            problems.append(f"{phase['mechanism']} states epsilon {phase['epsilon']}, not {told}.")
     return problems
 
 

@@ -18,6 +18,7 @@ from dpads.commands import (
     federated,
     release,
     sweep,
+    totals,
     train,
 )
 from dpads.commands.shell import Shell
@@ -38,6 +39,7 @@ for _command in (
     data.prepare,
     data.convert,
     train.train,
+    totals.totals,
     calibrate.calibrate,
     sweep.sweep,
     sweep.tune,

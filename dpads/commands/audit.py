@@ -134,6 +134,10 @@ def verify(run: Path, as_json: bool) -> None:
     lines |= {name: " ".join(found) or "ok" for name, found in problems.items()}
     if release.hashes is None:
         lines["hashes"] = "none to check: this release records none"
+    told = [p for p in release.privacy.phases if "added_by" in p]
+    if told:
+        who = " and ".join(dict.fromkeys(phase["added_by"] for phase in told))
+        lines["not checked"] = f"that the noise of {who} has the epsilon which dpads was told"
     lines["release.json SHA-256"] = digest = file_digest(release.path / "release.json")
     result = {"verified": passed, "problems": problems, "has_hashes": release.hashes is not None}
     result |= {"sha256": digest, "privacy": release.privacy.to_dict()}

@@ -15,8 +15,9 @@ from dpads.methods import catalog
 
 if TYPE_CHECKING:
     from dpads.data.schema import Schema
-    from dpads.data.storage.sources import Sources
+    from dpads.data.storage.sources import Data, Sources
     from dpads.methods.trainer import Trainer
+    from dpads.runs.released.ad_model import Run
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,9 @@ log = logging.getLogger(__name__)
 @click.option("--out", type=options.PATH, required=True, help="A new folder for the run.")
 @options.schema
 @train_options.method
+@click.option("--totals", type=options.DATA, multiple=True, help="Learn from these, not labels.")
+@click.option("--plan", type=options.PATH, help="Of the totals; see `dpads totals`.")
+@click.option("--added-by", metavar="NAME", help="Who added the totals' noise, for the statement.")
 @train_options.reading
 @train_options.model
 @train_options.optimization
@@ -48,35 +52,22 @@ def train(
     **settings: Any,
 ) -> None:
     """Train an ad model, and state its guarantee. DATA is files, a folder or a store."""
-    has_budget = settings["epsilon"] is not None or settings["budget"] is not None
-    of_the_run = "init_from", "init_data", "budget", "cluster"
-    fitting = options.take(settings, *train_options.READING, *of_the_run)
-    if "init_from" not in fitting:
-        options.refuse_given(["init_data"], "a run without --init-from")
+    of_totals = {name: settings.pop(name) for name in ("totals", "plan", "added_by")}
     from dpads.runs.checkpoint import open_run
 
     strategy = None
-    if os.environ.get("TF_CONFIG"):
+    if os.environ.get("TF_CONFIG") and not any(of_totals.values()):
         from dpads.neural.workers import strategy_from_environment
 
         strategy = strategy_from_environment()
     # The folder comes before the slow imports, so that a kill during them leaves a run to resume.
     with nullcontext(out) if strategy else open_run(out, resume, finished_too=True) as folder:
-        from dpads.data.storage.sources import find_sources
-
-        sources = find_sources(data, stores=True)
-        trainer = _make_trainer(sources, schema, fitting.get("init_from"), settings)
-        if trainer.private and not (has_budget or trainer.schema.is_randomized):
-            raise InputError("Private training needs a budget, such as --epsilon 4.")
-        run = trainer.fit(
-            sources,
-            eval_data or None,
-            out=folder,
-            resume=resume,
-            checkpoint_seconds=checkpoint_every,
-            strategy=strategy,
-            **fitting,
-        )
+        common: Any = {"validation_data": eval_data or None, "out": folder, "resume": resume}
+        if any(of_totals.values()):
+            run = _fit_totals(data, schema, settings, **of_totals, **common)
+        else:
+            common |= {"checkpoint_seconds": checkpoint_every, "strategy": strategy}
+            run = _fit(data, schema, settings, **common)
     wrote = strategy is None or strategy.extended.should_checkpoint
     result = {"run": str(out), "model": run.settings["model"], "metrics": run.metrics}
     emit(
@@ -87,6 +78,47 @@ def train(
         table(run.metrics),
         wrote and saved(out, run.privacy),
     )
+
+
+def _fit(data: "Data", schema: str | None, settings: dict[str, Any], **more: Any) -> "Run":
+    from dpads.data.storage.sources import find_sources
+
+    has_budget = settings["epsilon"] is not None or settings["budget"] is not None
+    of_the_run = "init_from", "init_data", "budget", "cluster"
+    fitting = options.take(settings, *train_options.READING, *of_the_run)
+    if "init_from" not in fitting:
+        options.refuse_given(["init_data"], "a run without --init-from")
+    sources = find_sources(data, stores=True)
+    trainer = _make_trainer(sources, schema, fitting.get("init_from"), settings)
+    if trainer.private and not (has_budget or trainer.schema.is_randomized):
+        raise InputError("Private training needs a budget, such as --epsilon 4.")
+    return trainer.fit(sources, **fitting, **more)
+
+
+def _fit_totals(
+    data: "Data",
+    schema: str | None,
+    settings: dict[str, Any],
+    totals: tuple[Path, ...],
+    plan: Path | None,
+    **more: Any,
+) -> "Run":
+    from dpads.data.schema import Schema
+    from dpads.methods.from_totals import fit_totals
+    from dpads.totals.plan import TotalsPlan
+
+    if not (totals and plan):
+        raise InputError("Training on totals needs both --totals and their --plan.")
+    planned = TotalsPlan.load(plan)
+    if settings.pop("epsilon") not in (None, planned.epsilon):
+        raise InputError(f"The totals' epsilon is their plan's, {planned.epsilon:g}.")
+    budget = settings.pop("budget")
+    del settings["seed"], settings["delta"]  # It adds no noise, and its delta of 0 meets any.
+    if settings["model"] == "linear":
+        del settings["model"]
+    options.refuse_unused(settings, "a linear model that is fitted to totals")
+    chosen = Schema.load(schema) if schema else None
+    return fit_totals(data, planned, totals, schema=chosen, budget=budget, **more)
 
 
 def take_model(schema: "Schema", settings: dict[str, Any], default: str | None = None) -> Any:

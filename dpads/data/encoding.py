@@ -183,6 +183,15 @@ def _encoded(block: Block, column: Column, schema: Schema, encoder: Encoder) -> 
 
 def _number(raw: pa.Array, column: Column, schema: Schema, untyped: bool) -> np.ndarray:
     values = cells.to_numbers(raw, schema.missing, schema.decimal, column.whole)
+    return encoded_numbers(values, column)
+
+
+def decoded_numbers(inputs: np.ndarray, column: Column) -> np.ndarray:
+    """About the numbers that have these encoded values, none of which is 0."""
+    return np.sign(inputs) * column.scale * np.expm1(np.abs(inputs.astype(float)) - 1)
+
+
+def encoded_numbers(values: np.ndarray, column: Column) -> np.ndarray:
     # A served model receives float32, so start from that here too.
     values = values.astype(np.float32).astype(np.float64)
     size = 1 + np.log1p(np.abs(values) / column.scale)

@@ -241,7 +241,9 @@ class _Fit:
         own = terms.column_terms(sums, labels, settings)
         self._tables = [term.tables[0] for term in own]
         self._crosses = [cross.parts for cross in self._start.crosses] if self._start else []
-        own += [terms.cross_term(sums, p, self._tables, settings) for p in [(), *self._crosses]]
+        own += [
+            terms.cross_term(sums.schema, p, self._tables, settings) for p in [(), *self._crosses]
+        ]
         first = State.first(sums, self.labels)
         self._state = terms.with_terms(first, own, sums, self.labels, settings.count_share)
 
@@ -360,6 +362,6 @@ class _Fit:
         chosen = terms.choose_crosses(
             state, sums, self.labels, settings, self._tables, self._crosses, most
         )
-        own = [terms.cross_term(sums, parts, self._tables, settings) for parts in chosen]
+        own = [terms.cross_term(sums.schema, parts, self._tables, settings) for parts in chosen]
         self._state = terms.with_terms(state, own, sums, self.labels, settings.choice_share / 4)
         self._crosses += chosen

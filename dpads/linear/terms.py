@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse, special
 
 from dpads.data.encoding import ID_COUNT
+from dpads.data.schema import Schema
 from dpads.data.tally import Tally
 from dpads.linear import crosses
 from dpads.linear.by_row import Point
@@ -78,8 +79,7 @@ def column_terms(sums: Sums, labels: Labels, settings: LinearSettings) -> list[T
         column = columns[number]
         earlier = start.columns[number] if start and not start.columns[number].is_blank else None
         tally = next(tallies) if column.role == "public" else None
-        is_read = column.name not in sums.schema.unread
-        if not is_read:  # So it has no feature.
+        if column.name in sums.schema.unread:  # So it has no feature.
             table = blank_head([column]).columns[0]
         elif tally:
             table = public_table(number, earlier, tally)
@@ -87,13 +87,26 @@ def column_terms(sums: Sums, labels: Labels, settings: LinearSettings) -> list[T
             table = sensitive_table(number, earlier)
         cells = table.weights.size
         counts = np.bincount(table.cells(tally.values), tally.counts, cells) if tally else None
-        # Over time, an id's count says when it came, and an unknown id is new, not rare.
-        bases = bases_of(column, table, counts, by_count=not settings.is_timed and is_read)
-        fall = settings.finer_scale if column.kind == "numeric" else 1.0
-        priors = settings.prior_scale * fall ** np.arange(len(bases))
-        return Term(number, (), [table], tally is not None, bases, priors)
+        return column_term(sums.schema, number, table, counts, settings)
 
     return list(map(term_of, range(len(columns))))
+
+
+def column_term(
+    schema: Schema,
+    number: int,
+    table: ColumnTable,
+    counts: np.ndarray | None,
+    settings: LinearSettings,
+) -> Term:
+    """`counts` are a public column's values in each cell."""
+    column = schema.features[number]
+    # Over time, an id's count says when it came, and an unknown id is new, not rare.
+    by_count = not settings.is_timed and column.name not in schema.unread
+    bases = bases_of(column, table, counts, by_count)
+    fall = settings.finer_scale if column.kind == "numeric" else 1.0
+    priors = settings.prior_scale * fall ** np.arange(len(bases))
+    return Term(number, (), [table], counts is not None, bases, priors)
 
 
 def _widened(table: ColumnTable, values: Tally) -> ColumnTable:
@@ -106,11 +119,11 @@ def _widened(table: ColumnTable, values: Tally) -> ColumnTable:
 
 
 def cross_term(
-    sums: Sums, parts: Parts, tables: Sequence[ColumnTable], settings: LinearSettings
+    schema: Schema, parts: Parts, tables: Sequence[ColumnTable], settings: LinearSettings
 ) -> Term:
     own = [tables[column] for column, _ in parts]
     basis = sparse.csr_array(sparse.eye(math.prod(cross_shape(parts, own))))
-    is_public = all(sums.schema.features[column].role == "public" for column, _ in parts)
+    is_public = all(schema.features[column].role == "public" for column, _ in parts)
     of_intercept = _OTHERS_INTERCEPT_SCALE if settings.is_of_others else _INTERCEPT_SCALE
     prior = settings.cross_scale if parts else of_intercept
     return Term(None, parts, own, is_public, [basis], np.array([prior]))

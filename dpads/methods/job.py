@@ -3,9 +3,9 @@
 import json
 import logging
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -45,7 +45,7 @@ from dpads.runs.identity import identity_text, stored_dict
 from dpads.runs.parent import unit_sample
 from dpads.runs.provenance import mark_trained, require_untrained
 from dpads.runs.released.ad_model import Run, linear_model_of
-from dpads.runs.run import Job, Start
+from dpads.runs.run import Job, SimpleStage, Start
 from dpads.runs.seen_ids import SeenIds
 
 log = logging.getLogger(__name__)
@@ -194,16 +194,6 @@ def _shift_for_downsampling(learner: Learner, rows: TrainingData, sign: int) -> 
         learner.shift(sign * offset * downsampled_head(rows.schema))
 
 
-@dataclass(frozen=True)
-class _Stage:
-    """A stage of the plan, as `dpads.runs.run.Stage` asks for it."""
-
-    name: str
-    length: int
-    steps: Callable[[int], Generator[None, None, None]]
-    checkpoint: Callable[[int], Checkpoint]
-
-
 class _Progress:
     """Runs a plan's stages on the learner, each with a key of its own."""
 
@@ -236,13 +226,13 @@ class _Progress:
         earlier = start.parent.release.settings if start.parent else {}
         self._linear = LinearStages(rows, plan, learner, earlier, self._kept, start.verbose)
 
-    def stages(self) -> list[_Stage]:
+    def stages(self) -> list[SimpleStage]:
         stages = []
         before = 0
         for stage in self._plan.stages:
             length = 1 if isinstance(stage, SumsStage) else stage.schedule.steps
             checkpoint = partial(self._checkpoint, stage.name, before, length)
-            stages.append(_Stage(stage.name, length, partial(self._steps, stage), checkpoint))
+            stages.append(SimpleStage(stage.name, length, partial(self._steps, stage), checkpoint))
             before += length
         return stages
 

@@ -17,7 +17,7 @@ from dpads.privacy.accounting.composition import (
     period_of,
     true_positive_rates,
 )
-from dpads.privacy.statements.statement import Statement, round_up, summary_sentences
+from dpads.privacy.statements.statement import TOLD, Statement, round_up, summary_sentences
 from dpads.reports import page
 from dpads.reports.page import attack_chart, reliability_chart
 from dpads.reports.parts import part_tables
@@ -75,7 +75,11 @@ def _card(release: Release) -> Iterator[str]:
     for title, lines in terms.items():
         yield page.paragraph(f"{title}:") + page.bullets(lines)
     yield from _trials(release.settings.get("tuning"))
-    yield page.paragraph("The command dpads verify checks the files, and recomputes the epsilon.")
+    is_told = any(line.startswith(TOLD) for line in assumptions)
+    own = " of dpads's own noise alone" if is_told else ""
+    yield page.paragraph(
+        f"The command dpads verify checks the files, and recomputes the epsilon{own}."
+    )
 
     yield page.heading("4. Utility and bias")
     evaluations = release.private_metrics()

@@ -124,6 +124,16 @@ class Stage(Protocol):
 
 
 @dataclass(frozen=True)
+class SimpleStage:
+    """A `Stage` that is made of its parts."""
+
+    name: str
+    length: int
+    steps: Callable[[int], Generator[None, None, None]]
+    checkpoint: Callable[[int], Checkpoint]
+
+
+@dataclass(frozen=True)
 class Job(Generic[Released]):
     """A run that is planned, and has drawn and spent nothing yet.
 

@@ -29,6 +29,7 @@ from dpads.privacy.accounting.composition import (
 from dpads.privacy.accounting.guarantee import Adjacency, warn_of_large_delta
 from dpads.privacy.statements.statement import (
     FIRST_WEIGHTS,
+    INHERITED,
     NOT_ADAPTIVE,
     SAME_TIMES,
     SEEDED,
@@ -91,16 +92,21 @@ def require_composable(earlier: Statement, unit: str, adjacency: str, name: obje
         )
 
 
-def after(own: Statement, earlier: Statement, run: str, relation: str | None) -> Statement:
-    """`own`, for a model that started from the release `run`. Without `relation`, no claim."""
-    older = tuple(line for line in earlier.not_covered if line.startswith(FIRST_WEIGHTS))
+def after(
+    own: Statement, earlier: Statement, run: str, relation: str | None, taken: str = FIRST_WEIGHTS
+) -> Statement:
+    """`own`, for a model that has `taken` something of the release `run`.
+
+    Without `relation`, it makes no claim of both.
+    """
+    older = tuple(line for line in earlier.not_covered if line.startswith(INHERITED))
     if own.epsilon is None:  # A later run may declare this one's data public, but not its parent's.
         spent = _ancestors(earlier) if relation == "public" else earlier
-        line = [_left_out(spent, spent.unit)] if spent else []
+        line = [_left_out(spent, spent.unit, taken)] if spent else []
         return replace(own, not_covered=(*own.not_covered, *older, *line))
     alike = (earlier.unit, earlier.adjacency) == (own.unit, own.adjacency)
     if relation == "public":
-        public = f"{FIRST_WEIGHTS} come from the run {run}, whose data was declared public."
+        public = f"{taken} come from the run {run}, whose data was declared public."
         own = replace(own, assumptions=(*own.assumptions, public))
         ancestors = _ancestors(earlier)
         if not ancestors:
@@ -111,8 +117,9 @@ def after(own: Statement, earlier: Statement, run: str, relation: str | None) ->
     elif relation == "disjoint" and any("run" in phase for phase in earlier.phases):
         log.warning("The earlier run has ancestors. Their data must be disjoint from this too.")
     if relation is None or (relation == "disjoint" and (earlier.epsilon is None or not alike)):
-        return replace(own, not_covered=(*own.not_covered, *older, _left_out(earlier, own.unit)))
-    return _composed(own, earlier, run, relation)
+        left_out = _left_out(earlier, own.unit, taken)
+        return replace(own, not_covered=(*own.not_covered, *older, left_out))
+    return _composed(own, earlier, run, relation, taken)
 
 
 def using(own: Statement, used: Statement, run: str, role: str) -> Statement:
@@ -144,7 +151,7 @@ def _ancestors(earlier: Statement) -> Statement | None:
     return with_total(earlier, phases) if phases else None
 
 
-def _composed(own: Statement, earlier: Statement, run: str, relation: str) -> Statement:
+def _composed(own: Statement, earlier: Statement, run: str, relation: str, taken: str) -> Statement:
     try:
         require_composable(earlier, own.unit, own.adjacency, "The earlier run")
     except InputError as error:
@@ -158,7 +165,7 @@ def _composed(own: Statement, earlier: Statement, run: str, relation: str) -> St
         "disjoint": f"No {own.unit} of this run's data is in an earlier run's, as was declared, so "
         "the larger cost holds.",
     }[relation]
-    both = _with_terms(own, earlier, f"{FIRST_WEIGHTS} come from the run {run}. {claim}")
+    both = _with_terms(own, earlier, f"{taken} come from the run {run}. {claim}")
     total = with_total(both, phases)
     if relation == "same":
         _warn_of_total_delta(total, [own, earlier])
@@ -221,7 +228,7 @@ def _warn_of_total_delta(total: Statement, parts: Sequence[Statement]) -> None:
     warn_of_large_delta(total.delta or 0, units, "The total delta")
 
 
-def _left_out(earlier: Statement, unit: str) -> str:
+def _left_out(earlier: Statement, unit: str, taken: str = FIRST_WEIGHTS) -> str:
     cost = "without privacy"
     if earlier.epsilon is not None:
         cost = (
@@ -232,6 +239,6 @@ def _left_out(earlier: Statement, unit: str) -> str:
             cost += ", with a seed that must stay secret"
     others = "people" if unit == "none" else f"{unit}s"
     return (
-        f"{FIRST_WEIGHTS}, which come from an earlier run trained {cost}. This guarantee stands "
+        f"{taken}, which come from an earlier run trained {cost}. This guarantee stands "
         f"alone only if that run's data is public or from other {others}."
     )
