@@ -19,7 +19,7 @@ from dpads.totals.plan import PlannedTable, TotalsPlan
 _WANTED = Wanted(("table", "bucket", "total"), ("batch", "added_by"))
 _FAR_OUT = 20  # Deviations. Laplace noise goes so far less than once in 10¹² draws.
 _MOST_RATIO = 1.6  # Between two tables' sums. Browsers' spent budgets drop some conversions.
-_UNLIKELY = 1e-6
+_UNLIKELY = 1e-4
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,9 @@ def _are_exact(by_table: list[np.ndarray], plan: TotalsPlan) -> bool:
     """Whether more tables have one and the same sum than noise would let them."""
     sums = np.array([np.nansum(own) for own in by_table])
     is_same = np.isclose(sums, np.median(sums), rtol=1e-7, atol=1e-3)
-    # No one whole number has a larger chance under discrete Laplace noise.
-    chances = np.sort([math.tanh(0.5 / plan.noise_scale(table)) for table in plan.tables])
+    # Under discrete Laplace noise, no one value of a table's sum has a larger chance.
+    scales = np.array([plan.noise_scale(table) for table in plan.tables])
+    counts = np.array([np.isfinite(own).sum() for own in by_table])
+    chances = np.sort(np.tanh(0.5 / (scales * np.sqrt(counts))))
     same = int(is_same.sum())
     return same > 1 and math.comb(sums.size, same) * chances[1 - same :].prod() < _UNLIKELY
