@@ -369,8 +369,8 @@ FAULTS = [
     ),
     Fault(
         "the offsets' rule learned outside the budget",
-        "methods/job.py",
-        {"budget = budget.take(budget.remaining)": "budget = GaussianBudget(budget.mu, key)"},
+        "methods/linear_stages.py",
+        {"budget.take(budget.remaining)": "GaussianBudget(budget.mu, budget.next_key())"},
         "tests/linear/test_privacy.py -k add_up",
     ),
     Fault(
@@ -542,8 +542,8 @@ FAULTS = [
     ),
     Fault(
         "the linear fit's whole budget for each label",
-        "methods/job.py",
-        {"stage.mu / math.sqrt(len(schema.labels))": "stage.mu"},
+        "methods/linear_stages.py",
+        {"stage.mu / math.sqrt(len(labels))": "stage.mu"},
         "tests/linear/test_privacy.py -k add_up",
     ),
     Fault(
@@ -853,6 +853,44 @@ FAULTS = [
         "dask_workers.py",
         {"map(copy.deepcopy, answers)": "answers"},
         "tests/test_cluster.py -k adding_answers",
+    ),
+    Fault(
+        "a conversion that moves between two cells of the delays, taken for one",
+        "linear/sums.py",
+        {
+            "-1)\n\n        return self._noisy(query, math.sqrt(2) * ": (
+                "-1)\n        return self._noisy(query, "
+            )
+        },
+        "tests/sources/test_late.py -k neighbour",
+    ),
+    Fault(
+        "the delays measured outside the budget",
+        "methods/plan.py",
+        {"mu * math.sqrt(1 - _DELAYS_SHARE)": "mu"},
+        "tests/sources/test_late.py -k young_rows_do_not",
+    ),
+    Fault(
+        "no noise for a sensitive column beside randomized labels",
+        "methods/trainer.py",
+        {"if any(reads) or not outside": "if not outside"},
+        "tests/sources/test_randomized.py -k noise_is_added",
+    ),
+    Fault(
+        "one consenting row taken for all of its user's",
+        "methods/rows.py",
+        {
+            "np.asarray(self.train.consents)": (
+                "np.isin(self.train.users, self.train.users[self.train.consents])"
+            )
+        },
+        "tests/sources/test_consent.py -k neighbour",
+    ),
+    Fault(
+        "half the draft's noise in simulated totals",
+        "totals/plan.py",
+        {"return 2 * self.schema.label.bound": "return self.schema.label.bound"},
+        "tests/sources/test_totals.py -k drafts_scale",
     ),
 ]
 

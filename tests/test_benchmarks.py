@@ -163,6 +163,37 @@ def test_real_logs_scores_against_the_best_reference_and_resumes(run, data, tmp_
     assert run("real_logs", *arguments, "--repeats=1") == printed
 
 
+def test_label_sources_scores_each_source(run, tmp_path):
+    names = {"user": "customer", "click": "bulk"}
+    for name in ("adkdd", "retail"):
+        folder = tmp_path / "logs" / name
+        folder.mkdir(parents=True)
+        for rows, part in zip(timed_rows(), ("train", "test"), strict=True):
+            rows = rows.assign(
+                conversion_time=(rows.time + pd.Timedelta("9d")).where(rows.click > 0)
+            )
+            rows.rename(columns=names if name == "retail" else {}).to_parquet(
+                folder / f"{part}.parquet"
+            )
+    (folder.with_name("adkdd") / "schema.toml").write_text(
+        SCHEMA.format(label="click") + TIMED_COLUMNS
+    )
+    (folder / "schema.toml").write_text(SCHEMA.format(label="bulk").replace("user =", "customer ="))
+    given = {"constant_log_loss": 1.0, "best_log_loss": 0.0}
+    (tmp_path / "logs" / "reference.json").write_text(json.dumps({"adkdd": given, "retail": given}))
+    printed = run(
+        "label_sources", tmp_path, "--repeats=1", LATE={"adkdd": (40, "10d")}, TOTALS=["adkdd"]
+    )
+
+    def mean(*titles):
+        return number(row(printed, *titles)[2])
+
+    assert mean("adkdd", "late, ε 4") > mean("adkdd", "the delay ignored, ε 4")
+    assert 0.6 < mean("adkdd", "totals, ε 4") < 1
+    assert 0.6 < mean("adkdd", "randomized at ε 2, all columns public") < 1
+    assert 0.6 < mean("retail", "any third consents, ε 1") < 1
+
+
 def test_whole_users_scores_against_both_references_and_resumes(run, data, tmp_path):
     shutil.copytree(data / "logs" / "retail", tmp_path / "logs" / "retail")
     given = {"constant_log_loss": 1.0, "best_log_loss": 0.0, "no_user_log_loss": 0.5}

@@ -159,6 +159,23 @@ def test_no_rows_are_counted_twice(days, tmp_path):
     assert summarize(["week", days[2]], SCHEMA) == summarize("month", SCHEMA)
 
 
+def test_a_file_without_the_time_leaves_the_others_theirs():
+    wanted = replace(columns_for(SCHEMA), optional=("when",))
+    bare = DAYS[0].drop(columns="when")
+    times = read_table([bare, DAYS[2]], SCHEMA, wanted).times
+    np.testing.assert_array_equal(times, [*[np.nan] * 70, *DAYS[2].when])
+    assert read_table(bare, SCHEMA, wanted).times is None
+
+
+def test_a_folder_that_has_lost_a_part_is_refused():
+    for number in (0, 2):
+        dpads.prepare(DAYS[number], f"log/part-00000{number // 2}-of-2", SCHEMA)
+    assert len(read_table("log/part-000000-of-2", SCHEMA)) == 70
+    shutil.rmtree("log/part-000001-of-2")
+    with pytest.raises(InputError, match="only 1 of the 2 stores"):
+        read_table("log", SCHEMA)
+
+
 @pytest.mark.parametrize(("kind", "name"), [("label", "click"), ("time", "when")])
 def test_a_column_that_one_day_lacks_is_not_lost_in_silence(days, kind, name):
     dpads.prepare(bare := DAYS[2].drop(columns=name), "bare", SCHEMA)

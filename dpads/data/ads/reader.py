@@ -29,7 +29,7 @@ from dpads.data.labels import warn_of_low_bounds
 from dpads.data.repeats import SeenRows, share_hashes
 from dpads.data.schema import BUILT_IN_NAMES, Schema
 from dpads.data.storage.sources import Data, describe, is_store
-from dpads.data.table import LONG_BLOCK_ROWS, Digest, Table
+from dpads.data.table import LONG_BLOCK_ROWS, Digest, Table, blocks_of
 from dpads.errors import InputError
 from dpads.files import new_output
 from dpads.workers import Workers
@@ -55,20 +55,23 @@ def read_table(
         else:
             scan.require_readable(found, workers)
         return join([store.table() for store in found.stores], workers)
-    if not workers.is_cluster:
-        return collect(_warning_of_lost_times(scan.results(found, workers), schema), workers)
-    folder = workers.shared_folder()
-    scan = replace(scan, finish=lambda tables, _: write_shared(tables, folder))
-    return join(list(_warning_of_lost_times(scan.results(found, workers), schema)), workers)
+    time = schema.find("time")
+    may_lack_times = time is not None and time.name in scan.wanted.optional
+    if may_lack_times:  # In some of the files.
+        scan = replace(scan, work=lambda table, _: _with_times(table))
+    if workers.is_cluster:
+        folder = workers.shared_folder()
+        scan = replace(scan, finish=lambda tables, _: write_shared(tables, folder))
+        table = join(list(scan.results(found, workers)), workers)
+    else:
+        table = collect(scan.results(found, workers), workers)
+    if may_lack_times and all(np.isnan(block).all() for block in blocks_of(table.times)):
+        return replace(table, times=None)
+    return table
 
 
-def _warning_of_lost_times(tables: Iterator[Table], schema: Schema) -> Iterator[Table]:
-    have_times = set()
-    for table in tables:
-        have_times.add(table.times is not None)
-        yield table
-    if len(have_times) > 1 and (time := schema.find("time")):
-        log.warning(f"Only some of the files have {time.name}, so no row's time is used.")
+def _with_times(table: Table) -> Table:
+    return table if table.times is not None else replace(table, times=np.full(len(table), np.nan))
 
 
 def read_tables(

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from dpads.data.ads.store import Store, open_stores, require_readable, warn_of_missing_parts
+from dpads.data.ads.store import Store, open_stores, require_readable
 from dpads.data.encoding import NumberCheck, encode, fingerprints
 from dpads.data.formats import header
 from dpads.data.formats.base import KeyedFormat, judge_shapes
@@ -117,7 +117,6 @@ class Scan:
             checks.numbers.refuse_lost()
 
     def require_readable(self, found: Found, workers: Workers) -> None:
-        warn_of_missing_parts(found.stores)
         require_readable(found.stores, self.schema, self._wanted, self.user_column, workers)
 
     def compares(self, found: Found) -> bool:

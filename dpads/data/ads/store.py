@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import zlib
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -164,11 +164,16 @@ def keep_parts(parts: Sequence[Store], folder: Path, name: Path) -> int:
     return sum(part.rows for part in parts)
 
 
-def warn_of_missing_parts(stores: Sequence[Store]) -> None:
+def _require_all_parts(stores: Sequence[Store]) -> None:
+    """Some of the parts may be read by themselves, as long as their folder has them all."""
     names = ((s.folder.parent, re.fullmatch(r"part-\d+-of-(\d+)", s.folder.name)) for s in stores)
-    for (folder, whole), count in Counter((f, int(name[1])) for f, name in names if name).items():
+    for folder, whole in {(folder, int(name[1])) for folder, name in names if name}:
+        count = len(list(folder.glob(f"part-*-of-{whole}")))
         if count < whole:
-            log.warning(f"Only {count} of the {whole} stores that {folder} was given are read.")
+            raise InputError(
+                f"{folder} has only {count} of the {whole} stores that it was prepared with. Copy "
+                "or prepare it again. To read these alone, give them other names."
+            )
 
 
 def _require_same_fields(one: Iterable[str], other: Iterable[str], store: object) -> None:
@@ -213,6 +218,7 @@ def require_readable(
     workers: Workers,
 ) -> None:
     """Refuses stores that are damaged, lack what is wanted or do not make one log."""
+    _require_all_parts(stores)
     for store in stores:
         difference = schema_difference(store.schema, schema)
         if difference:
