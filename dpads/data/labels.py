@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dpads.data.formats import cells
-from dpads.data.formats.block import Block, refuse_rows
+from dpads.data.formats.block import Block, CellError, refuse_rows
 from dpads.data.schema import Column, Schema
 from dpads.errors import InputError
 
@@ -109,8 +109,12 @@ def _weights(raw: pa.Array, column: Column, schema: Schema) -> np.ndarray:
 
 
 def _consents(raw: pa.Array, schema: Schema) -> np.ndarray:
-    values = cells.to_numbers(raw, schema.markers)
-    refuse_rows(~np.isin(values, (0, 1)) & ~np.isnan(values), "consent is 0 or 1, or empty.")
+    cause = "consent is 0 or 1, true or false, yes or no, or empty."
+    try:
+        values = cells.to_numbers(raw, schema.markers)
+    except CellError as error:
+        raise CellError(error.row, cause) from None
+    refuse_rows(~np.isin(values, (0, 1)) & ~np.isnan(values), cause)
     return values == 1
 
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from dpads.data.formats import doubts
 from dpads.data.formats.block import Block, CellError, refuse_rows
-from dpads.data.formats.times import read_times
+from dpads.data.formats.times import digit_formats, numbers_among, read_times
 from dpads.data.schema import Column, Schema
 from dpads.data.table import Table
 from dpads.errors import InputError
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 Moment = str | float | date
 _MOST_EARLY = 86_400  # A conversion that is dated by its day alone lies before its row's time.
+_MOST_LATE = 100 * 365 * 86_400
 
 
 def with_delays(rows: Table, block: Block, schema: Schema) -> Table:
@@ -58,6 +59,10 @@ def _delays(
         f"the conversion is a day or more before the row's {schema.time.name}. It must be a time, "
         "and not a delay.",
     )
+    refuse_rows(
+        has_converted & (delays > _MOST_LATE),
+        f"the conversion is over a century after {schema.time.name}. Both need the same unit.",
+    )
     if label.type == "binary":
         refuse_rows(
             (values == 0) & (delays >= 0) & (delays < label.window_seconds),
@@ -87,8 +92,11 @@ def seconds_of(moment: Moment | None, schema: Schema) -> float | None:
             f"--as-of is about late labels, and the schema {schema.name} has none. Give a label "
             'time = "COLUMN" and window = "30d".'
         )
+    cell = pa.array([str(moment)])
+    if not (schema.time.format or schema.time.unit) and digit_formats(numbers_among(cell)):
+        raise InputError(f"--as-of {moment} may be a date or seconds. Write it like 2024-01-31.")
     try:
-        (seconds,) = read_times(pa.array([str(moment)]), schema.time, ())
+        (seconds,) = read_times(cell, schema.time, ())
     except CellError as error:
         raise InputError(f"--as-of: {error}") from None
     if np.isnan(seconds):

@@ -300,10 +300,13 @@ class Schema:
                 f"The late label {label.name} needs each row's age, and so a column with "
                 'kind = "time" and role = "public".'
             )
-        if (named := self.named(label.time)) and named.kind != "ignored":
+        if (named := self.named(label.time)) and (named.kind, named.role) != (
+            "ignored",
+            "sensitive",
+        ):
             raise InputError(
                 f"{named.name} dates the conversions of {label.name}, and so gives that label "
-                'away. Leave it out of the columns, or mark it "ignored".'
+                'away. Leave it out of the columns, or mark it "ignored" and not public.'
             )
         if named and named.name != label.time:
             raise InputError(f"The time of {label.name} must be spelled {named.name!r}.")
@@ -389,10 +392,14 @@ class Schema:
         return tuple(label for label in self.labels if label.time)
 
     @property
+    def conversion_times(self) -> tuple[str, ...]:
+        """The names of the late labels' `time` columns."""
+        return tuple(dict.fromkeys(label.time for label in self.labels if label.time))
+
+    @property
     def late_columns(self) -> tuple[str, ...]:
-        """What late labels are read with: the rows' time, and then their conversions'."""
-        times = [label.time for label in self.labels if label.time]
-        return tuple(dict.fromkeys([self.time.name, *times])) if times else ()
+        """What late labels are read with."""
+        return (self.time.name, *self.conversion_times) if self.late_labels else ()
 
     @property
     def inexact_labels(self) -> tuple[Column, ...]:

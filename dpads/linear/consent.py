@@ -1,18 +1,19 @@
 """The linear fit of a log in which some rows need no protection.
 
-    model = free + share (private - control)
+    model = free + (private - free) - (control - free)
 
-`free` is a fit of the consenting rows without noise. It chooses the features and the crosses.
-`private` starts from it, and fits the other rows with the whole budget. So it finds what the free
-fit has missed, and how those who do not consent differ. `share` is their part of the rows.
+`free` is a fit of the consenting rows without noise, which chooses features and crosses at no cost.
+`private` starts from it, and fits all rows with the whole budget. So it finds what the free fit has
+missed, and how those who do not consent differ.
 
 By user, the cap and the clip pull `private` towards light users. `control` is the same fit of the
 consenting rows, with a cap and a clip like those but no noise, so it has that pull alone. By row
-there is none, and it is `free`.
+there is none.
 
 Only `private` reads a protected row.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -23,12 +24,22 @@ from dpads.data.encoding import ID_COUNT, ids_of
 from dpads.data.table import Table
 from dpads.linear.by_row import Start
 from dpads.linear.channel import Channel
-from dpads.linear.fit import fit_after, fit_head
-from dpads.linear.model import ColumnTable, Cross, Fitted, Head
+from dpads.linear.check import evidence, evidence_of
+from dpads.linear.fit import fit_after, fit_head, with_room_for_crosses
+from dpads.linear.model import ColumnTable, Cross, Fitted, Head, Parts
 from dpads.linear.offsets import History, OffsetRule, personal_offsets
 from dpads.linear.settings import LinearSettings
 from dpads.linear.sums import Sums
 from dpads.linear.targets import exact_targets
+
+_FEWEST_UNITS = 100
+_LEAST_EVIDENCE = 0.25  # Of the consenting units, beside that of all units under noise.
+
+
+def is_worth_a_fit(consenting: int, units: int, mu: float) -> bool:
+    """Whether so many consenting units are a better start than none."""
+    has_enough = evidence_of(consenting, math.inf) >= _LEAST_EVIDENCE * evidence_of(units, mu)
+    return mu < math.inf and consenting >= _FEWEST_UNITS and has_enough
 
 
 def fit_with_consent(
@@ -41,28 +52,28 @@ def fit_with_consent(
 ) -> Fitted:
     """The arguments after the sums are those of `fit_head`."""
     first = fit_head(free, replace(settings, is_for_others=True), labelled, start)
-    settings = replace(settings, crosses=0)
-    share = private.rows / (private.rows + free.rows)
-    models = [
-        fit_after(private, first, settings, labelled),
-        first,
-        fit_after(control, first, settings, labelled) if control else first,
-    ]
-    factors = [share, 1, -share]
-    head = _combined([model.head for model in models], factors)
-    return Fitted(head, float(np.dot([model.factor for model in models], factors)))
+    if evidence(private) > evidence(free):
+        first = Fitted(with_room_for_crosses(first.head, evidence(private)), first.factor)
+    model = fit_after(private, first, settings, labelled)
+    if control is None:
+        return model
+    pulled = fit_after(control, first, replace(settings, crosses=0), labelled)
+    head = _combined([model.head, first.head, pulled.head], [1, 1, -1])
+    return Fitted(head, model.factor + first.factor - pulled.factor)
 
 
 def _combined(heads: Sequence[Head], factors: Sequence[float]) -> Head:
-    """The sum of the heads times the factors. They have the same crosses, of the same groups."""
-    columns = [
-        _combined_table(own, factors) for own in zip(*(h.columns for h in heads), strict=True)
-    ]
-    crosses = [
-        Cross(own[0].parts, np.tensordot(factors, [cross.weights for cross in own], 1))
-        for own in zip(*(head.crosses for head in heads), strict=True)
-    ]
-    return Head(columns, crosses, float(np.dot([head.intercept for head in heads], factors)))
+    """The sum of the heads times the factors. The first has all crosses, and the others' groups."""
+    by_column = zip(*(head.columns for head in heads), strict=True)
+    by_parts: dict[Parts, np.ndarray] = {}
+    for head, factor in zip(heads, factors, strict=True):
+        for cross in head.crosses:
+            by_parts[cross.parts] = by_parts.get(cross.parts, 0) + factor * cross.weights
+    return Head(
+        [_combined_table(tables, factors) for tables in by_column],
+        [Cross(*each) for each in by_parts.items()],
+        float(np.dot([head.intercept for head in heads], factors)),
+    )
 
 
 def _combined_table(tables: Sequence[ColumnTable], factors: Sequence[float]) -> ColumnTable:

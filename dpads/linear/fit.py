@@ -98,7 +98,7 @@ def fit_head(
 def fit_after(
     sums: Sums, first: Fitted, settings: LinearSettings, labelled: float | None
 ) -> Fitted:
-    """Like `fit_head`, from a model of other people's rows."""
+    """Like `fit_head`, from a model of the consenting rows."""
     settings = replace(settings, is_of_others=True)
     return _fit(sums.after(first), settings, labelled, _sample_rate(sums))
 
@@ -157,15 +157,17 @@ def can_check_itself(amount: float) -> bool:
 def _checked_start(sums: Sums, start: Head | None, amount: float) -> Fitted:
     """The earlier model as far as these rows bear it out.
 
-    No term grows, since these may be the very rows that it was fitted on. Weak crosses make room
-    for others, if the whole fit has the `amount` of evidence to choose them.
+    No term grows, since these may be the very rows that it was fitted on.
     """
     start = start or blank_head(sums.schema.features)
     head, factor = refresh(sums, start, is_warm=True)
-    if can_check_itself(amount):
-        strong = [cross for cross in head.crosses if cross.weights.std() > _WEAK_CROSS]
-        head = replace(head, crosses=strong)
-    return Fitted(head, factor)
+    return Fitted(with_room_for_crosses(head, amount), factor)
+
+
+def with_room_for_crosses(head: Head, amount: float) -> Head:
+    """Weak crosses go, if the next fit has the `amount` of evidence to choose others."""
+    strong = [cross for cross in head.crosses if cross.weights.std() > _WEAK_CROSS]
+    return replace(head, crosses=strong) if can_check_itself(amount) else head
 
 
 def _fit_forward(

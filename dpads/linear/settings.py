@@ -26,7 +26,7 @@ class LinearSettings:
         is_timed: the rows have a public time, and the model is for later ones.
         is_long: the fit follows that of a sample, and takes `LongSteps`.
         is_for_others: the rows consent, and their model is the start for other people's.
-        is_of_others: the fit starts from such a model, whose level may not be theirs.
+        is_of_others: the fit starts from such a model, whose level may not be the whole log's.
         least_change: in a warm start, the least scale of an id's change, over that of its weight.
     """
 

@@ -41,7 +41,7 @@ from dpads.linear.by_row import (
     bounded_logits,
     probabilities,
 )
-from dpads.linear.channel import Channel, Errors
+from dpads.linear.channel import Arrivals, Channel, Errors
 from dpads.linear.columns import Columns, Crosses
 from dpads.linear.design import Design
 from dpads.linear.features import Term, cross_shape
@@ -259,12 +259,29 @@ class Sums:
     # Exact sums, of public columns
 
     def timeline(self) -> Timeline | None:
-        """None unless a public time tells the latest rows from the others."""
-        return Timeline.of(self._exact(Timeline.tally))
+        """None unless a public time tells the latest rows from the others.
+
+        A young row of a late label counts there by the share of conversions that have arrived.
+        """
+        times = self._exact(Timeline.tally)
+        if self._channel and self._channel.arrivals:
+            times = replace(times, counts=times.counts * self._channel.errors(times.values).true)
+        return Timeline.of(times)
 
     def ages(self, as_of: float) -> Tally:
         """Of the rows of a late label."""
         return self._exact(lambda shard: Tally.of_numbers(as_of - np.asarray(shard.times)))
+
+    def by_age(self, edges: np.ndarray, as_of: float, arrivals: Arrivals) -> np.ndarray:
+        """The sum of u times the arrivals, by the last edge that a row's age has reached."""
+        by_row = self._by_row
+
+        def query(shard: PublicShard) -> np.ndarray:
+            ages = as_of - np.asarray(shard.times)
+            bins = np.searchsorted(edges[1:], ages, "right")
+            return np.bincount(bins, by_row.weights(shard) * arrivals(ages), edges.size)
+
+        return self._growth * self._exact(query)
 
     def information(self, rate: float) -> float:
         """The rows' mean `Errors.information` at this prediction. It is 1 for an exact label."""

@@ -39,6 +39,8 @@ from dpads.workers import Workers
 log = logging.getLogger(__name__)
 
 _UNNAMED = "the service that returned the totals"
+# Tables that agree by a smaller chance are taken to have no noise.
+_UNLIKELY, _UNLIKELY_IF_NAMED = 0.1, 1e-5
 
 
 def fit_totals(
@@ -132,13 +134,19 @@ def _record(plan: TotalsPlan, totals: Totals) -> dict:
 
 
 def _statement(plan: TotalsPlan, totals: Totals, rows: int, added_by: str | None) -> Statement:
-    if totals.are_exact:
+    who = added_by or " and ".join(totals.added_by)
+    if not who.isprintable():
+        raise InputError(f"Who added the noise must be plain text, not {who!r}.")
+    if totals.chance < (_UNLIKELY_IF_NAMED if who else _UNLIKELY):
+        unless = (
+            "" if totals.chance < _UNLIKELY_IF_NAMED else " If it has, name it with --added-by."
+        )
         log.warning(
             "The tables add up to the very same number, so they lack the plan's noise, and this "
-            "run is not private. A clean room must add the noise itself."
+            f"run is not private. A clean room must add the noise itself.{unless}"
         )
         return Statement.not_private()
-    who = added_by or " and ".join(totals.added_by) or _UNNAMED
+    who = who or _UNNAMED
     event = OutsideNoise(NOISY_TOTALS, plan.epsilon, who)
     label = plan.schema.label.name
     public = ", ".join(plan.buckets)

@@ -135,8 +135,8 @@ class NonPrivate(Trainer):
         super().__init__(model, schema, seed, wants_towers=wants_towers, wide_share=wide_share)
 
     def plan(self, facts: PublicFacts, allowance: Allowance | None = None) -> Plan:
-        # Only a new model is known to hold nothing but what the randomized labels teach it.
-        randomized = self.plan_for_randomized(facts) if facts.is_new else None
+        # Without a private run's guards, only a new linear model surely learns from nothing else.
+        randomized = self.plan_for_randomized(facts) if facts.is_new and not facts.towers else None
         return randomized or self.plan_without_noise(facts)
 
     def plan_without_noise(self, facts: PublicFacts) -> Plan:

@@ -22,6 +22,7 @@ from dpads.methods.learner import Learner, Watching
 from dpads.methods.linear_stages import LinearStages
 from dpads.methods.plan import (
     DelaysStage,
+    LabelStage,
     LinearStage,
     Method,
     Plan,
@@ -98,8 +99,8 @@ def central_job(
 
     statement = Statement.not_private()
     if trainer.private or plan.outside:
-        is_seeded = trainer.seed is not None and not plan.outside
-        statement = semi_sensitive_statement(plan.ledger, rows, plan.sgd, is_seeded)
+        is_seeded, has_labels = trainer.seed is not None, plan.has(LabelStage)
+        statement = semi_sensitive_statement(plan.ledger, rows, plan.sgd, is_seeded, has_labels)
         statement = marked(statement, start.budget, rows.period)
     if start.parent:
         statement = start.parent.carry(statement)
@@ -181,7 +182,7 @@ def _public_facts(
         user_sizes=rows.user_sizes if towers else None,
         has_young_rows=rows.as_of is not None
         and not is_mature(np.asarray(rows.train.times), rows.schema, rows.as_of).all(),
-        consenting_rows=rows.consenting if trainer.private else 0,
+        consenting_rows=len(rows.consenting.train) if trainer.private and rows.consenting else 0,
     )
     is_linear = isinstance(learner.model, LinearModel)
     return replace(facts, crosses=learner.model.crosses) if is_linear else facts

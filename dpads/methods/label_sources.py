@@ -37,7 +37,7 @@ def require_mature_rows(table: Table, schema: Schema, as_of: float) -> None:
             f"As of {shown(as_of)}, no row is {label.window} old, so nothing tells how many "
             f"conversions of {label.name} are still to come. Add older rows, shorten the window, "
             "give a later --as-of if the log records later conversions, or start from a run that "
-            "had older rows."
+            "has measured the delays."
         )
 
 

@@ -1,5 +1,6 @@
 """Runs the stages that take noisy sums: the delays, the linear fit, a blend and a refresh."""
 
+import logging
 import math
 from collections.abc import MutableMapping
 from dataclasses import asdict, dataclass, replace
@@ -10,7 +11,7 @@ from dpads.data.shards import Shards
 from dpads.linear.by_row import Logits, Start
 from dpads.linear.calibration import blend
 from dpads.linear.channel import Arrivals, Channel
-from dpads.linear.consent import fit_with_consent, with_users_weights
+from dpads.linear.consent import fit_with_consent, is_worth_a_fit, with_users_weights
 from dpads.linear.delays import measure_arrivals
 from dpads.linear.fit import fit_head
 from dpads.linear.forward_blend import forward_blend
@@ -35,6 +36,8 @@ from dpads.methods.rows import TrainingData
 from dpads.privacy.randomness import GaussianBudget, Key, NoiselessBudget
 from dpads.progress import Bar, progress_bar
 from dpads.workers import Workers
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -79,15 +82,24 @@ class LinearStages:
         return {"as_of": self.rows.as_of, "arrivals": self.earlier.get("arrivals", {}), **found}
 
     @cached_property
-    def uses_consent(self) -> bool:
-        stages = (stage for stage in self.plan.stages if isinstance(stage, LinearStage))
-        return any(stage.mu < math.inf for stage in stages) and self.rows.consenting > 0
+    def consenting(self) -> TrainingData | None:
+        """The rows that the linear fit starts from, without noise."""
+        rows = self.rows
+        mu = next((s.mu for s in self.plan.stages if isinstance(s, LinearStage)), math.inf)
+        if mu == math.inf or rows.consenting is None:
+            return None
+        if is_worth_a_fit(rows.consenting.units, rows.units, mu):
+            return rows.consenting
+        log.info(
+            "So few consent that they would add nothing, and they are protected like the rest."
+        )
+        return None
 
     @property
     def consenting_ids(self) -> int | None:
         """The feature in which consenting users get weights of their own. Towers have none."""
         rows = self.rows
-        if not (self.uses_consent and isinstance(self.learner.model, LinearModel)):
+        if not (self.consenting and isinstance(self.learner.model, LinearModel)):
             return None
         kinds = ("user", "categorical")
         features = enumerate(rows.schema.features)
@@ -102,8 +114,6 @@ class LinearStages:
 
     def _fit(self, stage: SumsStage, sums: "_SumsOfLabel", budget: GaussianBudget) -> Fitted:
         rows = self.rows
-        if isinstance(stage, LinearStage) and self.uses_consent:
-            rows = rows.by_consent.protected
         learns_offsets = rows.has_users and isinstance(stage, LinearStage | RefreshStage)
         if learns_offsets:
             is_timed = rows.public_times is not None
@@ -156,22 +166,20 @@ class LinearStages:
         rows = self.rows
         is_plain = rows.schema.is_binary and rows.train.weights is None
         labelled = 1 - rows.masked_rate if is_plain else None
-        if not self.uses_consent:
-            return fit_head(sums.of(rows, budget, towers), stage.settings, labelled, head)
-        consenting, protected = rows.by_consent
+        private = sums.of(rows, budget, towers)
+        consenting = self.consenting
+        if consenting is None:
+            return fit_head(private, stage.settings, labelled, head)
         free = sums.of(consenting, GaussianBudget(math.inf, budget.next_key()), towers)
         control = None
-        if protected.has_users and consenting.has_users:  # As much noise for each user.
-            alike = NoiselessBudget(
-                budget.mu * protected.units / consenting.units, budget.next_key()
-            )
+        if consenting.has_users:  # As much noise for each user.
+            alike = NoiselessBudget(budget.mu * rows.units / consenting.units, budget.next_key())
             control = sums.of(consenting, alike, towers)
-        private = sums.of(protected, budget, towers)
         return fit_with_consent(free, private, control, stage.settings, labelled, head)
 
     def _with_users_weights(self, sums: "_SumsOfLabel", model: Fitted) -> Fitted:
-        column = self.consenting_ids
-        if column is None or not (rows := self.rows.by_consent.consenting).has_users:
+        column, rows = self.consenting_ids, self.consenting
+        if column is None or not (rows and rows.has_users):
             return model
         exact = sums.of(rows, GaussianBudget(math.inf, rows.lottery.key))
         rule = learn_offset_rule(exact.after(model), None)

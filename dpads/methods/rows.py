@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -244,6 +244,8 @@ class DataOptions:
             raise InputError(
                 f"The {column.kind} cannot be the user column: who shares a value is not hidden."
             )
+        if name_key(self.user_column) in map(name_key, schema.conversion_times):
+            raise InputError("A conversion's time cannot be the user column: it would show labels.")
         return column.name if column else self.user_column
 
 
@@ -318,17 +320,13 @@ class TrainingData:
         blocks = self.train.thin().blocks(LONG_BLOCK_ROWS)
         return sum(int(np.count_nonzero(block.is_labelled())) for block in blocks)
 
-    @property
-    def consenting(self) -> int:
-        """The number of such rows."""
-        return 0 if self.train.consents is None else int(np.count_nonzero(self.train.consents))
-
     @cached_property
-    def by_consent(self) -> "ByConsent":
-        """Each side is sharded by itself, so no protected row has a say in a consenting sum."""
+    def consenting(self) -> "TrainingData | None":
+        """Those rows. They are sharded by themselves, so no other row has a say in their sums."""
+        if self.train.consents is None or not self.train.consents.any():
+            return None
         consents = np.asarray(self.train.consents)
-        sides = (self.train.select(side) for side in (consents, ~consents))
-        return ByConsent(*(replace(self, train=side, bounded_users=None) for side in sides))
+        return replace(self, train=self.train.select(consents), bounded_users=None)
 
     @property
     def has_users(self) -> bool:
@@ -399,11 +397,6 @@ class TrainingData:
     def user_sizes(self) -> np.ndarray | None:
         """Each user's number of rows, unless a bound on those was given."""
         return self.users.sizes if self.users and not self.options.max_rows_per_user else None
-
-
-class ByConsent(NamedTuple):
-    consenting: TrainingData
-    protected: TrainingData
 
 
 def _source_digests(table: Table) -> tuple[str, ...]:

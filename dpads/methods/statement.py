@@ -10,9 +10,7 @@ from dpads.privacy.accounting.composition import Ledger
 from dpads.privacy.accounting.events import (
     GaussianSums,
     GaussianSumsAndSgd,
-    KaryRandomizedResponse,
     OutsideNoise,
-    RandomizedResponse,
 )
 from dpads.privacy.plans import SgdPlan
 from dpads.privacy.statements.statement import CONSENT, DOWNSAMPLING, TOLD, Statement
@@ -21,7 +19,7 @@ _OFFSETS = (
     "a user's predictions may be adjusted by an offset from that user's own rows and this release. "
     "That costs no epsilon, and everyone else's data stays protected from those predictions. The "
     "offset holds that user's own labels without noise, so it and those predictions serve that "
-    "user alone, and must not be shared. The release holds no user's offset."
+    "user alone, and must not be shared. The release holds no user's offset"
 )
 _OF_RANDOMIZED_LABELS = (
     "Each label must have been randomized once, by secret coins of its own, and the true labels "
@@ -34,7 +32,11 @@ _OF_CONSENT = (
 
 
 def semi_sensitive_statement(
-    ledger: Ledger, rows: TrainingData, plan: SgdPlan | None, seeded: bool
+    ledger: Ledger,
+    rows: TrainingData,
+    plan: SgdPlan | None,
+    seeded: bool,
+    has_label_phase: bool = False,
 ) -> Statement:
     schema = rows.schema
     public = [c for c in schema.columns if c.role == "public" and c.kind != "ignored"]
@@ -47,7 +49,7 @@ def semi_sensitive_statement(
         differ, shared = f"one row's {labels} and sensitive columns", "all public columns"
     protected = [column.name for column in (*schema.labels, *schema.sensitive)]
     protected += [c.name for c in schema.columns if (c.kind, c.role) == ("weight", "sensitive")]
-    protected += schema.late_columns[1:]
+    protected += schema.conversion_times
     consent = schema.find("consent")
     if consent:
         shared += f", and all that is in the rows whose {consent.name} is 1"
@@ -66,10 +68,10 @@ def semi_sensitive_statement(
             "or sensitive columns."
         )
     if rows.user_column:
-        scope["users"] = _users(ledger, rows, plan)
+        scope["users"] = _users(ledger, rows, plan, has_label_phase)
         if unit.periods:
             scope["users"] += " Each period of a user counts as a user of its own."
-        scope["personal_offsets"] = _OFFSETS
+        scope["personal_offsets"] = _OFFSETS + (" from rows without consent." if consent else ".")
     if any(isinstance(event, GaussianSums | GaussianSumsAndSgd) for event in ledger.events):
         scope["composition"] = (
             "the linear fit's noisy sums, which bound each unit's part, are together one Gaussian "
@@ -118,9 +120,9 @@ def _label_sources(rows: TrainingData, is_outside: bool) -> dict[str, str]:
         scope["late_labels"] = f"{windows}, as known at {shown(rows.as_of)}."
     if told := ", ".join(f"{c.name} at epsilon {c.randomized:g}" for c in labels if c.randomized):
         rests = (
-            "It added no noise, and read no sensitive column. A unit pays that for each row."
+            "It added no noise, and read no sensitive column. A unit pays for each row used."
             if is_outside
-            else "The epsilon above comes from dpads's own noise, and holds without that."
+            else "This run's epsilon comes from dpads's own noise, and holds without that."
         )
         scope["randomized_labels"] = f"dpads was told that their source randomized {told}. {rests}"
     if is_outside:
@@ -128,7 +130,7 @@ def _label_sources(rows: TrainingData, is_outside: bool) -> dict[str, str]:
     return scope
 
 
-def _users(ledger: Ledger, rows: TrainingData, plan: SgdPlan | None) -> str:
+def _users(ledger: Ledger, rows: TrainingData, plan: SgdPlan | None, has_label_phase: bool) -> str:
     """Which of a user's rows each mechanism reads, and how it bounds them."""
     blindly = "chosen without regard to labels and sensitive columns"
     is_bounded = rows.options.max_rows_per_user is not None
@@ -136,7 +138,7 @@ def _users(ledger: Ledger, rows: TrainingData, plan: SgdPlan | None) -> str:
     if is_bounded:
         text = f"{rows.units:,}, each with at most {rows.most_rows} rows, {blindly}."
     kinds = set(map(type, ledger.events))
-    if kinds & {RandomizedResponse, KaryRandomizedResponse} and not is_bounded:
+    if has_label_phase and not is_bounded:
         text += f" Randomized response answers for at most {LABEL_ROWS} of those, {blindly}."
     if kinds & {GaussianSums, GaussianSumsAndSgd}:
         text += " The linear fit sums each user's gradient over their rows, and clips that sum."

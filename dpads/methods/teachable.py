@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dpads.data.late import shown
 from dpads.data.schema import Column, Schema
 from dpads.data.table import Table
 from dpads.methods.rows import TrainingData
@@ -16,6 +17,8 @@ from dpads.methods.rows import TrainingData
 log = logging.getLogger(__name__)
 
 _FEWEST_UNITS, _FEWEST_OF_A_CLASS = 100, 5
+_MISSED = 20  # Conversions.
+_ROUNDING = 86_400  # They may be dated by their day.
 
 
 def warn_unless_teachable(data: TrainingData) -> None:
@@ -30,11 +33,27 @@ def warn_unless_teachable(data: TrainingData) -> None:
                 f"The label {label.name} {problem}, so it can teach little or nothing. Check the "
                 "label's column, and any filter that made the log. This warning is not private."
             )
+    if data.as_of is not None and (end := _early_end(data.train, data.as_of)):
+        log.warning(
+            f"The conversions stop at {shown(end)}, and --as-of says that they are known until "
+            f"{shown(data.as_of)}. If the log was exported earlier, the model predicts too "
+            "little: give that time. This warning is not private."
+        )
     if len(data.train) > 1 and _rows_are_alike(data.train):
         log.warning(
             "Every row has the same features, so only an average can be learned. Check the "
             "schema's columns. This warning is not private."
         )
+
+
+def _early_end(table: Table, as_of: float) -> float | None:
+    """The log's last time, if so long a silence after it would not have come about earlier."""
+    times = np.asarray(table.times)[:, None]
+    conversions = times + table.delays[:]
+    end = np.nanmax(conversions, initial=times.max())
+    gap = min(as_of - end - _ROUNDING, np.ptp(times) / 2)
+    earlier = (times <= times.max() - gap - _ROUNDING) & (conversions > end - gap)
+    return end if gap > 0 and np.count_nonzero(earlier) >= _MISSED else None
 
 
 def _counted(table: Table, schema: Schema, index: int) -> Iterator[np.ndarray]:

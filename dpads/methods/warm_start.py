@@ -57,6 +57,7 @@ def with_dropped_columns(total: Statement, parent: Release, schema: Schema) -> S
     if not any("run" in phase for phase in total.phases):
         return total
     roles = {name_key(c.name): c.role for c in schema.columns if c.kind != "ignored"}
+    roles |= dict.fromkeys(map(name_key, schema.conversion_times), "sensitive")
     for name in total.once_public:
         if roles.get(name_key(name)) == "sensitive":
             raise InputError(

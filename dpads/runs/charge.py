@@ -48,6 +48,7 @@ class Charge:
         columns = self.schema.columns if self.schema else ()
         roles = dict.fromkeys(self.statement.once_public, "public")
         roles |= {column.name: column.role for column in columns if column.kind != "ignored"}
+        roles |= dict.fromkeys(self.schema.conversion_times if self.schema else (), "sensitive")
         for (run, own_id), group in groupby(phases, lambda p: (p.get("run"), p.get("id"))):
             own = [{k: v for k, v in p.items() if k not in ("run", "data")} for p in group]
             if run is None:

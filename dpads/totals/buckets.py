@@ -64,6 +64,7 @@ class Buckets:
         results = self.groups if grouped else range(self.count)
         name = identifier(self.column.name)
         if self.is_number:
+            name = f"CAST({name} AS DOUBLE PRECISION)"
             markers = (f" OR {name} = {each!r}" for each in numeric_markers(self.schema.missing))
             cases = [(f"{name} IS NULL{''.join(markers)}", results[0])]
             steps = zip(self.edges, results[1:], results[2:], strict=False)

@@ -111,6 +111,7 @@ class TotalsPlan:
 
     def assign(self, data: Data, keep: Sequence[str] = ()) -> pd.DataFrame:
         """For each row, in order, the columns in `keep` and its bucket in each table."""
+        keep = [keep] if isinstance(keep, str) else keep
         frames = (
             pd.DataFrame({**{n: block.columns[n].to_pandas() for n in keep}, **buckets})
             for block, buckets in self.assign_blocks(data, keep)

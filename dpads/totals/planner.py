@@ -9,6 +9,7 @@ Each table gets the epsilon at which its gain, less a price for epsilon, is larg
 the one at which the budget is spent.
 """
 
+import hashlib
 import itertools
 import logging
 import math
@@ -27,7 +28,7 @@ from dpads.data.ads.scan import Found, Scan
 from dpads.data.encoding import decoded_numbers, encoded_numbers, fingerprints, ids_of
 from dpads.data.formats import cells
 from dpads.data.formats.block import Block
-from dpads.data.formats.header import Wanted
+from dpads.data.formats.header import Wanted, listing
 from dpads.data.schema import TOKEN_RULES, Column, Schema
 from dpads.data.storage.sources import Data, find_sources
 from dpads.data.table import Table
@@ -57,6 +58,7 @@ _GROUPS = 8
 _MOST_PAIRED = 30  # Columns.
 _LEAST_SIGNAL = 0.2  # An id gets a bucket if its rows' curvature is this part of the noise.
 _SHARES = np.append(0, np.geomspace(0.002, 1, 60))
+_TRUTHS = {"true": ("true", "1"), "false": ("false", "0")}
 _SPREADS = np.array([0.5, 1, 2])  # Effects differ in size, and which are large is not known.
 
 
@@ -119,13 +121,15 @@ def plan_totals(
     chosen = [
         (each.columns, share) for each, share in zip(candidates, shares, strict=True) if share
     ]
-    tables = _tables(chosen, epsilon)
-    paired = {name for table in tables if table.columns[1:] for name in table.columns}
+    paired = {name for names, _ in chosen if names[1:] for name in names}
     used = {
         name: replace(own, groups=groups[name].tolist() if name in paired else ())
         for name, own in buckets.items()
-        if any(name in table.columns for table in tables)
+        if any(name in names for names, _ in chosen)
     }
+    if idle := [name for name in buckets if name not in used]:
+        log.info(f"Left out, for want of epsilon, tables or buckets: {listing(idle)}.")
+    tables = _tables(chosen, epsilon, repr([own.to_dict() for own in used.values()]))
     return TotalsPlan(schema, used, tables, aggregators, priors.origin)
 
 
@@ -241,8 +245,8 @@ def _as_in_sql(values: pa.Array) -> list[list[str]]:
     texts = cells.to_text(values, TOKEN_RULES).to_pylist()
     if pa.types.is_floating(values.type):
         return [[text, f"{text}.0"] if text.lstrip("-").isdigit() else [text] for text in texts]
-    if pa.types.is_boolean(values.type):
-        return [[text, str(int(text == "true"))] if text else [text] for text in texts]
+    if {text.lower() for text in texts} <= {*_TRUTHS, ""}:
+        return [[text, *_TRUTHS.get(text.lower(), ())] for text in texts]
     return [[text] for text in texts]
 
 
@@ -306,15 +310,18 @@ def _shares(
     return shares / shares.sum()
 
 
-def _tables(chosen: Sequence[tuple[tuple[str, ...], float]], epsilon: float) -> list[PlannedTable]:
-    """Their epsilons are whole millionths, which the draft would otherwise round up."""
+def _tables(
+    chosen: Sequence[tuple[tuple[str, ...], float]], epsilon: float, buckets: str
+) -> list[PlannedTable]:
+    """Their epsilons are whole millionths, which the draft would otherwise round up.
+
+    Their names end in a digest of the plan, so that no other plan's totals pass for theirs.
+    """
     ends = np.round(np.cumsum([share for _, share in chosen]) * math.floor(epsilon * 1e6 + 1e-6))
-    return [
-        PlannedTable(
-            re.sub(r"\W+", "_", f"t{n} {' '.join(columns)}", flags=re.ASCII), columns, own / 1e6
-        )
-        for n, ((columns, _), own) in enumerate(
-            zip(chosen, np.diff(ends, prepend=0).tolist(), strict=True)
-        )
-        if own
-    ]
+    epsilons = (np.diff(ends, prepend=0) / 1e6).tolist()
+    digest = hashlib.sha256(f"{chosen} {epsilons} {buckets}".encode()).hexdigest()[:6]
+    tables = []
+    for number, ((columns, _), own) in enumerate(zip(chosen, epsilons, strict=True)):
+        name = re.sub(r"\W+", "_", f"t{number} {' '.join(columns)} {digest}", flags=re.ASCII)
+        tables.append(PlannedTable(name, columns, own))
+    return tables

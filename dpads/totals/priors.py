@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Self
 
@@ -16,6 +16,7 @@ from dpads.linear.carry import carried
 from dpads.linear.model import ColumnTable, Head, log_exposures
 from dpads.privacy.accounting.guarantee import Adjacency
 from dpads.privacy.statements.lineage import require_composable
+from dpads.privacy.statements.statement import ONCE_PUBLIC
 from dpads.runs.parent import Parent, ParentSource
 from dpads.runs.released.ad_model import linear_model_of, load_heads
 from dpads.totals.buckets import Buckets
@@ -57,7 +58,7 @@ class Priors:
                 spreads[key] = float(np.hypot(spreads.get(key, 0), term.std()))
         logits = head.intercept + sum(terms) + log_exposures(sample, schema, False)[:, 0]
         rate = float(np.clip(special.expit(logits).mean(), 1e-4, 1 - 1e-4))
-        return cls(rate, tables, spreads, _origin(parent))
+        return cls(rate, tables, spreads, _origin(parent, schema))
 
     def scale(self, columns: tuple[str, ...]) -> float:
         if not self.tables.keys() >= set(columns):
@@ -89,7 +90,7 @@ def _head_of(parent: Parent, schema: Schema) -> Head:
     return carried(carried(head, before.features, kept), kept, schema.features)
 
 
-def _origin(parent: Parent) -> Origin:
+def _origin(parent: Parent, schema: Schema) -> Origin:
     """Refuses now what the statement could not say once the totals are paid for."""
     release, relation = parent.release, parent.relation
     if relation in ("same", None):
@@ -100,4 +101,9 @@ def _origin(parent: Parent) -> Origin:
             if relation:
                 raise
             log.warning(f"{error} A model from this plan will list that run as not covered.")
-    return Origin(release.id, release.privacy, relation)
+    # No later run may claim to protect what that one took for public.
+    public = {name_key(column.name) for column in schema.columns if column.role == "public"}
+    once = (c for c in release.schema().columns if c.role == "public" and c.kind != "ignored")
+    lines = [f"{ONCE_PUBLIC}{c.name}." for c in once if name_key(c.name) not in public]
+    privacy = replace(release.privacy, not_covered=(*release.privacy.not_covered, *lines))
+    return Origin(release.id, privacy, relation)

@@ -19,7 +19,6 @@ from dpads.totals.plan import PlannedTable, TotalsPlan
 _WANTED = Wanted(("table", "bucket", "total"), ("batch", "added_by"))
 _FAR_OUT = 20  # Deviations. Laplace noise goes so far less than once in 10¹² draws.
 _MOST_RATIO = 1.6  # Between two tables' sums. Browsers' spent budgets drop some conversions.
-_UNLIKELY = 1e-4
 
 
 @dataclass(frozen=True)
@@ -29,14 +28,14 @@ class Totals:
     Attributes:
         variances: of their noise. It is infinite for a bucket that no batch has.
         added_by: who added the noise, as far as the files say.
-        are_exact: whether they plainly lack the plan's noise.
+        chance: that the plan's noise would let the tables' sums agree as they do, at most.
     """
 
     values: list[np.ndarray]
     variances: list[np.ndarray]
     batches: int
     added_by: list[str]
-    are_exact: bool
+    chance: float
 
     @classmethod
     def read(cls, data: Data, plan: TotalsPlan) -> Self:
@@ -62,7 +61,7 @@ class Totals:
         pairs = [_summed(own / bound, noise) for own, noise in zip(by_table, noises, strict=True)]
         values, variances = map(list, zip(*pairs, strict=True))
         added_by = sorted(set(lines.added_by) - {""})
-        return cls(values, variances, batches, added_by, _are_exact(by_table, plan))
+        return cls(values, variances, batches, added_by, _chance(by_table, plan))
 
     def require_possible(self, plan: TotalsPlan, counts: list[np.ndarray]) -> None:
         """Refuses totals that rows with these counts by table and bucket cannot have."""
@@ -74,7 +73,7 @@ class Totals:
                 raise InputError(
                     f"In the table {table.name}, the total of the bucket {bucket} is more than its "
                     f"{rows[bucket]:,.0f} rows can have. DATA must hold all rows of all batches, "
-                    "and a conversion must count as its label does."
+                    "and each must have been put in the bucket that `dpads totals assign` gives."
                 )
             is_known = np.isfinite(variances)
             stddev = math.sqrt(variances[is_known].sum())
@@ -110,9 +109,9 @@ def _texts(block: Block, name: str) -> list[str]:
 
 def _numbers(block: Block, name: str, tables: list[str]) -> np.ndarray:
     named = Block(
-        block.columns, block.rows, lambda row: f"{block.locate(row)}, table {tables[row]}"
+        block.columns, block.rows, lambda row: f"{block.locate(row)}, table {tables[row]!r}"
     )
-    return named.convert(name, lambda raw: cells.to_numbers(raw, decimal="."))
+    return named.convert(name, cells.to_numbers)
 
 
 def _by_batch(lines: pd.DataFrame, table: PlannedTable, plan: TotalsPlan) -> np.ndarray:
@@ -159,8 +158,7 @@ def _summed(batches: np.ndarray, noise: float) -> tuple[np.ndarray, np.ndarray]:
     return values, np.where(is_known.any(0), variances, np.inf)
 
 
-def _are_exact(by_table: list[np.ndarray], plan: TotalsPlan) -> bool:
-    """Whether more tables have one and the same sum than noise would let them."""
+def _chance(by_table: list[np.ndarray], plan: TotalsPlan) -> float:
     sums = np.array([np.nansum(own) for own in by_table])
     is_same = np.isclose(sums, np.median(sums), rtol=1e-7, atol=1e-3)
     # Under discrete Laplace noise, no one value of a table's sum has a larger chance.
@@ -168,4 +166,6 @@ def _are_exact(by_table: list[np.ndarray], plan: TotalsPlan) -> bool:
     counts = np.array([np.isfinite(own).sum() for own in by_table])
     chances = np.sort(np.tanh(0.5 / (scales * np.sqrt(counts))))
     same = int(is_same.sum())
-    return same > 1 and math.comb(sums.size, same) * chances[1 - same :].prod() < _UNLIKELY
+    return (
+        math.comb(sums.size, same) * chances[1 - same :].prod() if 2 * same > sums.size > 1 else 1
+    )

@@ -33,7 +33,7 @@ def make_log(users, rows_each, seed=0, habits=0.0):
     return pd.DataFrame({"click": click, "site": site, "age": 30, "user": user, "agreed": agreed})
 
 
-SMALL = make_log(120, 4)
+SMALL = make_log(330, 4)
 
 
 def fit(log, schema=SCHEMA, epsilon=1, seed=0, **options):
@@ -50,8 +50,26 @@ def test_both_kinds_of_rows_beat_either_alone():
     assert both["calibration"] == pytest.approx(1, abs=0.08)
 
 
+@pytest.mark.parametrize("unit", ["row", "user"])
+def test_the_rates_are_the_whole_logs_whoever_consents(unit):
+    """At one site nobody is asked, and elsewhere those who consent click five times as often."""
+    rng = np.random.default_rng(0)
+    user = np.arange(30_000) // 2
+    site = user % 3
+    agreed = (user % 10 < 3) & (site < 2)
+    click = rng.random(user.size) < np.where(agreed, 0.4, 0.08) * (1 + site**2 / 2)
+    log = pd.DataFrame({"click": click, "site": site, "age": 30, "user": user, "agreed": agreed})
+    predicted = fit(log, epsilon=4, unit=unit).predict(log.assign(user=-1)[:6:2])
+    np.testing.assert_allclose(predicted, log.groupby("site").click.mean(), rtol=0.12)
+
+
+def test_a_few_consenting_users_are_protected_like_the_rest():
+    few = SMALL.assign(agreed=SMALL.user < 5)
+    assert fit(few).schema.unread == ("user",)
+
+
 def test_a_release_knows_consenting_users_alone(tmp_path):
-    log = make_log(150, 60, habits=1.0)
+    log = make_log(330, 30, habits=1.0)
     fit(log, out=tmp_path / "run")
     users = log.drop_duplicates("user").assign(site=0)
     run = dpads.load(tmp_path / "run")

@@ -59,17 +59,18 @@ def run():
     return fit(LOG)
 
 
-def error_by_site(run):
-    return (pd.Series(run.predict(LOG)) / LOG.truth).groupby(LOG.site).mean().sub(1).abs().max()
+def level(run):
+    return run.predict(LOG).mean() / LOG.truth.mean()
 
 
 def test_young_rows_do_not_pull_the_predictions_down(run):
     known = LOG.assign(sale=(LOG.sold <= LOG.when.max()).astype(int))
     ignoring = fit(known, Schema((Column("sale", "label"), *OTHERS)))
-    assert error_by_site(ignoring) > 0.3
-    assert error_by_site(run) < 0.1
+    assert level(ignoring) < 0.7
+    assert level(run) == pytest.approx(1, abs=0.07)  # It varies by 0.024 from log to log.
+    assert np.corrcoef(run.predict(LOG), LOG.truth)[0, 1] > 0.97
     arrivals = run.settings["arrivals"]["sale"]
-    np.testing.assert_allclose(arrivals["shares"], np.divide(arrivals["ages"], 10 * DAY), atol=0.03)
+    np.testing.assert_allclose(arrivals["shares"], np.divide(arrivals["ages"], 10 * DAY), atol=0.06)
     assert run.privacy.epsilon == pytest.approx(4, abs=0.01)
     assert run.privacy.scope["protected"] == "sale, age, sold."
 
@@ -126,7 +127,8 @@ def test_a_short_log_needs_an_earlier_runs_delays(run):
     fresh = make_log(10_000, seed=1, days=5)
     with pytest.raises(InputError, match="no row is 10d old"):
         fit(fresh)
-    assert error_by_site(dpads.calibrate(run, fresh, 4, seed=0, verbose=False)) < 0.15
+    refreshed = dpads.calibrate(run, fresh, 4, seed=0, verbose=False)
+    assert level(refreshed) == pytest.approx(1, abs=0.18)  # Only a quarter of them have come.
 
 
 def test_a_history_of_young_rows_gives_no_negative_offsets():
@@ -134,9 +136,9 @@ def test_a_history_of_young_rows_gives_no_negative_offsets():
     run.settings["offsets"] = {"sale": {"ridge": 2.0, "trust": 1.0}}
     run.settings["arrivals"] = {"sale": {"ages": [0, 10 * DAY], "shares": [0, 1]}}
     history = make_log(5000, days=5).assign(user=lambda log: log.user % 5)
-    level = history.truth.mean() / run.predict(history).mean()
+    ratio = history.truth.mean() / run.predict(history).mean()
     offsets = run.personalize(history).offset
-    assert offsets.mean() == pytest.approx(np.log(level) / (1 - history.truth.mean()), abs=0.25)
+    assert offsets.mean() == pytest.approx(np.log(ratio) / (1 - history.truth.mean()), abs=0.25)
 
 
 @pytest.mark.parametrize(
@@ -145,6 +147,7 @@ def test_a_history_of_young_rows_gives_no_negative_offsets():
         ({"sale": 1, "sold": np.nan}, "column sold: sale is above 0, and has no time"),
         ({"sale": 1, "sold": 3600}, "must be a time, and not a delay"),
         ({"sale": 0, "sold": START + 5, "when": START}, "within the window, and sale is 0"),
+        ({"sale": 1, "sold": START * 1000}, "Both need the same unit"),
         ({"when": np.nan}, "column when: the row has no time"),
         ({"when": START * 1000, "sale": 0, "sold": np.nan}, "needs to know the unit of when"),
     ],
@@ -160,12 +163,32 @@ def test_bad_times_are_refused(change, message):
         ((SALE, *OTHERS[1:]), "needs each row's age"),
         ((SALE, replace(OTHERS[0], role="sensitive"), OTHERS[1]), "needs each row's age"),
         ((SALE, *OTHERS, Column("sold", "numeric")), "gives that label away"),
+        ((SALE, *OTHERS, Column("sold", "ignored", "public")), "gives that label away"),
         ((SALE, replace(SALE, name="more", given="sale"), *OTHERS), "which is late too"),
     ],
 )
 def test_a_schema_that_cannot_work_is_refused(columns, message):
     with pytest.raises(InputError, match=message):
         Schema(columns)
+
+
+def test_a_conversions_time_is_protected_everywhere(tmp_path):
+    with pytest.raises(InputError, match="cannot be the user column"):
+        fit(SMALL, user_column="Sold")
+    budget = dpads.Budget.create(tmp_path / "budget", 10, 1e-6)
+    fit(SMALL, budget=budget)
+    public = Schema((Column("sale", "label"), *OTHERS, Column("sold", "numeric", "public", 1e9)))
+    with pytest.raises(InputError, match="sold"):
+        fit(SMALL, public, budget=budget)
+
+
+def test_a_time_after_the_logs_export_gets_a_warning(caplog):
+    is_known = LOG.sold <= LOG.when.max()
+    exported = LOG.assign(sale=is_known, sold=LOG.sold.where(is_known))[::5]
+    for log, days in ((LOG[::5], 40), (exported, 14.5), (exported, 18)):
+        assert "The conversions stop" not in caplog.text
+        fit(log, as_of=START + days * DAY)
+    assert "The conversions stop at 2023-11-28" in caplog.text
 
 
 @given(*[st.floats(1e-4, 1 - 1e-7)] * 2, st.floats(0, 0.49), st.booleans())

@@ -8,8 +8,9 @@ import pytest
 
 import dpads
 from dpads import Column, InputError, Schema
+from dpads.methods.plan import PublicFacts, TowerFacts
 from dpads.privacy.label_plans import LabelPlan
-from dpads.privacy.statements.statement import BUDGET_TOLD, TOLD
+from dpads.privacy.statements.statement import BUDGET_TOLD, SEEDED, TOLD
 
 PUBLIC = Schema((Column("click", "label", randomized=2.0), Column("site", "categorical", "public")))
 SENSITIVE = Schema((*PUBLIC.columns, Column("age", "numeric")))
@@ -53,6 +54,7 @@ def test_the_predictions_are_of_the_true_labels(run):
 def test_the_statement_carries_the_sources_epsilon(cli, run, tmp_path):
     assert (run.privacy.epsilon, run.privacy.delta) == (2, 0)
     assert TOLD in run.privacy.summary()
+    assert SEEDED in run.privacy.assumptions  # A seed chooses rows by a digest of them all.
     run.save(tmp_path / "run")
     assert "not checked" in cli("verify", tmp_path / "run").stdout
     stated = tmp_path / "run/release/privacy.json"
@@ -90,12 +92,21 @@ def test_a_run_without_noise_is_private_only_if_it_reads_nothing_else():
 
     assert epsilon(PUBLIC) == 2
     assert epsilon(SENSITIVE) is None
+    assert epsilon(PUBLIC, init_from=fit(PUBLIC), init_data="public") is None
+    with_towers = PublicFacts(PUBLIC, 500, 500, towers=TowerFacts(1.0))
+    assert dpads.NonPrivate(None, schema=PUBLIC).plan(with_towers).outside is None
 
 
 def test_a_budget_says_that_it_rests_on_what_it_was_told(tmp_path):
     budget = dpads.Budget.create(tmp_path / "budget", 8, 1e-6)
     fit(PUBLIC, budget=budget)
     assert BUDGET_TOLD in fit(PUBLIC, 1, budget=budget).privacy.assumptions
+
+
+def test_a_header_that_names_the_only_feature_is_no_row(run, tmp_path):
+    for text in ("site\n0\n3\n", "site,id\n0,1\n3,2\n", "id,x,site\n7,7,0\n8,8,3\n"):
+        (tmp_path / "rows.csv").write_text(text)
+        np.testing.assert_allclose(run.predict(tmp_path / "rows.csv"), [0.04, 0.28], atol=0.025)
 
 
 def test_labels_that_were_not_randomized_are_refused():

@@ -148,7 +148,7 @@ def test_the_plan_reads_no_label_and_keeps_its_limits(plan, tmp_path):
 def test_the_sql_gives_the_totals_of_the_assigned_buckets(values, seed):
     log = make_log(300, seed)
     log["site"] = np.random.default_rng(seed).choice([*values, "x'); DROP TABLE t;--", None], 300)
-    log["device"] = log.device.where(log.price > 0)
+    log["device"] = (log.device > 0 if seed % 2 else log.device).where(log.price > 0)
     columns = (
         replace(c, name='a "b', literal=True) if c.name == "site" else c for c in SCHEMA.columns
     )
@@ -161,7 +161,9 @@ def test_the_sql_gives_the_totals_of_the_assigned_buckets(values, seed):
 
 
 def test_totals_without_noise_give_no_guarantee(plan):
-    run = fit(plan, from_sql(plan, LOG))
+    small = dpads.plan_totals(IMPRESSIONS, SCHEMA, 2, max_tables=2)
+    assert fit(small, from_sql(small, LOG)).privacy.epsilon is None
+    run = fit(plan, from_sql(plan, LOG), added_by="a room that forgot it")
     assert run.privacy.epsilon is None
     assert error(run) < 0.025
 
@@ -183,7 +185,7 @@ def test_negative_totals_missing_buckets_and_batches_are_taken(plan):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t, own: t.assign(table=t.table.mask(own, "t0_site!")), "has no table 't0_site!'"),
+        (lambda t, own: t.assign(table=t.table.mask(own, "other")), "has no table 'other'"),
         (lambda t, own: t[~own], "nothing of the table t0_site"),
         (
             lambda t, own: t.assign(bucket=t.bucket + own),
@@ -192,7 +194,7 @@ def test_negative_totals_missing_buckets_and_batches_are_taken(plan):
         (lambda t, own: pd.concat([t, t[own]]), "t0_site needs a column named batch"),
         (lambda t, own: [t, t[own].assign(total=1)], "is in 1 of the 2 batches"),
         (lambda t, own: [t, t.copy()], "batches of the table t0_site are the same"),
-        (lambda t, own: t.assign(total=t.total.astype(str).mask(own, "x")), "table t0_site"),
+        (lambda t, own: t.assign(total=t.total.astype(str).mask(own, "x")), "table 't0_site"),
         (
             lambda t, own: t.assign(total=t.total.mask(own, 1e6)),
             "t0_site, the total of the bucket 0",
@@ -201,8 +203,23 @@ def test_negative_totals_missing_buckets_and_batches_are_taken(plan):
     ],
 )
 def test_totals_that_do_not_fit_are_refused(plan, totals, change, message):
-    with pytest.raises(InputError, match=message):
-        fit(plan, change(totals, totals.table == "t0_site"))
+    name = plan.tables[0].name
+    with pytest.raises(InputError, match=message.replace("t0_site", name)):
+        fit(plan, change(totals, totals.table == name))
+
+
+def test_the_totals_of_another_plan_are_refused(totals):
+    with pytest.raises(InputError, match="the totals of another plan"):
+        fit(dpads.plan_totals(IMPRESSIONS, SCHEMA, 1.9, rate=0.2), totals)
+
+
+def test_a_column_that_an_earlier_model_took_for_public_stays_so(plan, totals):
+    hidden = (replace(c, role="sensitive") if c.name == "price" else c for c in SCHEMA.columns)
+    schema = Schema(tuple(hidden))
+    later = dpads.plan_totals(IMPRESSIONS, schema, 1, init_from=fit(plan, totals))
+    trainer = dpads.HybridPlus(dpads.LinearModel(schema), 1)
+    with pytest.raises(InputError, match="price is sensitive here, and was public"):
+        trainer.fit(LOG[:100], init_from=fit(later, later.simulate(LOG)))
 
 
 def test_an_earlier_model_steers_the_plan_and_its_cost_is_carried(plan, totals):

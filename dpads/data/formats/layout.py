@@ -284,6 +284,8 @@ def schema_layout(sample: Sample, schema: Schema, *, quiet: bool = False) -> Lay
                 schema,
             )
     row = None if is_numbered else sample.find_header([column.name for column in schema.columns])
+    if not (row or is_numbered) and _names_the_inputs(cells, schema):
+        row = rows[0]
     if row:
         layout = header_layout(sample, row)
         return replace(layout, padded=_may_pad(sample, schema, layout.names, row.end))
@@ -313,6 +315,13 @@ def schema_layout(sample: Sample, schema: Schema, *, quiet: bool = False) -> Lay
     # A row alone cannot confirm an extra id, so the next file with one is sampled anew.
     typed = [] if {_ID, _ROW_ID} & set(order) else _typed(order)
     return replace(layout, padded=may_pad(order), typed=typed)
+
+
+def _names_the_inputs(cells: Sequence[str], schema: Schema) -> bool:
+    """Rows to predict on may have the features alone, or the public ones, however few those are."""
+    inputs = [column.name for column in schema.public or schema.features]
+    has_number = any(cell and looks_like("numeric", cell) for cell in cells)
+    return header.overlap(cells, inputs) == len(inputs) and not has_number
 
 
 def _layout(sample: Sample, names: Sequence[str], first_line: int) -> Layout:

@@ -237,6 +237,10 @@ def _left_out(earlier: Statement, unit: str, taken: str = FIRST_WEIGHTS) -> str:
         )
         if SEEDED in earlier.assumptions:
             cost += ", with a seed that must stay secret"
+        if any("consent" in phase for phase in earlier.phases):
+            cost += ", and on consenting rows without noise"
+        if any("added_by" in phase for phase in earlier.phases):
+            cost += ", as far as dpads was told"
     others = "people" if unit == "none" else f"{unit}s"
     return (
         f"{taken}, which come from an earlier run trained {cost}. This guarantee stands "
