@@ -123,8 +123,8 @@ class Table:
     Attributes:
         delays: [rows, late labels], the seconds until each conversion, or NaN.
         consents: true for a row that needs no protection.
-        arrived: [rows, labels], the share of conversions that have come by each row's age, once a
-            run has measured that.
+        arrived: [rows, 3, labels], the share of conversions that have come by each row's age, with
+            its haste and centre, once a run has measured them: see `dpads.linear.channel`.
     """
 
     public: Any

@@ -240,7 +240,8 @@ class ByRow(Shared):
         channel = self.channel or Channel()
         if channel.arrivals is None:
             return channel.errors(None)
-        return Errors(0.0, *shard.cached(self, lambda: [channel.errors(shard.times).true]))
+        (arrived,) = shard.cached(self, lambda: [channel.errors(shard.times).true])
+        return Errors(0.0, arrived, channel.arrivals.haste, channel.arrivals.centre)
 
     def logits_at(self, point: Point) -> OfRows:
         start = self.start

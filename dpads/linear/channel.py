@@ -10,6 +10,7 @@ lies from 0 to 1, and follows from the row alone, so every bound on a row's part
 likelihood is bounded, too. That of a debiased label is not, and a fit of it can run away.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,10 +23,16 @@ _LEAST_ARRIVED = 1e-4
 
 
 class Errors(NamedTuple):
-    """The chances that a 0 and that a 1 are read as 1. They are numbers, arrays or tensors."""
+    """The chances that a 0 and that a 1 are read as 1. All are numbers, arrays or tensors.
+
+    Attributes:
+        haste, centre: as in `Arrivals`. `true` is for the prediction `centre`.
+    """
 
     false: Any
     true: Any
+    haste: Any = 0.0
+    centre: Any = 0.0
 
     @property
     def gain(self) -> Any:
@@ -34,15 +41,21 @@ class Errors(NamedTuple):
     def of(self, rows: slice) -> "Errors":
         return Errors(*(each[rows] if np.ndim(each) else each for each in self))
 
+    def at(self, p: Any) -> "Errors":
+        """Of rows with this prediction, which lies within (0, 1)."""
+        odds = self.true * math.e ** (self.haste * (p - self.centre))
+        return Errors(self.false, odds / (odds + (1 - self.true)))
+
     def posterior(self, labels: Any, p: Any) -> Any:
-        """The true label's mean, given the one that was read and a prediction within (0, 1)."""
-        if_one, if_zero = self._posteriors(p)
+        """The true label's mean, given the one that was read."""
+        if_one, if_zero = self.at(p)._posteriors(p)
         return labels * if_one + (1 - labels) * if_zero
 
     def information(self, p: Any) -> Any:
         """From 0 to 1: what such a label tells of the logit, beside what a true one does."""
-        if_one, if_zero = self._posteriors(p)
-        return self.gain * abs(if_one - if_zero)
+        own = self.at(p)
+        if_one, if_zero = own._posteriors(p)
+        return own.gain * abs(if_one - if_zero)
 
     def debiased(self, labels: Any) -> Any:
         """What has the true label's mean."""
@@ -50,7 +63,7 @@ class Errors(NamedTuple):
 
     def as_exact(self, labels: Any, counted: Any, p: Any) -> tuple[Any, Any]:
         """Labels and weights that, taken as exact, give the same gradient and curvature."""
-        return self.debiased(labels), counted * self.information(p)
+        return self.at(p).debiased(labels), counted * self.information(p)
 
     def _posteriors(self, p: Any) -> tuple[Any, Any]:
         found, missed = self.true * p, (1 - self.true) * p
@@ -60,10 +73,16 @@ class Errors(NamedTuple):
 
 @dataclass(frozen=True)
 class Arrivals:
-    """The `shares` of a label's conversions that have come by these `ages`, in seconds."""
+    """The `shares` of a label's conversions that have come by these `ages`, in seconds.
+
+    Likelier conversions may come sooner. For a row with the prediction p, a share's odds are
+    exp(haste (p - centre)) times as large.
+    """
 
     ages: list[float]
     shares: list[float]
+    haste: float = 0.0
+    centre: float = 0.0
 
     def __call__(self, ages: np.ndarray) -> np.ndarray:
         return np.clip(np.interp(ages, self.ages, self.shares), _LEAST_ARRIVED, 1)
@@ -82,7 +101,10 @@ class Channel:
         """None for a label that is read as it is. `arrivals` are as a release holds them."""
         if label.time and as_of is not None:
             # Where nothing was measured, only a mature row counts.
-            mature = {"ages": [label.window_seconds - 1, label.window_seconds], "shares": [0, 1]}
+            mature: Any = {
+                "ages": [label.window_seconds - 1, label.window_seconds],
+                "shares": [0, 1],
+            }
             return cls(arrivals=Arrivals(**arrivals.get(label.name, mature)), as_of=as_of)
         return cls(label.flip_chance) if label.randomized else None
 
@@ -90,13 +112,17 @@ class Channel:
         """Of the rows with these times."""
         if self.arrivals is None:
             return Errors(self.flip, 1 - self.flip)
-        return Errors(0.0, self.arrivals(self.as_of - np.asarray(times)))
+        arrivals = self.arrivals
+        return Errors(
+            0.0, arrivals(self.as_of - np.asarray(times)), arrivals.haste, arrivals.centre
+        )
 
 
-def arrived_shares(channels: Sequence[Channel | None], times: Any) -> np.ndarray:
+def arrivals_by_row(channels: Sequence[Channel | None], times: Any) -> np.ndarray:
     """`Table.arrived`, from each label's channel."""
-    shares = np.ones((len(times), len(channels)), np.float32)
-    for own, channel in zip(shares.T, channels, strict=True):
-        if channel and channel.arrivals:
-            own[:] = channel.errors(times).true
-    return shares
+    arrived = np.zeros((len(times), 3, len(channels)), np.float32)
+    for head, channel in enumerate(channels):
+        errors = channel.errors(times) if channel and channel.arrivals else Errors(0, 1)
+        for place, each in enumerate(errors[1:]):
+            arrived[:, place, head] = each
+    return arrived

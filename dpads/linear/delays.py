@@ -1,4 +1,4 @@
-"""Measures when a late label's conversions arrive, from one noisy histogram.
+"""Measures when a late label's conversions arrive, from a noisy histogram of delays by age.
 
 Young rows show only their quick conversions, so the delays that are seen are too short. Among the
 rows of at least the age d, though, all conversions up to d are seen. Those give the ratio of the
@@ -8,29 +8,65 @@ the product of such ratios, from the window down (Lynden-Bell, 1971).
 That takes young rows to convert at the pace of older ones, which they may not: an afternoon's are
 quicker than a night's. So where they show more conversions than the mature rows' rate gives, or
 fewer, part of that is put down to their pace. The part is large where few have arrived.
+
+Where conversions are frequent, the likeliest may also be the quickest, as a regular's next visit
+is. A rough model of the mature rows tells by how much.
 """
 
 import numpy as np
+from scipy import special
 
 from dpads.data.tally import Tally
 from dpads.linear.channel import Arrivals
+from dpads.linear.fit import fit_roughly
+from dpads.linear.labels import measure_labels
 from dpads.linear.sums import Noisy, Sums
 
 _BINS = 10
+_FREQUENT = 0.1  # A rate.
+_FEWEST_MATURE = 1000
+# Of the budget here.
+_RATE_SHARE = 0.02
+_HASTE_SHARE = 0.45
+_MODEL_PART = 0.5  # Of that.
 # The deviations that are expected before any evidence.
 _OF_A_RATIO = 0.1
 _OF_AN_EARLIER_RATIO = 0.02
 _OF_THE_PACE = 0.8  # Of the arrivals' logarithm, as a part of it.
 _OF_THE_RATE = 0.15  # Of its logarithm, from the mature rows' to young ones'.
+_OF_THE_HASTE = 0.8
 
 
 def measure_arrivals(sums: Sums, as_of: float, earlier: Arrivals | None) -> Arrivals:
-    """Spends all of the sums' budget. Where no row is old enough, the `earlier` ratios stay."""
-    edges = _edges(sums.ages(as_of), sums.label.window_seconds, earlier)
-    noisy = sums.delay_histogram(edges, as_of, 1.0)
-    shares = _usual_shares(noisy, edges, earlier)
-    arrived = sums.by_age(edges, as_of, Arrivals(edges.tolist(), shares.tolist()))
-    return Arrivals(edges.tolist(), _at_own_pace(shares, noisy, arrived).tolist())
+    """Spends all of the sums' budget. What no row is old enough for stays as it was `earlier`."""
+    window = sums.label.window_seconds
+    ages = sums.ages(as_of)
+    edges = _edges(ages, window, earlier)
+    rate = float(sums.positives(_RATE_SHARE).value) / sums.weight
+    mature = ages.counts[ages.values > 1.001 * window].sum()  # A tally may have rounded them up.
+    tells_haste = rate > _FREQUENT and mature >= _FEWEST_MATURE
+    noisy = sums.delay_histogram(edges, as_of, sums.budget.remaining - tells_haste * _HASTE_SHARE)
+    usual = Arrivals(edges.tolist(), _usual_shares(noisy, edges, earlier).tolist())
+    shares = _at_own_pace(np.array(usual.shares), noisy, sums.by_age(edges, as_of, usual))
+    haste = (earlier.haste, earlier.centre) if earlier else (0.0, 0.0)
+    if tells_haste:
+        haste = _haste(sums.take(sums.budget.remaining).until(as_of - window), usual)
+    return Arrivals(usual.ages, shares.tolist(), *haste)
+
+
+def _haste(mature: Sums, usual: Arrivals) -> tuple[float, float]:
+    """With its centre. With s times the odds, a delay's mean share is about ½ - ln s / 6."""
+    model = fit_roughly(mature.take(_MODEL_PART))
+    cuts = special.logit(measure_labels(mature, None).rate) + np.array([-0.5, 0.5])
+    noisy = mature.after(model).delays_by_logit(cuts, usual, mature.budget.remaining)
+    rows, conversions, lateness = noisy.value
+    conversions = np.maximum(conversions, noisy.stddev + 1)
+    rates = np.minimum(conversions / np.maximum(rows, 1), 1)
+    precisions = conversions**2 / (noisy.stddev**2 + conversions)
+    gaps = rates - np.average(rates, weights=precisions)
+    measured = -3 * (precisions * gaps) @ (lateness / conversions)
+    haste = measured / (precisions @ gaps**2 + (3 / _OF_THE_HASTE) ** 2)
+    return float(np.clip(haste, -3, 3)), float(np.average(rates, weights=conversions))
 
 
 def _edges(ages: Tally, window: float, earlier: Arrivals | None) -> np.ndarray:

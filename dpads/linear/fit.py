@@ -103,6 +103,12 @@ def fit_after(
     return _fit(sums.after(first), settings, labelled, _sample_rate(sums))
 
 
+def fit_roughly(sums: Sums) -> Fitted:
+    """A quick model that ranks the rows."""
+    settings = LinearSettings(round_steps=(6, 10), crosses=0, calibrates=False)
+    return _fit_once(sums.sample(min(_MOST_SAMPLE_ROWS / sums.rows, 1)), settings, None)
+
+
 def _fit(sums: Sums, settings: LinearSettings, labelled: float | None, rate: float) -> Fitted:
     if sums.units < sums.rows and not settings.is_for_others:
         crosses = settings.crosses * (evidence(sums) >= _EVIDENCE_FOR_USERS_CROSSES)

@@ -187,6 +187,11 @@ class Sums:
         shards = self._shards.sample(rate, self.budget.next_key())
         return self._over(shards, self.budget) if shards.sum(len) else self
 
+    def until(self, time: float) -> Self:
+        """The sums of the rows up to this public time, on the same budget. There must be some."""
+        shards = self._shards.weighted(lambda shard: 1.0 * (np.asarray(shard.times) <= time))
+        return self._over(shards, self.budget)
+
     def by_time(self, timeline: Timeline, earlier: float, latest: float) -> ByTime:
         """Spends the rest of the budget on the earlier rows, the latest, and then all by recency.
 
@@ -383,6 +388,23 @@ class Sums:
             return cells.reshape(edges.size, -1)
 
         return self._noisy(query, math.sqrt(2) * self.most_weight, share)
+
+    def delays_by_logit(self, cuts: np.ndarray, arrivals: Arrivals, share: float) -> Noisy:
+        """[3, bins of the start's logit]: the sums of c, c y and c y (2 arrivals(delay) - 1).
+
+        Sensitivity: √6 k, since three numbers within ±1 leave one bin and join another.
+        """
+        by_row = self._by_row
+        late = self.schema.late_labels.index(self.label)
+
+        def query(shard: Shard) -> np.ndarray:
+            labels, counted = by_row.target(shard)
+            bins = np.searchsorted(cuts, by_row.start.logits(shard))
+            lateness = 2 * arrivals(np.nan_to_num(shard.rows.delays[:, late])) - 1
+            by_row_sums = counted, counted * labels, counted * labels * lateness
+            return np.stack([np.bincount(bins, each, cuts.size + 1) for each in by_row_sums])
+
+        return self._noisy(query, math.sqrt(6) * self.most_weight, share)
 
     def by_period(self, timeline: Timeline, residuals: Residuals, share: float) -> Noisy:
         """For each period, the sums of r and of h at the start's logit.

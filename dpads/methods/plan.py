@@ -28,7 +28,7 @@ from dpads.privacy.label_plans import AnyLabelPlan, GridLabelPlan, LabelPlan
 from dpads.privacy.plans import SgdPlan
 from dpads.runs.identity import from_stored, stored_dict
 
-_DELAYS_SHARE = 0.04  # Of mu squared.
+_DELAYS_SHARE = 0.08  # Of mu squared.
 
 
 @dataclass(frozen=True)

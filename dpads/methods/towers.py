@@ -18,7 +18,7 @@ from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.errors import InputError
 from dpads.linear.by_row import Logits
-from dpads.linear.channel import Channel, arrived_shares
+from dpads.linear.channel import Channel, arrivals_by_row
 from dpads.linear.model import Head
 from dpads.methods.learner import Learner, Watching
 from dpads.methods.plan import (
@@ -252,7 +252,7 @@ class Towers(Learner):
     ) -> Iterator[None]:
         phase = self._phases[name]
         if phase.table.delays is not None:
-            phase.table = replace(phase.table, arrived=arrived_shares(channels, phase.table.times))
+            phase.table = replace(phase.table, arrived=arrivals_by_row(channels, phase.table.times))
         state = saved.arrays[self._weight_count :] if saved and done else []
         scorer = self._graphs.scorer(phase.reads_sensitive)
         with closing(phase.steps(key, done, state)) as losses:

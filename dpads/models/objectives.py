@@ -35,7 +35,9 @@ class Objective:
     def errors(self, arrived: Any = None) -> Errors:
         """By head or, given `Table.arrived`, by row and head."""
         flips = np.array([label.flip_chance for label in self.schema.labels], np.float32)
-        return Errors(flips, (1 - flips) * (1 if arrived is None else arrived))
+        if arrived is None:
+            return Errors(flips, 1 - flips)
+        return Errors(flips, (1 - flips) * arrived[:, 0], arrived[:, 1], arrived[:, 2])
 
     def posterior(self, logits: tf.Tensor, labels: tf.Tensor, arrived: Any = None) -> tf.Tensor:
         """The labels to train on. Only one that is late or randomized changes: see `Errors`."""

@@ -78,13 +78,13 @@ def take_batch(
 
 def batch_spec(table: Table, units: bool = False, linear: bool = False) -> Batch:
     public, sensitive = input_specs((table.public.shape[1], table.sensitive.shape[1]))
-    by_label = tf.TensorSpec((None, table.require_labels()[:1].size))
+    labels = table.require_labels()[:1].size
     return Batch(
         public,
         sensitive,
         labels=tf.TensorSpec((None, *table.require_labels().shape[1:])),
         units=tf.TensorSpec([None], tf.int32) if units else None,
         weights=None if table.weights is None else tf.TensorSpec([None]),
-        linear=by_label if linear else None,
-        arrived=None if table.delays is None else by_label,
+        linear=tf.TensorSpec((None, labels)) if linear else None,
+        arrived=None if table.delays is None else tf.TensorSpec((None, 3, labels)),
     )

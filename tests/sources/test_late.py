@@ -12,9 +12,11 @@ from dpads import Column, InputError, Schema
 from dpads.data.ads.reader import read_table
 from dpads.data.late import as_known
 from dpads.data.shards import Shards
-from dpads.linear.channel import Channel, Errors
+from dpads.linear.carry import blank_head
+from dpads.linear.channel import Arrivals, Channel, Errors
 from dpads.linear.delays import measure_arrivals
 from dpads.linear.fit import fit_head
+from dpads.linear.model import ColumnTable, Fitted, Head
 from dpads.linear.sums import Sums
 from dpads.linear.user_sums import UserSums
 from dpads.privacy.randomness import GaussianBudget, Key
@@ -84,6 +86,31 @@ def test_towers_are_not_pulled_down_either(cli, trainer, tmp_path):
     assert run.predict(LOG).mean() == pytest.approx(LOG.truth.mean(), rel=0.07)
     assert 3.9 < run.privacy.epsilon <= 4
     assert cli("verify", tmp_path / "run", "--json")["verified"]
+
+
+def test_likelier_conversions_that_come_sooner_are_not_overrated():
+    log = make_log(60_000, days=20)
+    odds = np.exp(2 * (log.truth - 0.45))
+    share = (log.sold - log.when) / (10 * DAY)
+    log["sold"] = log.when + 10 * DAY * share / (share + odds * (1 - share))
+    run = fit(log)
+    assert run.settings["arrivals"]["sale"]["haste"] == pytest.approx(2, abs=0.7)
+    np.testing.assert_allclose(run.predict(log), log.truth, atol=0.03)
+
+
+def test_a_conversion_moves_the_sums_by_logit_by_their_sensitivity_at_most():
+    def transcript(sale, delay, age):
+        log = SMALL[:1].assign(sale=sale, sold=SMALL.when[0] + delay, age=age)
+        by_age = replace(ColumnTable.of(0, np.array([4.0])), weights=np.array([0, -1.0, 1]))
+        start = Fitted(Head([*blank_head(SCHEMA.public).columns, by_age]))
+        with (heard := Transcript()).budget() as budget:
+            sums = Sums(Shards.of(read_table(log, SCHEMA)), budget, SCHEMA, 0).after(start)
+            sums.delays_by_logit(np.zeros(1), Arrivals([0, 10 * DAY], [0, 1]), 1.0)
+        return heard
+
+    cases = [(0, np.nan), (1, 0), (1, 10 * DAY)]
+    every = [transcript(*case, age) for case in cases for age in (1, 99)]
+    assert max(distances(a, b)[0] for a in every for b in every) == pytest.approx(1, abs=1e-3)
 
 
 def test_what_comes_after_the_time_is_not_known(tmp_path):
@@ -191,10 +218,10 @@ def test_a_time_after_the_logs_export_gets_a_warning(caplog):
     assert "The conversions stop at 2023-11-28" in caplog.text
 
 
-@given(*[st.floats(1e-4, 1 - 1e-7)] * 2, st.floats(0, 0.49), st.booleans())
-def test_the_posterior_is_a_label_whose_residual_has_the_mean_zero(p, arrived, flip, is_late):
-    errors = Errors(0.0, arrived) if is_late else Errors(flip, 1 - flip)
-    mean = errors.false * (1 - p) + errors.true * p
+@given(*[st.floats(1e-4, 1 - 1e-7)] * 2, st.floats(0, 0.49), st.none() | st.floats(-3, 3))
+def test_the_posterior_is_a_label_whose_residual_has_the_mean_zero(p, arrived, flip, haste):
+    errors = Errors(flip, 1 - flip) if haste is None else Errors(0.0, arrived, haste, 0.3)
+    mean = errors.false * (1 - p) + errors.at(p).true * p
     residuals = errors.posterior(np.array([0.0, 1.0]), p) - p
     assert ((-p <= residuals) & (residuals <= 1 - p)).all()
     assert residuals @ [1 - mean, mean] == pytest.approx(0, abs=1e-9)
@@ -203,7 +230,9 @@ def test_the_posterior_is_a_label_whose_residual_has_the_mean_zero(p, arrived, f
 
 
 @pytest.mark.parametrize("by_user", [False, True], ids=["rows", "users"])
-def test_a_neighbour_moves_no_sum_past_its_sensitivity(by_user):
+def test_a_neighbour_moves_no_sum_past_its_sensitivity(by_user, monkeypatch):
+    monkeypatch.setattr("dpads.linear.delays._FEWEST_MATURE", 1)
+    monkeypatch.setattr("dpads.linear.delays._FREQUENT", -np.inf)
     log = SMALL.assign(user=np.arange(len(SMALL)) // 3)
     now = float(log.when.max())
 
@@ -230,7 +259,7 @@ def test_a_neighbour_moves_no_sum_past_its_sensitivity(by_user):
         replayed = fitted(changed(first, other_delay, 1e6), other := Transcript(one))
         np.testing.assert_array_equal(replayed, head)
         moved.append(distances(one, other))
-    assert moved[0][0] == pytest.approx(1)  # The histogram of delays.
+    assert moved[0][1] == pytest.approx(1)  # The histogram of delays.
     assert max(map(max, moved)) <= 1 + 1e-9
 
 
