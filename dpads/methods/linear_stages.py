@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from dpads.data.shards import Shards
 from dpads.linear.by_row import Logits, Start
 from dpads.linear.calibration import blend
 from dpads.linear.channel import Arrivals, Channel
@@ -90,9 +89,7 @@ class LinearStages:
             return None
         if is_worth_a_fit(rows.consenting.units, rows.units, mu):
             return rows.consenting
-        log.info(
-            "So few consent that they would add nothing, and they are protected like the rest."
-        )
+        log.info("So few consent that they are protected like the rest.")
         return None
 
     @property
@@ -101,11 +98,9 @@ class LinearStages:
         rows = self.rows
         if not (self.consenting and isinstance(self.learner.model, LinearModel)):
             return None
-        kinds = ("user", "categorical")
-        features = enumerate(rows.schema.features)
-        return next(
-            (n for n, c in features if c.name == rows.user_column and c.kind in kinds), None
-        )
+        column = rows.schema.named(rows.user_column or "")
+        is_id = column is not None and column.kind in ("user", "categorical")
+        return rows.schema.features.index(column) if is_id else None
 
     def _arrivals(self, sums: "_SumsOfLabel", budget: GaussianBudget) -> Arrivals:
         earlier = self.earlier.get("arrivals", {}).get(sums.name)
@@ -137,7 +132,7 @@ class LinearStages:
             after = sums.of(rows, of_offsets, towers).after(model)
             rule = learn_offset_rule(after, earlier and OffsetRule(**earlier))
             self.kept["offsets"] = {**self.kept.get("offsets", {}), sums.name: asdict(rule)}
-        return self._with_users_weights(sums, model)
+        return self._with_users_weights(sums, model) if isinstance(stage, LinearStage) else model
 
     def _fit_linear(
         self, stage: LinearStage, sums: "_SumsOfLabel", budget: GaussianBudget, head: Head | None
@@ -210,9 +205,7 @@ class _SumsOfLabel:
     ) -> Any:
         """Trained towers are in this process alone, and so are the sums that need them."""
         stays_here = rows.workers.is_cluster and towers is not None
-        shards: Shards = (
-            rows.shards_on(Workers(rows.workers.scratch)) if stays_here else rows.shards
-        )
+        shards = rows.shards_on(Workers(rows.workers.scratch)) if stays_here else rows.shards
         if latest:
             timeline: Any = rows.timeline
             shards = shards.weighted(lambda shard: 1.0 * timeline.is_latest(shard))

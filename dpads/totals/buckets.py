@@ -10,8 +10,9 @@ import pyarrow as pa
 from dpads.data.encoding import ID_COUNT, encoded_numbers, fingerprints, ids_of
 from dpads.data.formats.cells import numeric_markers
 from dpads.data.schema import Column, Schema
+from dpads.data.table import Table
 from dpads.linear.crosses import COARSE
-from dpads.linear.model import ColumnTable
+from dpads.linear.model import ColumnTable, slots_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +55,14 @@ class Buckets:
         groups = table.groups.copy()
         groups[COARSE] = self.groups or 0
         return replace(table, groups=groups)
+
+    @property
+    def number(self) -> int:
+        """The column's, among `Schema.features`."""
+        return self.schema.features.index(self.column)
+
+    def of_rows(self, rows: Table) -> np.ndarray:
+        return self.table.cells(slots_of(rows, self.schema, self.number)[:, 0])
 
     def to_dict(self) -> dict[str, Sequence]:
         own = {"edges": self.edges} if self.is_number else {"values": self.values}

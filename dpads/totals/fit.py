@@ -61,15 +61,16 @@ class BucketSums:
         self._rows = len(rows)
         self._start = Start(schema, 0)
         self._tables = list(blank_head(schema.features).columns)
-        for name, own in plan.buckets.items():
-            self._tables[plan.number(name)] = own.table
+        numbers = {name: own.number for name, own in plan.buckets.items()}
+        for own in plan.buckets.values():
+            self._tables[own.number] = own.table
         pairs = [table.columns for table in plan.tables if table.columns[1:]]
-        parts = [(), *(tuple((plan.number(name), COARSE) for name in pair) for pair in pairs)]
+        parts = [(), *(tuple((numbers[name], COARSE) for name in pair) for pair in pairs)]
         intercept, *crosses = (cross_term(schema, own, self._tables, settings) for own in parts)
 
         def terms(counts: Sequence[np.ndarray | None]) -> list[Term]:
-            numbers = zip(map(plan.number, plan.buckets), counts, strict=False)
-            columns = (column_term(schema, n, self._tables[n], own, settings) for n, own in numbers)
+            counted = zip(numbers.values(), counts, strict=False)
+            columns = (column_term(schema, n, self._tables[n], own, settings) for n, own in counted)
             return [intercept, *map(_with_rest, columns), *crosses]
 
         self._design = Design(schema, terms([np.ones(own.count) for own in plan.buckets.values()]))

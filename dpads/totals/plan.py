@@ -19,8 +19,6 @@ from dpads.data.storage.sources import Data, find_sources
 from dpads.data.table import Table, digest_of
 from dpads.errors import InputError, naming_damage, require_between, require_choice
 from dpads.files import new_output, read_json, write_json
-from dpads.linear.crosses import COARSE
-from dpads.linear.model import slots_of
 from dpads.privacy.randomness import Key
 from dpads.privacy.statements.statement import Statement
 from dpads.runs.predictions import require_other_names
@@ -167,22 +165,13 @@ class TotalsPlan:
 
     def _of_rows(self, rows: Table) -> Iterator[np.ndarray]:
         """For each table, the rows' buckets."""
-        cells = {
-            name: own.table.cells(slots_of(rows, self.schema, self.number(name))[:, 0])
-            for name, own in self.buckets.items()
-        }
+        cells = {name: own.of_rows(rows) for name, own in self.buckets.items()}
         for table in self.tables:
-            groups = [self.buckets[n].table.groups[COARSE][cells[n]] for n in table.columns]
-            is_pair = len(groups) > 1
-            yield (
-                np.ravel_multi_index(groups, self.shape(table))
-                if is_pair
-                else cells[table.columns[0]]
-            )
-
-    def number(self, column: str) -> int:
-        """Among `Schema.features`."""
-        return self.schema.features.index(self.buckets[column].column)
+            if len(table.columns) == 1:
+                yield cells[table.columns[0]]
+            else:
+                groups = [np.take(self.buckets[name].groups, cells[name]) for name in table.columns]
+                yield np.ravel_multi_index(groups, self.shape(table))
 
     def to_dict(self) -> dict[str, Any]:
         """What follows from the rest, such as the SQL, is for others, and is not read again."""
