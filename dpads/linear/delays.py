@@ -19,7 +19,6 @@ from scipy import special
 from dpads.data.tally import Tally
 from dpads.linear.channel import Arrivals
 from dpads.linear.fit import fit_roughly
-from dpads.linear.labels import measure_labels
 from dpads.linear.sums import Noisy, Sums
 
 _BINS = 10
@@ -42,26 +41,28 @@ def measure_arrivals(sums: Sums, as_of: float, earlier: Arrivals | None) -> Arri
     window = sums.label.window_seconds
     ages = sums.ages(as_of)
     edges = _edges(ages, window, earlier)
-    rate = float(sums.positives(_RATE_SHARE).value) / sums.weight
-    mature = ages.counts[ages.values > 1.001 * window].sum()  # A tally may have rounded them up.
-    tells_haste = rate > _FREQUENT and mature >= _FEWEST_MATURE
+    mature_rows = ages.counts[ages.values > 1.001 * window].sum()  # A tally may round them up.
+    mature = sums.until(as_of - window) if mature_rows >= _FEWEST_MATURE else None
+    rate = float(mature.positives(_RATE_SHARE).value) / mature.weight if mature else -np.inf
+    tells_haste = rate > _FREQUENT
     noisy = sums.delay_histogram(edges, as_of, sums.budget.remaining - tells_haste * _HASTE_SHARE)
     usual = Arrivals(edges.tolist(), _usual_shares(noisy, edges, earlier).tolist())
     shares = _at_own_pace(np.array(usual.shares), noisy, sums.by_age(edges, as_of, usual))
     haste = (earlier.haste, earlier.centre) if earlier else (0.0, 0.0)
-    if tells_haste:
-        haste = _haste(sums.take(sums.budget.remaining).until(as_of - window), usual)
+    if mature and tells_haste:
+        haste = _haste(mature.take(sums.budget.remaining), usual, rate)
     return Arrivals(usual.ages, shares.tolist(), *haste)
 
 
-def _haste(mature: Sums, usual: Arrivals) -> tuple[float, float]:
+def _haste(mature: Sums, usual: Arrivals, rate: float) -> tuple[float, float]:
     """With its centre. With s times the odds, a delay's mean share is about ½ - ln s / 6."""
     model = fit_roughly(mature.take(_MODEL_PART))
-    cuts = special.logit(measure_labels(mature, None).rate) + np.array([-0.5, 0.5])
+    cuts = special.logit(np.clip(rate, 0.01, 0.99)) + np.array([-0.5, 0.5])
     noisy = mature.after(model).delays_by_logit(cuts, usual, mature.budget.remaining)
     rows, conversions, lateness = noisy.value
-    conversions = np.maximum(conversions, noisy.stddev + 1)
-    rates = np.minimum(conversions / np.maximum(rows, 1), 1)
+    conversions = np.maximum(conversions, 1)
+    doubt = 3 * noisy.stddev + 1  # A bin that is mostly noise has the usual rate.
+    rates = np.clip((conversions + doubt * rate) / (np.maximum(rows, 0) + doubt), 0, 1)
     precisions = conversions**2 / (noisy.stddev**2 + conversions)
     gaps = rates - np.average(rates, weights=precisions)
     measured = -3 * (precisions * gaps) @ (lateness / conversions)

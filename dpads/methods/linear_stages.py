@@ -89,7 +89,7 @@ class LinearStages:
             return None
         if is_worth_a_fit(rows.consenting.units, rows.units, mu):
             return rows.consenting
-        log.info("So few consent that they are protected like the rest.")
+        log.info("So few consent that the linear fit protects them like the rest.")
         return None
 
     @property

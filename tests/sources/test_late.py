@@ -98,6 +98,11 @@ def test_likelier_conversions_that_come_sooner_are_not_overrated():
     np.testing.assert_allclose(run.predict(log), log.truth, atol=0.03)
 
 
+def test_rare_conversions_spend_nothing_on_their_haste():
+    rare = LOG.assign(sale=LOG.sale * (LOG.index % 8 == 0), sold=LOG.sold.where(LOG.index % 8 == 0))
+    assert fit(rare).settings["arrivals"]["sale"]["haste"] == 0
+
+
 def test_a_conversion_moves_the_sums_by_logit_by_their_sensitivity_at_most():
     def transcript(sale, delay, age):
         log = SMALL[:1].assign(sale=sale, sold=SMALL.when[0] + delay, age=age)
@@ -232,7 +237,7 @@ def test_the_posterior_is_a_label_whose_residual_has_the_mean_zero(p, arrived, f
 @pytest.mark.parametrize("by_user", [False, True], ids=["rows", "users"])
 def test_a_neighbour_moves_no_sum_past_its_sensitivity(by_user, monkeypatch):
     monkeypatch.setattr("dpads.linear.delays._FEWEST_MATURE", 1)
-    monkeypatch.setattr("dpads.linear.delays._FREQUENT", -np.inf)
+    monkeypatch.setattr("dpads.linear.delays._FREQUENT", -1e9)
     log = SMALL.assign(user=np.arange(len(SMALL)) // 3)
     now = float(log.when.max())
 

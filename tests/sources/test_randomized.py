@@ -109,6 +109,11 @@ def test_a_header_that_names_the_only_feature_is_no_row(run, tmp_path):
         np.testing.assert_allclose(run.predict(tmp_path / "rows.csv"), [0.04, 0.28], atol=0.025)
 
 
+def test_a_value_that_is_its_columns_name_is_no_header(run, tmp_path):
+    (tmp_path / "rows.csv").write_text("site\nother\nsite\n")
+    assert len(run.predict(tmp_path / "rows.csv")) == 3
+
+
 def test_labels_that_were_not_randomized_are_refused():
     with pytest.raises(InputError, match="not randomized like that"):
         fit(PUBLIC, log=LOG.assign(click=LOG.true & (LOG.site < 2)))

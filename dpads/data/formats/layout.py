@@ -284,7 +284,7 @@ def schema_layout(sample: Sample, schema: Schema, *, quiet: bool = False) -> Lay
                 schema,
             )
     row = None if is_numbered else sample.find_header([column.name for column in schema.columns])
-    if not (row or is_numbered) and _names_the_inputs(cells, schema):
+    if not (row or is_numbered) and _names_the_inputs(rows, schema):
         row = rows[0]
     if row:
         layout = header_layout(sample, row)
@@ -317,11 +317,15 @@ def schema_layout(sample: Sample, schema: Schema, *, quiet: bool = False) -> Lay
     return replace(layout, padded=may_pad(order), typed=typed)
 
 
-def _names_the_inputs(cells: Sequence[str], schema: Schema) -> bool:
-    """Rows to predict on may have the features alone, or the public ones, however few those are."""
+def _names_the_inputs(rows: Sequence[Row], schema: Schema) -> bool:
+    """Rows to predict on may have the features alone, or the public ones, however few those are.
+
+    A value that happens to be such a name comes again below.
+    """
     inputs = [column.name for column in schema.public or schema.features]
-    has_number = any(cell and looks_like("numeric", cell) for cell in cells)
-    return header.overlap(cells, inputs) == len(inputs) and not has_number
+    first, *rest = (header.overlap(row.cells, inputs) == len(inputs) for row in rows)
+    has_number = any(cell and looks_like("numeric", cell) for cell in rows[0].cells)
+    return first and not (any(rest) or has_number)
 
 
 def _layout(sample: Sample, names: Sequence[str], first_line: int) -> Layout:
