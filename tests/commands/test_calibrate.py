@@ -88,7 +88,7 @@ def test_the_sums_add_up_to_the_mu_that_is_composed_with_the_parents(folder, mon
 
 
 def test_two_refreshes_that_change_nothing_both_count(cli, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("dpads.methods.job.refresh", lambda _, head: (head, 1.0))
+    monkeypatch.setattr("dpads.methods.linear_stages.refresh", lambda _, head: (head, 1.0))
     for name in "ab":
         calibrated(folder / "run", FRAME[:100], 1, budget="none", out=tmp_path / name, seed=None)
     total = cli("account", "runs", tmp_path / "a", tmp_path / "b", "--json")

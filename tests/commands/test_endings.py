@@ -61,6 +61,9 @@ WRITERS = [
     ("federated vocabulary", "IN/posts.jsonl --public-text IN/public.txt --epsilon 4 --out OUT"),
     ("calibrate", "IN/ads IN/log.tsv --epsilon 1 --out OUT"),
     ("personalize", "IN/ads IN/log.tsv --out OUT"),
+    ("totals plan", "IN/log.tsv --epsilon 1 --out OUT"),
+    ("totals assign", "IN/log.tsv --plan IN/plan.json --out OUT"),
+    ("totals simulate", "IN/log.tsv --plan IN/plan.json --out OUT"),
 ]  # fmt: skip
 # These write only in SQLite's transactions, which tests/deploy and tests/runs cover.
 DATABASES = {"aggregate", "device", "budget init"}
@@ -141,6 +144,7 @@ def inputs(cli, tmp_path_factory):
     cli("synth", "sponsored-search", "--rows", 200, "--out", folder / "log.tsv")
     cli("synth", "apps", "--rows", 60, "--out", folder / "apps.jsonl")
     cli("train", folder / "log.tsv", *SMALL.split(), "--epsilon", 4, "--out", folder / "ads")
+    cli("totals", "plan", folder / "log.tsv", "--epsilon", 1, "--out", folder / "plan.json")
     cli("enroll", folder / "fleet", "--devices", 4)
     with new_run_folder(folder / "apps") as run:
         AppModel(AppSelector(), Statement.not_private(), {}).write_release(run)

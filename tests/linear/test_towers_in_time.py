@@ -16,7 +16,7 @@ from dpads.data.table import Table
 from dpads.linear.forward_blend import forward_blend
 from dpads.linear.model import ColumnTable, Fitted, Head
 from dpads.linear.sums import Sums
-from dpads.methods import job
+from dpads.methods import linear_stages
 from dpads.methods.towers import Towers
 from dpads.privacy.randomness import GaussianBudget, Key
 from tests.helpers import SCHEMA, flat, make_frame
@@ -135,7 +135,7 @@ def test_the_towers_and_the_blend_share_no_row(epsilon, seen, monkeypatch, tmp_p
         times.extend(sums._shards.sum(lambda shard: list(shard.public.times)))
         return forward_blend(sums, *more)
 
-    monkeypatch.setattr(job, "forward_blend", watched)
+    monkeypatch.setattr(linear_stages, "forward_blend", watched)
     run = train(FRAME.sample(frac=1, random_state=0), epsilon=epsilon, out=tmp_path / "run")
     table, _ = seen[0]
     assert sorted(table.times[table.is_labelled()]) == list(range(10_800))
@@ -178,7 +178,7 @@ def test_a_stopped_run_resumes_to_the_same_model_and_can_be_continued(monkeypatc
 
     expected = train().predict(FRAME)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(job, "forward_blend", stop)
+        patch.setattr(linear_stages, "forward_blend", stop)
         train(out=tmp_path / "run", checkpoint_seconds=0)
     resumed = train(out=tmp_path / "run", resume=True)
     np.testing.assert_allclose(resumed.predict(FRAME), expected, atol=1e-6)

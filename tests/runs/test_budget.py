@@ -128,7 +128,7 @@ def test_a_run_is_charged_before_it_uses_a_label_and_once_if_resumed(budget, tmp
     def stop(*_):
         raise KeyboardInterrupt
 
-    for target, charged in [((charge.Charge, "pay"), 0), ((Sums, "total"), 1)]:
+    for target, charged in [((charge.Charge, "pay"), 0), ((Sums, "positives"), 1)]:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(*target, stop)
             fit(budget, 1, out=tmp_path / "run", resume=bool(charged))

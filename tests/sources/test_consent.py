@@ -50,6 +50,7 @@ def test_both_kinds_of_rows_beat_either_alone():
     assert both["calibration"] == pytest.approx(1, abs=0.08)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["row", "user"])
 def test_the_rates_are_the_whole_logs_whoever_consents(unit):
     """At one site nobody is asked, and elsewhere those who consent click five times as often."""

@@ -88,6 +88,7 @@ def test_towers_are_not_pulled_down_either(cli, trainer, tmp_path):
     assert cli("verify", tmp_path / "run", "--json")["verified"]
 
 
+@pytest.mark.slow
 def test_likelier_conversions_that_come_sooner_are_not_overrated():
     log = make_log(60_000, days=20)
     odds = np.exp(2 * (log.truth - 0.45))

@@ -69,6 +69,7 @@ def exact(plan, log):
     return pd.concat({name: by_table(own).sum() for name, own in buckets.items()})
 
 
+@pytest.mark.slow
 def test_the_commands_learn_a_cross_without_any_label(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     LOG.to_parquet("log.parquet")
