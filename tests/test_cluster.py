@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -154,8 +155,9 @@ def test_files_with_keys_may_lack_a_column_as_in_one_process(client, tmp_path, c
     dpads.prepare(tmp_path, tmp_path / ".stores", SCHEMA, cluster=client)
     assert summarize(tmp_path / ".stores", SCHEMA) == expected
     assert "1.jsonl has site" in caplog.text
-    summarize(sorted((tmp_path / ".stores").iterdir())[1:], SCHEMA)
-    assert "Only 2 of the 3 stores" in caplog.text
+    shutil.rmtree(min((tmp_path / ".stores").iterdir()))
+    with pytest.raises(dpads.InputError, match="only 2 of the 3 stores"):
+        summarize(tmp_path / ".stores", SCHEMA)
 
 
 def test_stores_predictions_and_figures_are_those_of_one_process(client, days):

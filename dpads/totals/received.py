@@ -82,9 +82,8 @@ class Totals:
         usual, doubt = np.median(whole, 0) if len(whole) > 2 else (0.0, np.inf)
         for table, (value, stddev, is_whole) in zip(plan.tables, sums, strict=True):
             slack = _FAR_OUT / 2 * math.hypot(stddev, doubt)
-            if value > _MOST_RATIO * usual + slack or (
-                is_whole and value < usual / _MOST_RATIO - slack
-            ):
+            least = usual / _MOST_RATIO - slack if is_whole else -np.inf
+            if not least <= value <= _MOST_RATIO * usual + slack:
                 bound = plan.schema.label.bound
                 raise InputError(
                     f"The table {table.name} adds up to {value * bound:,.0f}, and the others to "
@@ -138,9 +137,8 @@ def _by_batch(lines: pd.DataFrame, table: PlannedTable, plan: TotalsPlan) -> np.
 def _refuse_copies(by_table: list[np.ndarray], plan: TotalsPlan) -> None:
     """Noise makes no two batches of a table equal, unless it has few buckets."""
     for table, own in zip(plan.tables, by_table, strict=True):
-        is_telling = (
-            np.count_nonzero(np.nan_to_num(own), 1).min() * math.log1p(plan.noise_scale(table)) > 14
-        )
+        filled = np.count_nonzero(np.nan_to_num(own), 1).min()
+        is_telling = filled * math.log1p(plan.noise_scale(table)) > _FAR_OUT
         if is_telling and pd.DataFrame(own).duplicated().any():
             raise InputError(f"Two batches of the table {table.name} are the same. Give each once.")
     if pd.DataFrame(np.hstack(by_table)).duplicated().any():
@@ -166,6 +164,6 @@ def _chance(by_table: list[np.ndarray], plan: TotalsPlan) -> float:
     counts = np.array([np.isfinite(own).sum() for own in by_table])
     chances = np.sort(np.tanh(0.5 / (scales * np.sqrt(counts))))
     same = int(is_same.sum())
-    return (
-        math.comb(sums.size, same) * chances[1 - same :].prod() if 2 * same > sums.size > 1 else 1
-    )
+    if not 2 * same > sums.size > 1:
+        return 1.0
+    return math.comb(sums.size, same) * chances[1 - same :].prod()
