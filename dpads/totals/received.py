@@ -18,6 +18,7 @@ from dpads.totals.plan import PlannedTable, TotalsPlan
 
 _WANTED = Wanted(("table", "bucket", "total"), ("batch", "added_by"))
 _FAR_OUT = 20  # Deviations. Laplace noise goes so far less than once in 10¹² draws.
+_AGAINST_TWINS = 14  # The log odds at which equal batches are copies.
 _MOST_RATIO = 1.6  # Between two tables' sums. Browsers' spent budgets drop some conversions.
 
 
@@ -138,7 +139,7 @@ def _refuse_copies(by_table: list[np.ndarray], plan: TotalsPlan) -> None:
     """Noise makes no two batches of a table equal, unless it has few buckets."""
     for table, own in zip(plan.tables, by_table, strict=True):
         filled = np.count_nonzero(np.nan_to_num(own), 1).min()
-        is_telling = filled * math.log1p(plan.noise_scale(table)) > _FAR_OUT
+        is_telling = filled * math.log1p(plan.noise_scale(table)) > _AGAINST_TWINS
         if is_telling and pd.DataFrame(own).duplicated().any():
             raise InputError(f"Two batches of the table {table.name} are the same. Give each once.")
     if pd.DataFrame(np.hstack(by_table)).duplicated().any():
