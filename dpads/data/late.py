@@ -115,8 +115,13 @@ def as_known(rows: Table, schema: Schema, as_of: float) -> Table:
     return _up_to(rows, schema, as_of - np.asarray(rows.times)[:, None])
 
 
+def slowest_label(schema: Schema) -> Column:
+    """The late label with the longest window."""
+    return max(schema.late_labels, key=lambda label: label.window_seconds)
+
+
 def is_mature(times: np.ndarray, schema: Schema, as_of: float) -> np.ndarray:
-    return as_of - times >= max(label.window_seconds for label in schema.late_labels)
+    return as_of - times >= slowest_label(schema).window_seconds
 
 
 def rows_to_score(rows: Table, schema: Schema, as_of: float | None) -> np.ndarray:
@@ -126,7 +131,7 @@ def rows_to_score(rows: Table, schema: Schema, as_of: float | None) -> np.ndarra
     times = np.asarray(rows.times)
     as_of = float(times.max()) if as_of is None else as_of
     scored = is_mature(times, schema, as_of)
-    label = max(schema.late_labels, key=lambda label: label.window_seconds)
+    label = slowest_label(schema)
     if not scored.any():
         raise InputError(
             f"As of {shown(as_of)}, no row to evaluate on is {label.window} old, so {label.name} "

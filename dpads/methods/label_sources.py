@@ -3,7 +3,15 @@
 import numpy as np
 
 from dpads.data.ads.units import require_seconds
-from dpads.data.late import Moment, as_known, is_mature, rows_to_score, seconds_of, shown
+from dpads.data.late import (
+    Moment,
+    as_known,
+    is_mature,
+    rows_to_score,
+    seconds_of,
+    shown,
+    slowest_label,
+)
 from dpads.data.schema import Schema
 from dpads.data.storage.sources import Data
 from dpads.data.table import Table
@@ -32,7 +40,7 @@ def scored_rows(table: Table, schema: Schema, as_of: float | None) -> Table:
 
 def require_mature_rows(table: Table, schema: Schema, as_of: float) -> None:
     if not is_mature(np.asarray(table.times), schema, as_of).any():
-        label = max(schema.late_labels, key=lambda label: label.window_seconds)
+        label = slowest_label(schema)
         raise InputError(
             f"As of {shown(as_of)}, no row is {label.window} old, so nothing tells how many "
             f"conversions of {label.name} are still to come. Add older rows, shorten the window, "
