@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from itertools import takewhile
+from types import ModuleType
 from typing import NamedTuple
 
 import click
@@ -31,7 +32,7 @@ from benchmarks.stock_models import (
     stock_inputs,
     stock_model,
 )
-from dpads.compat.keras import keras
+from dpads.compat.keras import is_keras_3, keras, keras_3
 from dpads.data.table import Table
 from dpads.methods.job import central_job
 from dpads.methods.learner import Watching
@@ -59,6 +60,7 @@ class Case(NamedTuple):
     heads: int = 1
     rows_per_user: int = 1
     is_own: bool = False
+    version: ModuleType = keras
 
 
 CASES = {
@@ -68,6 +70,7 @@ CASES = {
     "heads": Case(heads=3),
     "users": Case(rows_per_user=4),
     "own": Case(is_own=True),
+    **({"keras3": Case(is_own=True, version=keras_3)} if keras_3 else {}),
 }
 
 
@@ -95,7 +98,7 @@ def make_data(case: Case, buckets: int) -> TrainingData:
 
 def make_model(case: Case, schema: dpads.Schema, buckets: int) -> keras.Model:
     if case.is_own:
-        return own_model(buckets)
+        return own_model(buckets, case.version)
     if case.body == "mlp":
         return dpads.TwoTowerMLP(schema, DIM, buckets, (UNITS,), (UNITS, UNITS))
     if case.body == "dcn":
@@ -127,8 +130,14 @@ def keras_step(
     reduction: str = "auto",
 ) -> Callable[[], object]:
     is_logit = not isinstance(model, TwoTowerModel)
-    loss = keras.losses.BinaryCrossentropy(is_logit, reduction=reduction)
-    model.compile(optimizer or keras.optimizers.legacy.SGD(0.01, 0.9), loss)
+    if is_keras_3(model):
+        model.compile(
+            keras_3.optimizers.SGD(0.01, 0.9), keras_3.losses.BinaryCrossentropy(is_logit)
+        )
+        inputs = list(inputs)
+    else:
+        loss = keras.losses.BinaryCrossentropy(is_logit, reduction=reduction)
+        model.compile(optimizer or keras.optimizers.legacy.SGD(0.01, 0.9), loss)
     batch = inputs, tf.constant(rows.labels.reshape(len(rows), -1))
     step = tf.function(model.train_step)
     return lambda: step(batch)["loss"].numpy()
@@ -186,7 +195,7 @@ def compare(name: str, buckets: int, turns: int, opacus: str | None, dp_keras: b
     ours = make_model(case, schema, buckets)
     phase = default_phase(ours, data)
     rows = data.train.take(slice(BATCH))
-    plain = stock_model(case.body, buckets, case.heads)
+    plain = stock_model(case.body, buckets, case.heads, version=case.version)
     size = plain.count_params()
     if not 0 <= sum(weight.shape.num_elements() for weight in ours.trainable_weights) - size < size:
         raise RuntimeError("The contenders are not comparable.")

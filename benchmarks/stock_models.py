@@ -5,10 +5,11 @@ less to do than dpads's: one bin for a number, and no rows for frequent ids.
 """
 
 from collections.abc import Callable, Sequence
+from types import ModuleType
 
 import tensorflow as tf
 
-from dpads.compat.keras import keras
+from dpads.compat.keras import keras, keras_of
 
 DIM = 16
 UNITS = 128
@@ -23,8 +24,14 @@ Side = tuple[tf.Tensor, list[tf.Tensor]]  # Its numbers, and its columns' embedd
 
 
 def stock_model(
-    name: str, buckets: int, heads: int = 1, make: Callable[..., keras.Model] = keras.Model
+    name: str,
+    buckets: int,
+    heads: int = 1,
+    make: Callable[..., keras.Model] | None = None,
+    version: ModuleType = keras,
 ) -> keras.Model:
+    """Only the MLP can be of Keras 3."""
+    layers = version.layers
     inputs = []
     sides = []
     width = DIM + heads * (name == "fm")
@@ -35,7 +42,7 @@ def stock_model(
         tables = (layers.Embedding(size, width) for size in sizes)
         sides.append((numbers, [table(x) for table, x in zip(tables, ids, strict=True)]))
         inputs += [numbers, *ids]
-    return make(inputs=inputs, outputs=_BODIES[name](sides, heads))
+    return (make or version.Model)(inputs=inputs, outputs=_BODIES[name](sides, heads))
 
 
 def stock_inputs(public: tf.Tensor, sensitive: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -47,14 +54,15 @@ def stock_inputs(public: tf.Tensor, sensitive: tf.Tensor) -> tuple[tf.Tensor, ..
     return tuple(inputs)
 
 
-def own_model(buckets: int) -> keras.Model:
+def own_model(buckets: int, version: ModuleType = keras) -> keras.Model:
     """The stock MLP as a user would hand it to a trainer."""
-    sides = [layers.Input((count + TABLES,)) for count in NUMERICS]
-    inputs = stock_inputs(*(side % buckets for side in sides))
-    return keras.Model(sides, stock_model("mlp", buckets)(inputs))
+    sides = [version.Input((count + TABLES,)) for count in NUMERICS]
+    inputs = version.layers.Lambda(lambda x: stock_inputs(x[0] % buckets, x[1] % buckets))(sides)
+    return version.Model(sides, stock_model("mlp", buckets, version=version)(list(inputs)))
 
 
 def _mlp(sides: Sequence[Side], heads: int) -> tf.Tensor:
+    layers = keras_of(sides[0][0]).layers
     towers = [
         layers.Dense(UNITS, "relu")(layers.Concatenate()([*map(_flat, embedded), numbers]))
         for numbers, embedded in sides
@@ -78,11 +86,12 @@ def _dcn(sides: Sequence[Side], heads: int) -> tf.Tensor:
 
 
 def _common(hidden: tf.Tensor, activation: str) -> tf.Tensor:
+    layers = keras_of(hidden).layers
     return layers.Dense(UNITS, activation)(layers.Dense(UNITS, activation)(hidden))
 
 
 def _flat(embedded: tf.Tensor) -> tf.Tensor:
-    return layers.Flatten()(embedded)
+    return keras_of(embedded).layers.Flatten()(embedded)
 
 
 _BODIES = {"mlp": _mlp, "fm": _fm, "dcn": _dcn}

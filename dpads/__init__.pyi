@@ -1,5 +1,6 @@
 from .data.ads.reader import prepare as prepare
-from .data.schema import Column as Column, Schema as Schema
+from .data.column import Column as Column
+from .data.schema import Schema as Schema
 from .errors import InputError as InputError
 from .evaluation.evaluate import Evaluation as Evaluation, evaluate as evaluate
 from .linear.model import LinearModel as LinearModel

@@ -72,6 +72,16 @@ def optimized_graphs(quick):
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": quick})
 
 
+@pytest.fixture(params=["keras2", "keras3"][: 1 + (sys.version_info >= (3, 12))])
+def keras(request):
+    """Each version of Keras that this Python has, seeded."""
+    from dpads.compat.keras import VERSIONS
+
+    version = VERSIONS[request.param == "keras3"]
+    version.utils.set_random_seed(0)
+    return version
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = Path(os.environ.get("DPADS_DATA", Path(__file__).parents[2] / "shared" / "data"))

@@ -22,15 +22,15 @@ RUNNABLE = [
 
 
 def runs_here(code):
-    """After Python 3.11, TFF and TF Privacy are not among the locked packages."""
-    return sys.version_info < (3, 12) or not re.search('tensorflow_federated|"tf-privacy"', code)
+    """Python 3.11 has TFF and TF Privacy, and later ones have Keras 3."""
+    lacking = "import keras" if sys.version_info < (3, 12) else 'tensorflow_federated|"tf-privacy"'
+    return not re.search(lacking, code)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.stem)
 def test_the_examples_run(cli, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TF_USE_LEGACY_KERAS", "0")  # An example sets it. This restores it after.
     (tmp_path / "books").mkdir()
     (tmp_path / "books" / "one.txt").write_text("Thank you for your time. I would like to go.")
     posts = (json.dumps({"user": user, "text": "See you. Thank you."}) for user in range(50))

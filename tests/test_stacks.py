@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import grimp
@@ -104,52 +103,35 @@ def test_a_release_of_either_stack_verifies_and_predicts_alike_on_the_other(tmp_
             np.testing.assert_allclose(read[name], expected, rtol=1e-5, atol=1e-5, err_msg=name)
 
 
-OWN_MODELS = """
-import json
+@pytest.mark.slow
+@pytest.mark.skipif(not OTHER_PYTHON.exists(), reason="run `make install install-current` first")
+def test_a_keras_3_release_says_where_it_opens(tmp_path):
+    current, old = (sys.executable, OTHER_PYTHON)[:: 1 if IS_CURRENT else -1]
+    done = python("-c", KERAS_3_RUNS, tmp_path, executable=current)
+    assert done.returncode == 0, done.stderr
+    assert "AutoGraph could not" not in done.stderr
+    FRAME.to_csv(tmp_path / "log.csv")
+    for name in ("plain", "with code"):
+        done = python(
+            "-m", "dpads", "predict", tmp_path / name, tmp_path / "log.csv", executable=old
+        )
+        assert done.returncode == 2
+        assert "made with Keras 3, which dpads has on Python 3.12" in done.stderr
+    assert python("-m", "dpads", "verify", tmp_path / "plain", executable=old).returncode == 0
+
+
+KERAS_3_RUNS = """
+import sys
 import tensorflow as tf
 import dpads
-from dpads import federated as fed
 from tests.helpers import SCHEMA, make_frame
 
-def make(tower=lambda public: public):
-    public, sensitive = (tf.keras.Input((width,)) for width in SCHEMA.widths)
-    hidden = tf.keras.layers.Concatenate()([tower(public), sensitive])
-    return tf.keras.Model([public, sensitive], tf.keras.layers.Dense(1, "sigmoid")(hidden))
-
-def fit(model, **options):
-    dpads.DPSGD(model, 4.0, schema=SCHEMA, epochs=1).fit(make_frame(), verbose=False, **options)
-
-def outcome(use):
-    try:
-        use()
-    except dpads.InputError as error:
-        return str(error)
-    return "works"
-
-uses = [
-    lambda: fit(make()),
-    lambda: fit(make(dpads.Tower(SCHEMA.public, 2, 8))),
-    lambda: fit(dpads.TwoTowerMLP(SCHEMA, 2, 8), callbacks=[tf.keras.callbacks.History()]),
-    lambda: fed.Task(make(), tf.keras.losses.mse),
-]
-print(json.dumps([list(map(outcome, uses)), tf.keras.Model.__module__]))
+layers = tf.keras.layers
+for name, first in {"plain": layers.Identity(), "with code": layers.Lambda(lambda x: x)}.items():
+    model = tf.keras.Sequential([tf.keras.Input((1,), name="age"), first, layers.Dense(1)])
+    assert type(model).__module__.startswith("keras.")
+    dpads.DPSGD(model, 4.0, schema=SCHEMA, epochs=1).fit(make_frame(), out=f"{sys.argv[1]}/{name}")
 """
-
-
-@current_only
-def test_keras_3_is_refused_with_two_lines_that_fix_it():
-    done = python("-c", OWN_MODELS)
-    assert done.returncode == 0, done.stderr
-    messages, home = json.loads(done.stdout)
-    assert home.startswith("keras.")  # The user's tf.keras is still Keras 3.
-    lines = "\n".join(messages[0].splitlines()[-2:])
-    for message in messages:
-        assert "made with Keras 3" in message
-        assert lines in message
-    done = python("-c", textwrap.dedent(lines) + OWN_MODELS)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)[0] == ["works"] * len(messages)
-    assert "AutoGraph could not" not in done.stderr
 
 
 @current_only

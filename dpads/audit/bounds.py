@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special, stats
 
-from dpads.data.schema import Column
+from dpads.data.column import Column
 from dpads.errors import InputError
 from dpads.files import new_output
 from dpads.privacy.accounting.loss import gaussian_epsilon

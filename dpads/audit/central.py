@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from dpads.audit.bounds import DELTA, Audit, Finding
 from dpads.compat.keras import keras
-from dpads.data.schema import Column, Schema
+from dpads.data.column import Column
+from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.methods.catalog import make_trainer
 from dpads.methods.job import central_job

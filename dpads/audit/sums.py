@@ -23,7 +23,8 @@ import pandas as pd
 
 from dpads.audit.bounds import DELTA, Audit, Finding
 from dpads.compat import replacing
-from dpads.data.schema import Column, Schema
+from dpads.data.column import Column
+from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.errors import InputError
 from dpads.evaluation.noisy import histograms

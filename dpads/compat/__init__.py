@@ -1,7 +1,7 @@
 """Every private or version-bound call into TensorFlow, Keras, TF Privacy and TFF.
 
-dpads runs on TensorFlow 2.14 with its own Keras 2, and on newer releases with tf-keras. A new
-release of one of these libraries should need changes here alone.
+dpads runs on TensorFlow 2.14 with its own Keras 2, and on newer releases with tf-keras and Keras 3.
+A new release of one of these libraries should need changes here alone.
 """
 
 from collections.abc import Iterator

@@ -59,6 +59,39 @@ def current_graph() -> Any:
     return tf.compat.v1.get_default_graph()
 
 
+def sources_of(tensors: Sequence[tf.Tensor]) -> set[tf.Operation]:
+    """The ops that these traced tensors depend on."""
+    seen = set()
+    waiting = [tensor.op for tensor in tensors]
+    while waiting:
+        op = waiting.pop()
+        if op not in seen:
+            seen.add(op)
+            waiting += [source.op for source in op.inputs]
+    return seen
+
+
+def captured_resources(function: Any) -> list[Any]:
+    """The lookup tables that a concrete function reads. A SavedModel must hold them."""
+    owners = (
+        getattr(each, "_parent_trackable", lambda: None)() for each in function.captured_inputs
+    )
+    return [
+        each for each in owners if isinstance(each, tf.saved_model.experimental.TrackableResource)
+    ]
+
+
+def strings_of(octets: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+    """For each row of a uint8 matrix, its first bytes as a string.
+
+    No op undoes `decode_raw`, but a serialized tensor ends in its contents.
+    """
+    whole = tf.io.serialize_tensor(octets)
+    rows, width = tf.unstack(tf.shape(octets))
+    starts = tf.strings.length(whole) - rows * width + tf.range(rows) * width
+    return tf.ensure_shape(tf.strings.substr(whole, starts, lengths), [None])
+
+
 def with_shape(tensor: tf.Tensor, shape: Sequence[int | None]) -> tf.Tensor:
     """`tensor` with a looser static shape, for state whose size changes between rounds."""
     return tf.compat.v1.placeholder_with_default(tensor, shape)

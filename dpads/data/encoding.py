@@ -1,10 +1,11 @@
 """The fixed encoding of rows. Nothing in it is fitted on data.
 
-A model's two inputs are float32 matrices, one slot a column, in which 0 always means "missing":
+A model's two inputs are float32 matrices, in which a column of zeros always means "missing":
 
 - a number x is sign(x) (1 + log(1 + |x| / scale)), with sign(0) = 1;
 - a token is 1 + FarmHash's Fingerprint64 of it modulo `ID_COUNT`, which a float32 holds exactly;
-- a token list is the ids of its first `max_tokens` tokens, then zeros.
+- a token list is the ids of its first `max_tokens` tokens, then zeros;
+- a vector is its `size` numbers as they are.
 
 `dpads.serving.encoding` computes the same in TensorFlow.
 """
@@ -18,12 +19,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dpads.data.column import Column
 from dpads.data.formats import cells, doubts, lists
 from dpads.data.formats.block import Block, CellError
 from dpads.data.formats.times import read_times
+from dpads.data.formats.vectors import read_vectors
 from dpads.data.labels import read_consents, read_labels, read_weights, require_exposures
 from dpads.data.late import with_delays
-from dpads.data.schema import Column, Schema
+from dpads.data.raw import raw_slots
+from dpads.data.schema import Schema
 from dpads.data.table import Table
 
 ID_COUNT = 2**24 - 1
@@ -55,8 +59,8 @@ def encode(block: Block, schema: Schema) -> Table:
     rows = Table(
         labels=read_labels(block, schema),
         weights=read_weights(block, schema),
-        public=_features(block, schema.public, schema),
-        sensitive=_features(block, schema.sensitive, schema),
+        public=_with_raw(_features(block, schema.public, schema), "public", block, schema),
+        sensitive=_with_raw(_features(block, schema.sensitive, schema), "sensitive", block, schema),
         users=optional("user", _prints),
         times=optional("time", _times),
         consents=read_consents(block, schema),
@@ -170,10 +174,22 @@ def _features(block: Block, columns: Sequence[Column], schema: Schema) -> np.nda
     start = 0
     for column in columns:
         if column.name in block.columns:
-            encoder = {"numeric": _number, "tokens": _token_list}.get(column.kind, _token)
+            encoders = {"numeric": _number, "tokens": _token_list, "vector": _vector}
+            encoder = encoders.get(column.kind, _token)
             slots[start : start + column.width] = _encoded(block, column, schema, encoder)
         start += column.width
     return np.ascontiguousarray(slots.T)
+
+
+def _with_raw(encoded: np.ndarray, role: str, block: Block, schema: Schema) -> np.ndarray:
+    parts = [encoded]
+    for given, column, span in schema.raw_inputs:
+        if column.role == role and column.name in block.columns:
+            slots = partial(raw_slots, given=given, column=column, schema=schema)
+            parts.append(block.convert(column.name, slots))
+        elif column.role == role:
+            parts.append(np.zeros((block.rows, span.stop - span.start), np.float32))
+    return np.hstack(parts) if len(parts) > 1 else encoded
 
 
 def _encoded(block: Block, column: Column, schema: Schema, encoder: Encoder) -> np.ndarray:
@@ -184,6 +200,10 @@ def _encoded(block: Block, column: Column, schema: Schema, encoder: Encoder) -> 
 def _number(raw: pa.Array, column: Column, schema: Schema, untyped: bool) -> np.ndarray:
     values = cells.to_numbers(raw, schema.missing, schema.decimal, column.whole)
     return encoded_numbers(values, column)
+
+
+def _vector(raw: pa.Array, column: Column, schema: Schema, untyped: bool) -> np.ndarray:
+    return read_vectors(raw, column, schema).T
 
 
 def decoded_numbers(inputs: np.ndarray, column: Column) -> np.ndarray:

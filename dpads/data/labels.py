@@ -10,9 +10,10 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from dpads.data.column import Column
 from dpads.data.formats import cells
 from dpads.data.formats.block import Block, CellError, refuse_rows
-from dpads.data.schema import Column, Schema
+from dpads.data.schema import Schema
 from dpads.errors import InputError
 
 log = logging.getLogger(__name__)

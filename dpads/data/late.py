@@ -12,10 +12,11 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from dpads.data.column import Column
 from dpads.data.formats import doubts
 from dpads.data.formats.block import Block, CellError, refuse_rows
 from dpads.data.formats.times import digit_formats, numbers_among, read_times
-from dpads.data.schema import Column, Schema
+from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.errors import InputError
 

@@ -1,41 +1,27 @@
 """What each column of a log holds, and whether it is public."""
 
 import codecs
-import math
 import re
-from dataclasses import dataclass, field, fields
-from datetime import UTC, datetime
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from itertools import accumulate
 from os import PathLike
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
+from dpads.data.column import ROLES, TRAINING_KINDS, Column, ModelInput, of_files, require_flags
 from dpads.errors import (
     InputError,
-    require_between,
+    naming_damage,
     require_choice,
     require_count,
-    require_positive,
 )
 from dpads.files import read_toml
 
-FEATURE_KINDS = ("numeric", "categorical", "tokens", "user")
-KINDS = ("label", *FEATURE_KINDS, "time", "weight", "consent", "ignored")
-LABEL_TYPES = ("binary", "value", "count")
-ID_KINDS = ("categorical", "tokens")  # Whose values many users can have.
-TRAINING_KINDS = ("label", "weight", "consent")  # Rows to predict on need not have these.
-ROLES = ("public", "sensitive")
 MAX_COLUMNS = 4096
 MAX_LABELS = 32
 FORMAT_VERSION = 1  # Of the TOML and JSON forms, and of the encoding that they imply.
 TOKEN_RULES = 2  # The latest version in `dpads.data.formats.token_rules`.
-_SETTINGS_OF_KIND = {
-    "tokens": ("separator", "array"),
-    "time": ("dayfirst", "format", "unit"),
-    "label": ("time", "window", "randomized"),
-}
-_WINDOW = re.compile(r"([1-9][0-9]{0,4})([dh])")
 _BUILT_IN = Path(__file__).with_name("schemas")
 # What `to_dict` writes and a person does not.
 _ALWAYS_STORED = {"version", "name", "missing", "needs_header", "decimal", "encoding"}
@@ -47,9 +33,9 @@ _UNLESS_STORED = {
     "totals": None,
     "strict": False,
     "unread": (),
+    "inputs": [],
 }
 QUOTINGS = ("double", "backslash", "escaped", "none")
-UNITS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 # What R, databases, Python and spreadsheets write where there is no value.
 NULL_WORDS = ("NA", "N/A", "#N/A", "<NA>", "NULL", "null", "NaN", "nan", "NaT", "None")
 BUILT_IN_NAMES = ("display-ads", "sponsored-search", "attribution")
@@ -61,147 +47,12 @@ def name_key(name: object) -> str:
     return re.sub(r"[\W_]+", "", text) or text
 
 
-def _of_files(default: Any) -> Any:
-    """A setting that tells no schemas apart, and is no part of a run's identity."""
-    return field(default=default, compare=False, repr=False)
+class RawInput(NamedTuple):
+    """A column that a model takes raw, with its slots on that column's side."""
 
-
-@dataclass(frozen=True)
-class Column:
-    """One column of a log.
-
-    Attributes:
-        kind: label, numeric, categorical, tokens (a list), user, time, weight, consent or ignored.
-        role: public or sensitive.
-        scale: a numeric column's unit; it is encoded by log(1 + abs(x) / scale).
-        whole: a numeric column holds counts, so that "1,234" has a thousands separator.
-        max_tokens: how many tokens of a list are kept.
-        type: of a label: binary, value (any amount from 0) or count.
-        max: of a value, a count or a weight. A larger one counts as this.
-        given: the binary label without which this label is 0, as a sale is without a click.
-        exposure: the numeric column, such as a duration, to which a count is in proportion.
-        separator: what stands between the tokens of a list, if not white space.
-        dayfirst: whether a time such as 3/4/2024 starts with its day. By default it is refused.
-        array: lists are as a database prints them, such as {a,b} or [Cape Town, Oslo].
-        format: of a time, for `strptime`, such as "%Y%m%d%H".
-        unit: of a time that is a number: s, ms, us or ns.
-        literal: ids are meant as written, also those that look like a null or a misspelling.
-        time: of a late label, the column that says when its conversion came.
-        window: of a late label, such as "30d" or "12h". A later conversion does not count.
-        randomized: the epsilon of the randomized response that a binary label has had already.
-    """
-
-    name: str
-    kind: str
-    role: str = "sensitive"
-    scale: float = 1.0
-    whole: bool = False
-    max_tokens: int = 16
-    type: str = "binary"
-    max: float | None = None
-    given: str | None = None
-    exposure: str | None = None
-    separator: str | None = None
-    dayfirst: bool | None = None
-    array: bool = field(default=False, repr=False)
-    format: str | None = _of_files(None)
-    unit: str | None = _of_files(None)
-    literal: bool = _of_files(False)
-    time: str | None = None
-    window: str | None = None
-    randomized: float | None = None
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.name, str) and self.name.strip()):
-            raise InputError(f"A column needs a name, not {self.name!r}.")
-        require_choice(f"The kind of column {self.name}", self.kind, KINDS)
-        require_choice(f"The role of column {self.name}", self.role, ROLES)
-        require_positive(f"The scale of column {self.name}", self.scale)
-        require_count(f"max_tokens of column {self.name}", self.max_tokens)
-        require_between(f"max_tokens of column {self.name}", self.max_tokens, 1, 256)
-        _require_flags(self, f" of column {self.name}")
-        if self.kind == "label" and self.role == "public":
-            raise InputError(f"The label {self.name} cannot be public.")
-        if self.kind == "consent" and self.role != "public":
-            raise InputError(f'Who consents is not hidden, so {self.name} needs role = "public".')
-        self._check_label_settings()
-        self._check_spelling_settings()
-        self._check_source_settings()
-
-    def _check_source_settings(self) -> None:
-        if (self.time, self.window) != (None, None):
-            if not (isinstance(self.time, str) and _WINDOW.fullmatch(str(self.window))):
-                raise InputError(
-                    f'The late label {self.name} needs both time = "COLUMN", and a window in days '
-                    'or hours, such as "30d" or "12h".'
-                )
-            if self.type == "count":
-                raise InputError(f"The count {self.name} cannot be late: it has no one time.")
-        if self.randomized is not None:
-            require_between(f"The epsilon of the randomized {self.name}", self.randomized, 0.01, 50)
-            if self.type != "binary" or self.time or self.given:
-                raise InputError(
-                    f"{self.name} is randomized, so it must be binary, without time or given."
-                )
-
-    def _check_spelling_settings(self) -> None:
-        for kind, names in _SETTINGS_OF_KIND.items():
-            given = [name for name in names if name in self.to_dict()]
-            if given and self.kind != kind:
-                raise InputError(
-                    f"Only a {kind} column takes {given[0]}; {self.name} is {self.kind}."
-                )
-        if self.separator is not None and not (isinstance(self.separator, str) and self.separator):
-            raise InputError(f'The separator of column {self.name} must be text, such as "|".')
-        if self.unit is not None:
-            require_choice(f"The unit of column {self.name}", self.unit, tuple(UNITS_PER_SECOND))
-        if self.format is not None:
-            if self.unit is not None:
-                raise InputError(f"Column {self.name} takes a format or a unit, not both.")
-            _require_time_format(self.format, self.name)
-
-    def _check_label_settings(self) -> None:
-        require_choice(f"The type of column {self.name}", self.type, LABEL_TYPES)
-        if self.kind != "label" and (self.type != "binary" or self.given is not None):
-            raise InputError(f"Only a label takes type or given, and {self.name} is {self.kind}.")
-        if self.exposure is not None and self.type == "binary":
-            raise InputError(f"Only a count or a value takes an exposure, and {self.name} is none.")
-        if self.kind != "weight" and self.type == "binary":
-            if self.max is not None:
-                raise InputError(f"Only a value, a count or a weight takes a max, not {self.name}.")
-        elif self.max is None:
-            raise InputError(
-                f"Column {self.name} needs a max, such as max = 100. The noise is scaled to it, so "
-                "it must be chosen without looking at the data."
-            )
-        else:
-            require_between(f"The max of column {self.name}", self.max, 1e-9, 1e15)
-            if self.type == "count" and self.max % 1:
-                raise InputError(f"The max of the count {self.name} must be a whole number.")
-
-    @property
-    def bound(self) -> float:
-        """The largest that a label or a weight can be."""
-        return self.max or 1
-
-    @property
-    def window_seconds(self) -> int:
-        found = _WINDOW.fullmatch(self.window or "")
-        return int(found[1]) * (86_400 if found[2] == "d" else 3600) if found else 0
-
-    @property
-    def flip_chance(self) -> float:
-        """That a label is not the true one."""
-        return 1 / (1 + math.exp(self.randomized)) if self.randomized else 0.0
-
-    @property
-    def width(self) -> int:
-        """How many slots of a model's input this column fills."""
-        return self.max_tokens if self.kind == "tokens" else int(self.kind in FEATURE_KINDS)
-
-    def to_dict(self) -> dict[str, Any]:
-        defaults = {each.name: each.default for each in fields(self) if each.name != "role"}
-        return {k: v for k, v in vars(self).items() if v != defaults.get(k)}
+    input: ModelInput
+    column: Column
+    span: slice
 
 
 @dataclass(frozen=True)
@@ -226,6 +77,7 @@ class Schema:
         strict: refuse what may be misread. Otherwise it is read as written, with a warning.
         unread: features that the model takes as missing in every row, as a model that protects
             users does their ids. A run sets it, so it does not tell schemas apart.
+        inputs: those of a user's own model that takes raw columns, or a dict. A run sets it too.
     """
 
     columns: tuple[Column, ...]
@@ -237,10 +89,11 @@ class Schema:
     encoding: str = "utf-8"
     quoting: str = "double"
     token_rules: int = field(default=TOKEN_RULES, compare=False)
-    null_words: bool = _of_files(False)
-    totals: bool | None = _of_files(None)
-    strict: bool = _of_files(True)
+    null_words: bool = of_files(False)
+    totals: bool | None = of_files(None)
+    strict: bool = of_files(True)
     unread: tuple[str, ...] = field(default=(), compare=False)
+    inputs: tuple[ModelInput, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.missing, list | tuple):
@@ -278,7 +131,10 @@ class Schema:
             raise InputError("A schema needs at least one feature column.")
         for name in self.unread:
             require_choice("An unread column", name, [column.name for column in self.features])
-        _require_flags(self, "")
+        for each in self.inputs:
+            sides = ROLES if each.form == "encoded" else ()
+            require_choice("An input", each.name, [*(c.name for c in self.features), *sides])
+        require_flags(self, "")
         if self.decimal not in (None, ".", ","):
             raise InputError(f'decimal must be "." or ",", not {self.decimal!r}.')
         require_choice("quoting", self.quoting, QUOTINGS)
@@ -363,12 +219,15 @@ class Schema:
             _require_known(entry, Column, f"column {name}")
             role = "public" if entry.get("kind") == "consent" else "sensitive"
             columns.append(Column(**{"kind": None, "role": role, **entry, "name": name}))
+        with naming_damage("The list of the model's inputs"):
+            settings["inputs"] = tuple(ModelInput(**each) for each in settings.get("inputs", ()))
         return cls(tuple(columns), **settings)
 
     def to_dict(self) -> dict[str, Any]:
         entries = [column.to_dict() for column in self.columns]
         columns = {entry.pop("name"): entry for entry in entries}
         settings = {each.name: getattr(self, each.name) for each in fields(self)}
+        settings["inputs"] = list(map(asdict, self.inputs))
         document = {"version": FORMAT_VERSION, **settings, "columns": columns}
         return {k: v for k, v in document.items() if (k, v) not in _UNLESS_STORED.items()}
 
@@ -491,10 +350,32 @@ class Schema:
         return sum(c.width for c in self.public), sum(c.width for c in self.sensitive)
 
     @cached_property
+    def raw_inputs(self) -> tuple[RawInput, ...]:
+        """The `inputs` that are not encoded. Their slots come after the encoded ones."""
+        found = []
+        ends = dict(zip(ROLES, self.widths, strict=True))
+        columns = {column.name: column for column in self.features}
+        for each in self.inputs:
+            if each.slots:
+                column = columns[each.name]
+                start = ends[column.role]
+                ends[column.role] += column.width * each.slots
+                found.append(RawInput(each, column, slice(start, ends[column.role])))
+        return tuple(found)
+
+    @property
+    def row_widths(self) -> tuple[int, int]:
+        """`widths` with the slots of any `raw_inputs`, as a table of rows has them."""
+        ends = dict(zip(ROLES, self.widths, strict=True))
+        ends |= {column.role: span.stop for _, column, span in self.raw_inputs}
+        return ends["public"], ends["sensitive"]
+
+    @cached_property
     def unread_slots(self) -> tuple[list[int], list[int]]:
         """Those of the `unread` features, in the public input and in the sensitive one."""
         slots: dict[str, list[int]] = {role: [] for role in ROLES}
-        for column, span in zip(self.features, self.spans, strict=True):
+        raw = ((column, span) for _, column, span in self.raw_inputs)
+        for column, span in (*zip(self.features, self.spans, strict=True), *raw):
             if column.name in self.unread:
                 slots[column.role] += range(span.start, span.stop)
         return slots["public"], slots["sensitive"]
@@ -520,25 +401,6 @@ def require_encoding(encoding: str) -> None:
         "a".encode(encoding)
     except (LookupError, TypeError, ValueError):
         raise InputError(f"{encoding!r} is not a known text encoding.") from None
-
-
-def _require_flags(settings: Column | Schema, whose: str) -> None:
-    for each in fields(settings):
-        is_flag = each.type in (bool, bool | None)
-        if is_flag and not isinstance(getattr(settings, each.name), cast(type, each.type)):
-            raise InputError(f"{each.name}{whose} must be true or false.")
-
-
-def _require_time_format(format: str, name: str) -> None:
-    try:
-        written = datetime(2024, 3, 14, tzinfo=UTC).strftime(format)
-        has_year = datetime.strptime(written, format).year == 2024
-    except (TypeError, ValueError, re.error):
-        has_year = False
-    if not has_year:
-        raise InputError(
-            f'The format of column {name} must be one for strptime with a year, such as "%Y%m%d%H".'
-        )
 
 
 def _require_known(given: dict[str, Any], cls: type, where: str) -> None:

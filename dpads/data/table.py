@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from dpads.data.column import ROLES
+from dpads.data.raw import value_slots
 from dpads.data.schema import Schema
 from dpads.errors import InputError
 from dpads.mapped import window
@@ -254,9 +257,15 @@ def made_up_rows(schema: Schema, rows: int) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
     inputs = []
     for columns in (schema.public, schema.sensitive):
-        numeric = np.repeat([c.kind == "numeric" for c in columns], [c.width for c in columns])
+        numeric = np.repeat([not c.holds_ids for c in columns], [c.width for c in columns])
         values = rng.uniform(1, 6, (rows, numeric.size))
         inputs.append(np.where(numeric, values, np.floor(values)).astype(np.float32))
+    for given, column, _ in schema.raw_inputs:
+        # Every table has rows for the integers 0 and 1.
+        numbers = rng.integers(2 if given.form == "integer" else 99, size=rows * column.width)
+        slots = numbers if given.form == "number" else value_slots(pa.array(numbers), given, schema)
+        side = ROLES.index(column.role)
+        inputs[side] = np.hstack([inputs[side], slots.reshape(rows, -1).astype(np.float32)])
     return inputs
 
 

@@ -25,6 +25,7 @@ from dpads.data.apps.app_records import (
     read_request_blocks,
 )
 from dpads.data.apps.signals import CANDIDATE_SIGNALS, CONTEXT_SIGNALS, NO_CHOICE
+from dpads.data.column import Column
 from dpads.data.encoding import encode
 from dpads.data.formats import cells
 from dpads.data.formats.block import Block
@@ -32,8 +33,9 @@ from dpads.data.formats.header import MissingColumnsError, Wanted
 from dpads.data.formats.nested import nested_fields
 from dpads.data.formats.records import read_records
 from dpads.data.formats.times import to_seconds
+from dpads.data.formats.vectors import read_vectors
 from dpads.data.repeats import SeenRows
-from dpads.data.schema import Column, Schema, name_key
+from dpads.data.schema import Schema, name_key
 from dpads.data.storage.sources import Data
 from dpads.data.text import words_of
 from dpads.errors import InputError, require_between, require_choice
@@ -289,6 +291,8 @@ class AdReader(RecordReader):
                 return cells.to_labels(raw).tolist()
             numbers = cells.to_numbers(raw, schema.missing, schema.decimal, column.whole)
             return [None if math.isnan(number) else number for number in numbers.tolist()]
+        if column.kind == "vector":
+            return read_vectors(raw, column, schema).tolist()
         if not cells.is_list(raw):
             return cells.to_text(raw, schema.token_rules).to_pylist()
         items = iter(cells.to_text(raw.flatten(), schema.token_rules).to_pylist())

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpads.data.ads.reader import read_time_column
+from dpads.data.column import Column
 from dpads.data.encoding import ID_COUNT
-from dpads.data.schema import Column, Schema
+from dpads.data.schema import Schema
 from dpads.data.storage.sources import Data
 from dpads.data.table import Table
 from dpads.errors import InputError
 from dpads.linear.model import Head, LinearModel
+from dpads.models import linear_parts
 from dpads.runs.released.ad_model import Run
 from dpads.runs.seen_ids import id_columns, ids_of
 from dpads.workers import Workers
@@ -111,7 +113,7 @@ def _bits(distinct: np.ndarray) -> np.ndarray:
 def _heads(model: Any) -> Sequence[Head]:
     if isinstance(model, LinearModel):
         return model.heads
-    return list(filter(None, (part.read() for part in getattr(model, "linear_parts", ()))))
+    return list(filter(None, (part.read() for part in linear_parts(model))))
 
 
 def times_of(

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dpads.data.schema import Column, Schema
+from dpads.data.column import Column
+from dpads.data.schema import Schema
 from dpads.evaluation.scored import CONFIDENCE, ScoredRows
 from dpads.privacy.randomness import GaussianBudget, Key
 from dpads.privacy.score_histogram import ScoreHistogram, binned_auc, log_losses, release_histogram

@@ -12,7 +12,8 @@ import numpy as np
 
 from dpads.data import text
 from dpads.data.ads.reader import choose_schema, read_by_user
-from dpads.data.schema import ID_KINDS, Column, Schema
+from dpads.data.column import ID_KINDS, Column
+from dpads.data.schema import Schema
 from dpads.data.storage.sources import Data, find_sources, require_apart
 from dpads.data.table import Table
 from dpads.data.users import is_held_out

@@ -184,9 +184,7 @@ class Task:
     @contextmanager
     def weights_as(self, weights: Sequence[tf.Tensor]) -> Iterator[None]:
         """Inside the block, the model computes with `weights` in place of its trainable ones."""
-        with tf.init_scope():
-            frozen = [(weight, weight.numpy()) for weight in self.model.non_trainable_weights]
-        values = {id(weight): tf.constant(value) for weight, value in frozen}
+        values = constants_of(self.model.non_trainable_weights)
         values.update(zip(map(id, self.model.trainable_weights), weights, strict=True))
         with substituted_weights(self.model, values):
             yield
@@ -228,6 +226,13 @@ class Task:
         earlier = load(release.path, self.model)
         self.model = _checked(earlier.model)
         return earlier
+
+
+def constants_of(weights: Sequence[tf.Variable]) -> dict[int, tf.Tensor]:
+    """Their values of the moment, by the `id` of each."""
+    with tf.init_scope():
+        values = [weight.numpy() for weight in weights]
+    return dict(zip(map(id, weights), map(tf.constant, values), strict=True))
 
 
 def held_out_users(validation_data: Any, holdout: float | None) -> float:

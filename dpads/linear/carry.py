@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dpads.data.column import Column
 from dpads.data.encoding import ID_COUNT
-from dpads.data.schema import Column, Schema, name_key
+from dpads.data.schema import Schema, name_key
 from dpads.linear.model import ColumnTable, Cross, Head
 
 

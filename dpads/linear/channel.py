@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dpads.data.schema import Column
+from dpads.data.column import Column
 
 _LEAST_ARRIVED = 1e-4
 

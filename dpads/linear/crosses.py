@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
-from dpads.data.schema import Column
+from dpads.data.column import Column
 from dpads.linear.features import KeptTerm
 from dpads.linear.model import MOST_CROSSED, VIEWS, ColumnTable, Part, Parts
 

@@ -15,6 +15,7 @@ import numpy as np
 from scipy import sparse
 
 from dpads.compiled import compiled
+from dpads.data.column import Column
 from dpads.data.schema import Schema
 from dpads.data.shards import Shard
 from dpads.linear import loops
@@ -22,6 +23,7 @@ from dpads.linear.cells import Cells
 from dpads.linear.columns import AnyShard, Columns, View
 from dpads.linear.features import Term
 from dpads.linear.model import tokens_of
+from dpads.linear.vectors import codes_and_values
 from dpads.mapped import read_only
 from dpads.workers import Shared
 
@@ -40,6 +42,7 @@ class _Source:
     patterns: np.ndarray | None
     size: int
     is_list: bool
+    vector: Column | None = None
 
     @classmethod
     def of(cls, term: Term, patterns: np.ndarray | None, schema: Schema) -> Self:
@@ -47,8 +50,10 @@ class _Source:
         if term.column is None:
             views = list(zip(map(View.of, term.parts, term.tables), term.shape, strict=True))
             return cls(None, None, views, patterns, size, False)
-        is_list = schema.features[term.column].kind == "tokens"
-        return cls(term.column, term.tables[0].cells, (), patterns, size, is_list)
+        column = schema.features[term.column]
+        is_list = column.kind in ("tokens", "vector")
+        vector = column if column.kind == "vector" else None
+        return cls(term.column, term.tables[0].cells, (), patterns, size, is_list, vector)
 
     @property
     def columns(self) -> list[int]:
@@ -64,10 +69,18 @@ class _Source:
         return self._as_patterns(cells)
 
     def of_lists(self, columns: Columns) -> sparse.csr_array:
-        """[rows, patterns]. Each token adds one over the root of its list's length."""
+        """[rows, patterns]. Each token adds one over the root of its list's length.
+
+        A vector is a list of codes with values of their own. No entry is negative.
+        """
         assert self.cells and self.column is not None
-        tokens, lengths = tokens_of(columns.slots(self.column))
-        values = np.repeat((1 / np.sqrt(np.maximum(lengths, 1))).astype(np.float32), lengths)
+        slots = columns.slots(self.column)
+        if self.vector:
+            tokens, values = map(np.ravel, codes_and_values(slots, self.vector))
+            lengths = np.full(len(slots), self.vector.width + 2)
+        else:
+            tokens, lengths = tokens_of(slots)
+            values = np.repeat((1 / np.sqrt(np.maximum(lengths, 1))).astype(np.float32), lengths)
         patterns = self._as_patterns(self.cells(tokens)).astype(np.int32)
         firsts = np.append(0, lengths.cumsum()).astype(np.int32)
         matrix = sparse.csr_array((values, patterns, firsts), (lengths.size, self.size))
@@ -104,7 +117,7 @@ class Encoded(NamedTuple):
             out[first : first + matrix.shape[1]] += to_the(matrix, power).T @ by_row
 
     def with_short_lists(self) -> "Encoded":
-        """Each list is scaled to a norm of at most 1. Only a repeated token needs that."""
+        """Each list is scaled to a norm of at most 1. A repeated token or a vector needs that."""
 
         def clipped(matrix: sparse.csr_array) -> sparse.csr_array:
             norms = np.sqrt(to_the(matrix, 2) @ np.ones(matrix.shape[1]))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from dpads.data.schema import Column
+from dpads.data.column import Column
 from dpads.data.tally import Tally
 from dpads.linear.model import MOST_EDGES, ColumnTable, Parts
 

@@ -12,6 +12,7 @@ from scipy import special
 from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.errors import InputError, require_between, require_count
+from dpads.linear import vectors
 from dpads.linear.cells import Cells
 
 VIEWS = 3  # Ways in which a cross can group a column's cells.
@@ -112,7 +113,7 @@ class Head:
         logit = intercept + sum over columns of weights[cell] + sum over crosses of weights[groups]
 
     A token list adds its tokens' weights over the root of their number, and gives a cross its
-    first token.
+    first token. A vector adds the weights of its codes, times their values: see `vectors`.
     """
 
     columns: Sequence[ColumnTable]
@@ -134,8 +135,12 @@ class Head:
         for number, column in enumerate(known):
             table = self.columns[number]
             slots = slots_of(rows, schema, number)
+            if column.kind == "vector":
+                slots, values = vectors.codes_and_values(slots, column)
             first_cells.append(table.cells(slots[:, 0]).astype(np.intp))
-            if column.kind == "tokens":
+            if column.kind == "vector":
+                yield np.einsum("ij,ij->i", table.weights.take(table.cells(slots)), values)
+            elif column.kind == "tokens":
                 tokens, lengths = tokens_of(slots)
                 owners = np.repeat(np.arange(len(rows)), lengths)
                 totals = np.bincount(owners, table.weights.take(table.cells(tokens)), len(rows))

@@ -451,6 +451,10 @@ class Sums:
         weights = point.weights * ~features.public
         by_term = zip(features.terms, features.by_term(weights), strict=True)
         by_cell = [kept.matrix @ own for kept, own in by_term]
+        for number, column in enumerate(self.schema.features):
+            if column.size:  # A vector has many cells at once.
+                reach = math.sqrt(column.size + 1) * np.linalg.norm(by_cell[number])
+                by_cell[number] = np.array([-reach, reach])
         least = sum(own.min() for own in by_cell)
         width = sum(own.max() for own in by_cell) - least
         dot = features.layout.dot(weights, public=False)

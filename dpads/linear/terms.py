@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse, special
 
+from dpads.data.column import Column
 from dpads.data.encoding import ID_COUNT
 from dpads.data.schema import Schema
 from dpads.data.tally import Tally
-from dpads.linear import crosses
+from dpads.linear import crosses, vectors
 from dpads.linear.by_row import Point
 from dpads.linear.carry import blank_head
 from dpads.linear.descent import State
@@ -48,10 +49,11 @@ def column_terms(sums: Sums, labels: Labels, settings: LinearSettings) -> list[T
     columns = sums.schema.features
     start = sums.start.head if sums.start else None
     sensitive_numbers = sum(column.kind == "numeric" for column in sums.schema.sensitive)
-    id_columns = sum(column.kind != "numeric" for column in columns)
+    id_columns = sum(column.holds_ids for column in columns)
     most_ids = min(_MOST_IDS, _IDS_OF_ALL_COLUMNS // max(id_columns, 1))
     least_count = max(min(sums.rows / _ROWS_A_COUNT, _DROWNED / sums.budget.mu), 2)
-    tallies = sums.public_values([n for n, c in enumerate(columns) if c.role == "public"])
+    tallied = [n for n, c in enumerate(columns) if c.role == "public" and c.kind != "vector"]
+    tallies = sums.public_values(tallied)
 
     def sensitive_table(number: int, earlier: ColumnTable | None) -> ColumnTable:
         if columns[number].kind != "numeric":
@@ -78,6 +80,10 @@ def column_terms(sums: Sums, labels: Labels, settings: LinearSettings) -> list[T
     def term_of(number: int) -> Term:
         column = columns[number]
         earlier = start.columns[number] if start and not start.columns[number].is_blank else None
+        if column.kind == "vector":
+            return _vector_term(
+                column, number, earlier or blank_head([column]).columns[0], settings
+            )
         tally = next(tallies) if column.role == "public" else None
         if column.name in sums.schema.unread:  # So it has no feature.
             table = blank_head([column]).columns[0]
@@ -107,6 +113,16 @@ def column_term(
     fall = settings.finer_scale if column.kind == "numeric" else 1.0
     priors = settings.prior_scale * fall ** np.arange(len(bases))
     return Term(number, (), [table], counts is not None, bases, priors)
+
+
+def _vector_term(column: Column, number: int, table: ColumnTable, settings: LinearSettings) -> Term:
+    """Its bases are the knots of its length, and the codes of its direction."""
+    count = vectors.code_count(column)
+    table = table.with_codes(1 + np.arange(count))
+    of_codes = sparse.csr_array(sparse.eye(table.weights.size, count, -1))
+    bases = [of_codes[:, 2 * column.width :], of_codes[:, : 2 * column.width]]
+    priors = settings.prior_scale * np.array([1, vectors.direction_scale(column)])
+    return Term(number, (), [table], column.role == "public", bases, priors)
 
 
 def _widened(table: ColumnTable, values: Tally) -> ColumnTable:
@@ -148,12 +164,20 @@ def with_terms(
             counts = [Noisy(basis.T @ by_cell, 0.0) for basis in term.bases]
         else:
             counts = [next(noisy) if basis.shape[1] else _NO_COUNTS for basis in term.bases]
+            counts = [_before_the_clip(each, term, sums.schema) for each in counts]
         kept.append(own := KeptTerm.of(term, counts, sums.budget.mu))
         costs.append(own.matrix.power(2).T @ squares if term.public else own.mass / labels.count)
     layout = Layout.of(sums.schema, kept)
     is_public = np.repeat([own.term.public for own in kept], [own.mass.size for own in kept])
     repeats = sums.repeats(layout, is_public)
     return state.with_features(Features(tuple(kept), layout, np.concatenate(costs), repeats))
+
+
+def _before_the_clip(counts: Noisy, term: Term, schema: Schema) -> Noisy:
+    """A vector is counted at the norm 1, and has about the norm √(size + 1)."""
+    size = 0 if term.column is None else schema.features[term.column].size or 0
+    norm = math.sqrt(size + 1)
+    return Noisy(norm * counts.value, norm * counts.stddev)
 
 
 def _sensitive_counts(
@@ -196,6 +220,7 @@ def grouped(
     weights = features.by_term(state.point.weights)[: len(columns)]
     # A user's group tells the labels of the user's past sessions, which later rows do not share.
     usable = [n for n, c in enumerate(columns) if not (settings.is_timed and c.kind == "user")]
+    usable = [number for number in usable if columns[number].kind != "vector"]
     tables = crosses.grouped(columns, terms, weights, labels.count, usable)
     for column in {column for parts in taken for column, _ in parts}:
         tables[column] = terms[column].term.tables[0]

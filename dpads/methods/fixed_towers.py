@@ -1,34 +1,31 @@
 """A released Keras model whose logits are only scaled and shifted. It needs TensorFlow."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from dpads.data.table import Table
 from dpads.errors import InputError
 from dpads.linear.by_row import Logits
 from dpads.linear.carry import blank_head, carried
-from dpads.linear.model import Head, log_exposures
+from dpads.linear.model import Head
 from dpads.methods.learner import Learner
-from dpads.models import storage
-from dpads.models.ads import is_built_in
-from dpads.models.inputs import input_specs
-from dpads.models.logits import logits_of, public_logits_of
+from dpads.models import linear_parts, storage
+from dpads.models.beside import add_linear_parts, assign_heads, tower_factors
+from dpads.models.logits import tower_logits
 from dpads.models.probe import OutputBias
 from dpads.neural.clipping.checks import require_separate_rows
 from dpads.runs import digests
 from dpads.runs.checkpoint import Checkpoint
+from dpads.runs.digests import vocabulary_digests
 from dpads.runs.folder import Release
 from dpads.runs.provenance import mark_trained
-from dpads.runs.scorer import BATCH_ROWS, Scorer
+from dpads.runs.scorer import Scorer, logits_by_block
 
 
 class FixedTowers(Learner):
-    """A built-in model takes its correction in its linear parts, which are blank if it had none.
-
-    A user's own model has no heads. It takes a shift in its output bias.
+    """It takes its correction in its linear parts, which are blank if it had none.
 
     Args:
         model: a newly made one, for a release whose layers have code of their own.
@@ -36,7 +33,7 @@ class FixedTowers(Learner):
 
     def __init__(self, release: Release, model: Any = None) -> None:
         stored = release.model
-        if model is None and storage.bind_classes(stored.architecture) != []:
+        if model is None and storage.bind_classes(stored) != []:
             raise InputError(
                 "This run's model has layers with code of their own, which a release never holds. "
                 "Build a new one in Python and pass it: dpads.calibrate(run, data, model=model)."
@@ -46,20 +43,15 @@ class FixedTowers(Learner):
         mark_trained(self.model)
         self._sensitive = release.settings.get("reads_sensitive", True)
         self._by_range = release.settings.get("probability_by_range", True)
-        self._bias = OutputBias(self.model, schema, self._by_range)
-        self._has_heads = is_built_in(self.model)
 
     @property
     def heads(self) -> Sequence[Head]:
-        return [part.read() for part in self.model.linear_parts] if self._has_heads else ()
+        return [part.read() for part in linear_parts(self.model)]
 
     def start_from(self, parent: Release) -> None:
-        if not self._has_heads:
-            self._bias.require()
-            require_separate_rows(self.model, self.schema, "tf-privacy")  # It needs no sums.
-            return
+        require_separate_rows(self.model, self.schema, "tf-privacy")  # It needs no sums.
         features = self.schema.features
-        self.model.add_linear_parts()
+        add_linear_parts(self.model, self.schema)
         heads = [head or blank_head(features) for head in self.heads]
         if not self._sensitive:  # Its predictions leave out the sensitive terms.
             public = self.schema.public
@@ -67,54 +59,32 @@ class FixedTowers(Learner):
         self.assign(heads, np.ones(len(heads)))
 
     def assign(self, heads: Sequence[Head], scales: Any) -> None:
-        if self._has_heads:
-            factors = [float(part.tower_factor) for part in self.model.linear_parts]
-            self.model.assign_heads(heads, np.multiply(factors, scales))
-        else:
-            self.shift(np.array([head.intercept for head in heads]))
+        factors = list(np.multiply(tower_factors(self.model), scales))
+        assign_heads(self.model, self.schema, heads, factors)
 
     def shift(self, offsets: np.ndarray) -> None:
-        self._bias.shift(offsets)
+        OutputBias(self.model, self.schema, self._by_range).shift(offsets)
 
     def tower_logits(self, label: int) -> Logits:
-        function = self._function()
-
-        def logits(rows: Table) -> np.ndarray:
-            inputs = ((b.public, b.sensitive) for b in rows.blocks(BATCH_ROWS))
-            found = np.concatenate([function(*map(tf.constant, own)) for own in inputs])
-            found = found.reshape(len(rows), -1)
-            if not self._has_heads:
-                found = found - log_exposures(rows, self.schema)
-            return found[:, label]
-
-        return logits
+        return partial(logits_by_block, self._function(), label)
 
     def identity(self) -> dict[str, str]:
         """All that decides the logits, beside the weights."""
-        graph = digests.graph_digest(self._function())
+        graph = digests.graph_digest(self._function().get_concrete_function())
         return {"model": repr((graph, self._sensitive, self._by_range))}
 
     def first_state(self) -> list[str]:
-        return [digests.model_digest(self.model)]
+        return [digests.model_digest(self.model), *vocabulary_digests(self.model)]
 
     def state(self) -> Checkpoint:
         weights, named = storage.arrays_of(self.model)
         return Checkpoint({}, b"", weights, [], {"losses": [], "scale": 1.0}, named)
 
     def restore(self, saved: Checkpoint) -> None:
-        storage.assign_arrays(self.model, saved.arrays, saved.named)
+        storage.assign_arrays(self.model, self.schema, saved.arrays, saved.named)
 
     def finish(self, sensitive: bool) -> Scorer:
         return Scorer(self.model, self.schema, self._sensitive, self._by_range)
 
     def _function(self) -> Any:
-        return tf.function(self._logits).get_concrete_function(*input_specs(self.schema.widths))
-
-    def _logits(self, public: tf.Tensor, sensitive: tf.Tensor) -> tf.Tensor:
-        """Of a built-in model's towers, or of all of a user's model with the exposures."""
-        model = self.model
-        if self._has_heads:
-            return model.logits(public, sensitive if self._sensitive else None, linear=0.0)
-        if self._sensitive:
-            return logits_of(model, self.schema, public, sensitive, by_range=self._by_range)
-        return public_logits_of(model, self.schema, public, by_range=self._by_range)
+        return tower_logits(self.model, self.schema, self._sensitive, self._by_range)

@@ -338,8 +338,8 @@ class Hybrid(_PaperMethod):
     The result is (epsilon, delta)-DP for logs that differ in one row's label and sensitive columns.
 
     Args:
-        model: `TwoTowerMLP`, `FactorizationMachine`, or your own Keras model from the inputs
-            [public, sensitive] to a logit or a sigmoid, which then needs `schema`.
+        model: `TwoTowerMLP`, `FactorizationMachine`, or your own Keras model from columns to a
+            logit or a sigmoid, which then needs `schema`.
         epsilon: may be left out if `fit` gets a budget that plans its runs.
         delta: by default the budget's, or the largest power of ten below 1 / rows.
         split: the first phase's share of epsilon, or "auto" to choose it from public facts.

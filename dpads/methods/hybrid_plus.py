@@ -36,9 +36,8 @@ _BLEND_SHARE = 0.03  # Of the linear part's.
 class HybridPlus(Trainer):
     """The default method. It gives the guarantee of `Hybrid`, and calibrated predictions.
 
-    A `LinearModel` is fitted from noisy sums. A built-in Keras model gets such a fit as its linear
-    part, and its towers are then trained by DP-SGD on what that leaves unexplained. A Keras model
-    of your own has no linear part, and is trained by preconditioned DP-SGD.
+    A `LinearModel` is fitted from noisy sums. A Keras model, built in or your own, gets such a fit
+    as its linear part, and is then trained by DP-SGD on what that leaves unexplained.
 
     It takes the arguments of `Hybrid`, of which a linear model needs only the budget's.
 

@@ -32,7 +32,11 @@ from dpads.methods.plan import (
 from dpads.methods.rows import TrainingData
 from dpads.methods.statement import semi_sensitive_statement
 from dpads.methods.teachable import warn_unless_teachable
-from dpads.methods.warm_start import has_same_inputs, require_continuable, with_dropped_columns
+from dpads.methods.warm_start import (
+    keeps_towers,
+    require_continuable,
+    with_dropped_columns,
+)
 from dpads.metrics import warn_unless_informative
 from dpads.models import model_name, model_title
 from dpads.models.stored import LINEAR_CLASS
@@ -126,8 +130,7 @@ def _learner(trainer: Method, rows: TrainingData, start: Start, watching: Watchi
     stages = json.loads(start.saved.identity["settings"])["stages"] if start.saved else ()
     began = [name for name in stages if name != DelaysStage.name]
     parent_has_towers = parent and parent.model.class_name != LINEAR_CLASS
-    keeps_towers = parent and parent_has_towers and has_same_inputs(parent, rows.schema)
-    if keeps_towers or (start.saved and start.saved.arrays):
+    if (parent and keeps_towers(parent, rows.schema)) or (start.saved and start.saved.arrays):
         if isinstance(model, LinearModel):
             raise InputError("The run to go on from has towers, which a linear model would lose.")
         is_linear = False
@@ -283,8 +286,9 @@ class _Progress:
             metrics = scorer.evaluate(rows.held_out, rows.workers)
         warn_unless_informative(metrics)
         if self._trainer.model not in (None, learner.model):  # A Keras model with a share of 1.
-            self._trainer.model.leave_unread(schema.unread)
-            self._trainer.model.assign_heads(learner.heads, [0.0] * len(learner.heads))
+            from dpads.models.beside import take_linear_model
+
+            take_linear_model(self._trainer.model, learner.model)
             mark_trained(self._trainer.model)
 
         settings = {

@@ -11,11 +11,12 @@ import numpy as np
 
 from dpads.data.ads.reader import columns_for, read_evaluation, read_table
 from dpads.data.ads.units import require_units, with_unit_columns
+from dpads.data.column import TRAINING_KINDS
 from dpads.data.labels import downsampled_head
 from dpads.data.late import Moment
 from dpads.data.randomized import require_randomized
 from dpads.data.repeats import row_hashes
-from dpads.data.schema import TRAINING_KINDS, Schema, name_key
+from dpads.data.schema import Schema, name_key
 from dpads.data.selection import Holdout, Lottery, bound_users
 from dpads.data.shards import Shards
 from dpads.data.storage.sources import Data

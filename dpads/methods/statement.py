@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from dpads.data.column import Column
 from dpads.data.late import shown
-from dpads.data.schema import Column
 from dpads.methods.rows import TrainingData
 from dpads.neural.user_weights import LABEL_ROWS
 from dpads.privacy.accounting.composition import Ledger

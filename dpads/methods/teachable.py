@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dpads.data.column import Column
 from dpads.data.late import shown
-from dpads.data.schema import Column, Schema
+from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.methods.rows import TrainingData
 

@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dpads.compat.keras import keras, require_keras_2
+from dpads.compat.keras import (
+    keras,
+    layers_of,
+    require_model,
+    trainable_weights,
+    weights_of,
+)
 from dpads.data.ads.schema_difference import schema_difference
 from dpads.data.late import is_mature
 from dpads.data.schema import Schema
@@ -33,14 +39,21 @@ from dpads.methods.plan import (
     TowerStage,
 )
 from dpads.methods.rows import TrainingData
-from dpads.methods.warm_start import carried_heads, has_same_inputs
-from dpads.models import storage
-from dpads.models.ads import TwoTowerMLP, TwoTowerModel, is_built_in, linear_parts
-from dpads.models.inputs import input_specs
-from dpads.models.logits import build, training_graph
+from dpads.methods.warm_start import carried_heads, keeps_towers
+from dpads.models import linear_parts, storage
+from dpads.models.ads import TwoTowerMLP, TwoTowerModel, is_built_in
+from dpads.models.beside import (
+    assign_heads,
+    parts_beside,
+    reset_tower_factors,
+    tower_factors,
+    tower_weights,
+)
+from dpads.models.logits import build, tower_logits, training_graph
+from dpads.models.own_inputs import Reading, with_inputs_of
 from dpads.models.stored import LINEAR_CLASS
-from dpads.neural import own_model
-from dpads.neural.clipping.checks import require_separate_rows, require_unfitted
+from dpads.neural import input_checks, own_model
+from dpads.neural.clipping.checks import require_separate_rows
 from dpads.neural.graph_cache import GraphCache
 from dpads.neural.monitor import Monitor
 from dpads.neural.phases.base import Phase
@@ -61,25 +74,24 @@ from dpads.runs.provenance import (
 )
 from dpads.runs.released.ad_model import require_new_towers
 from dpads.runs.run import Start
-from dpads.runs.scorer import BATCH_ROWS, Scorer
+from dpads.runs.scorer import Scorer, logits_by_block
 
 log = logging.getLogger(__name__)
 
 
-def require_trainable(model: keras.Model, needs_linear_part: bool) -> Schema | None:
-    """Returns the model's own schema, if it has one."""
-    require_keras_2(model)
-    if needs_linear_part and not _takes_linear_part(model):
-        raise InputError("Only dpads's own models, with its own loss, can have a linear part.")
-    return model.schema if isinstance(model, TwoTowerModel) else None
-
-
-def _takes_linear_part(model: keras.Model) -> bool:
-    return is_built_in(model) and own_model.compiled_loss(model, model.schema) is None
-
-
-def _keeps_towers(parent: Release, schema: Schema) -> bool:
-    return parent.model.class_name != LINEAR_CLASS and has_same_inputs(parent, schema)
+def trainable_schema(
+    model: keras.Model, schema: Schema | None, seed: int | None, needs_linear_part: bool
+) -> Schema | None:
+    """The model's own schema, or else the given one with the inputs that the model asks for."""
+    require_model(model)
+    if isinstance(model, TwoTowerModel):
+        schema = model.schema
+    elif schema:
+        seed_keras(seed)  # A subclassed model makes its weights now.
+        schema = with_inputs_of(model, schema)
+    if schema and needs_linear_part and own_model.compiled_loss(model, schema):
+        raise InputError("A linear part needs dpads's own loss. Leave the model uncompiled.")
+    return schema
 
 
 def _with_schema(model: keras.Model, schema: Schema) -> keras.Model:
@@ -95,12 +107,12 @@ def _with_schema(model: keras.Model, schema: Schema) -> keras.Model:
 def _build(model: TwoTowerModel, rows: TrainingData, start: Start) -> None:
     """What the model leaves open is as in the towers that it goes on from, or suits the rows."""
     parent = start.parent and start.parent.release
-    keeps_towers = parent and _keeps_towers(parent, rows.schema)
-    if parent and keeps_towers:
+    goes_on = parent and keeps_towers(parent, rows.schema)
+    if parent and goes_on:
         model.fill_open_settings(parent.model.settings)
     if start.is_upgraded:
         model.fill_open_settings(migrations.FIRST_TOWERS)
-    if keeps_towers or start.is_upgraded:
+    if goes_on or start.is_upgraded:
         model.build_for(len(rows.train))
     else:
         model.adapt(rows.train)
@@ -127,7 +139,8 @@ class Towers(Learner):
         model = trainer.model
         if model is None and stored and has_stored_towers:
             model = _with_schema(storage.load_architecture(stored), rows.schema)
-        model = model or TwoTowerMLP(rows.schema)
+        if model is None:
+            model = TwoTowerMLP(rows.schema)
         super().__init__(model, rows.schema)
         if isinstance(model, TwoTowerModel):
             if trainer.private and not start.parent:  # A refused model keeps what it reads.
@@ -139,18 +152,15 @@ class Towers(Learner):
         self._monitor = Monitor(model, watching.callbacks, rows.held_out, trainer.private)
         build(model, rows.schema)
         own_model.require_float32(model, not trainer.reads_sensitive)
-        own_model.require_no_raw_inputs(model, rows.schema)
         own_model.warn_of_unused_parts(model)
-        if trainer.private:
-            require_unfitted(model)
         if not is_built_in(model):
-            self._graphs.scorer(trainer.reads_sensitive).require_numbers()
+            self._require_usable_inputs(rows, trainer)
         self._rows = rows
         self._start = start
         self._is_seeded = trainer.seed is not None
         self._began = began
         self._towers_are_trained = (
-            _keeps_towers(start.parent.release, rows.schema) if start.parent else is_trained(model)
+            keeps_towers(start.parent.release, rows.schema) if start.parent else is_trained(model)
         )
         self._earlier_factors: list[float] = []
         self._first_step = 1  # Of the towers, if the sums of a linear part come before.
@@ -169,16 +179,19 @@ class Towers(Learner):
         return [head for part in linear_parts(self.model) if (head := part.read())]
 
     def assign(self, heads: Sequence[Head], scales: Sequence[float]) -> None:
-        factors = [float(part.tower_factor) for part in self.model.linear_parts]
+        factors = tower_factors(self.model)
         if self._towers_are_trained:
             factors = list(np.multiply(factors, scales))
-        self.model.assign_heads(heads, factors)
+        assign_heads(self.model, self.schema, heads, factors)
 
     def start_from(self, parent: Release) -> None:
-        if _keeps_towers(parent, self.schema):
+        if keeps_towers(parent, self.schema):
+            storage.require_same_keras(self.model, parent.model)
             mark_trained(self.model)  # First, so that no failure leaves these weights as new.
-            storage.load_weights(self.model, parent.model)
-            self._earlier_factors = [float(part.tower_factor) for part in linear_parts(self.model)]
+            storage.load_weights(self.model, parent.model, self.schema)
+            self._earlier_factors = tower_factors(self.model)
+            if not is_built_in(self.model):  # It may have got a vocabulary or a linear part.
+                self._graphs.forget()
         else:
             self._take_linear_part(parent)
 
@@ -188,23 +201,15 @@ class Towers(Learner):
     def tower_logits(self, label: int) -> Logits | None:
         if not self._towers_are_trained:
             return None
-        function = tf.function(partial(self.model.logits, linear=0.0))
-        specs = input_specs(self.schema.widths)
-        compiled = self._graphs.get("towers", partial(function.get_concrete_function, *specs))
-
-        def logits(rows: Table) -> np.ndarray:
-            inputs = ((b.public, b.sensitive) for b in rows.blocks(BATCH_ROWS))
-            return np.concatenate([compiled(*map(tf.constant, own)) for own in inputs])[:, label]
-
-        return logits
+        function = self._graphs.get("towers", partial(tower_logits, self.model, self.schema))
+        return partial(logits_by_block, function, label)
 
     def earlier_factor(self, label: int) -> float | None:
         return self._earlier_factors[label] if self._earlier_factors else None
 
     def facts(self) -> TowerFacts:
         """Defaults follow from the first weights' gradient scale, so a resume keeps that."""
-        if isinstance(self.model, TwoTowerModel):
-            self.model.reset_tower_factors()
+        reset_tower_factors(self.model)
         saved = self._start.saved
         self._scale = saved.progress["scale"] if saved else self._graphs.gradient_scale()
         if not (saved or self._graphs.workers.alone):
@@ -218,7 +223,7 @@ class Towers(Learner):
         may_blend_forward = can_stand_back and self._may_have(ForwardBlendStage.name)
         return TowerFacts(
             self._scale,
-            takes_linear_part=self._may_have(LinearStage.name) and _takes_linear_part(self.model),
+            takes_linear_part=self._may_have(LinearStage.name) and not self._graphs.compiled_loss,
             has_bias=is_built_in(self.model) or self._graphs.bias.exists,
             has_own_loss=self._graphs.compiled_loss is not None,
             latest_share=float(self._rows.is_latest().mean()) if may_blend_forward else 0.0,
@@ -279,7 +284,9 @@ class Towers(Learner):
         return Checkpoint({}, b"", weights, self._monitor.history, progress, named)
 
     def restore(self, saved: Checkpoint) -> None:
-        storage.assign_arrays(self.model, saved.arrays[: self._weight_count], saved.named)
+        storage.assign_arrays(
+            self.model, self.schema, saved.arrays[: self._weight_count], saved.named
+        )
 
     @contextmanager
     def training(self, saved: Checkpoint | None) -> Iterator[None]:
@@ -300,14 +307,18 @@ class Towers(Learner):
     def finish(self, sensitive: bool) -> Scorer:
         if is_built_in(self.model):
             self.model.erase_unread()
+        if parts_beside(self.model):
+            log.warning(
+                "Your model has learned what a linear part beside it leaves unexplained, so it "
+                "predicts nothing by itself. Use run.predict or run.export, or pass wide_share=0."
+            )
         scorer = self._graphs.scorer(sensitive)
         scorer.require_numbers()
         return scorer
 
     @property
     def _weight_count(self) -> int:
-        parts = linear_parts(self.model)
-        return len(self.model.weights) - sum(len(part.weights) for part in parts)
+        return len(tower_weights(self.model))
 
     @cached_property
     def _digest(self) -> str:
@@ -318,16 +329,27 @@ class Towers(Learner):
         own = own_model.own_digest(self.model, self.schema, function)
         return digests.architecture_digest(self.model) + digests.ops_digest(function) + own
 
+    def _require_usable_inputs(self, rows: TrainingData, trainer: Method) -> None:
+        reading = Reading.of(self.model, self.schema)
+        input_checks.require_right_forms(reading, self.schema)
+        if trainer.private:
+            input_checks.require_unfitted(self.model, reading, self.schema)
+        scorer = self._graphs.scorer(trainer.reads_sensitive)
+        scorer.require_numbers()
+        if self.schema.raw_inputs:
+            for table in filter(None, (rows.train, rows.held_out)):
+                input_checks.require_readable_rows(reading, scorer, table)
+
     def _may_have(self, stage: str) -> bool:
         return not self._began or stage in self._began
 
     def _take_linear_part(self, parent: Release) -> None:
         """The towers stay new, and count for nothing until they are trained."""
         require_new_towers(parent, self.model)
-        if not isinstance(self.model, TwoTowerModel):
+        if self._graphs.compiled_loss:
             raise InputError(
-                f"All that {parent.path} can pass on is linear, and only dpads's own models can "
-                "have a linear part."
+                f"All that {parent.path} can pass on is linear, and a linear part needs dpads's "
+                "own loss. Leave the model uncompiled."
             )
         if parent.model.class_name != LINEAR_CLASS:
             log.warning("The features have changed. The linear part is kept; the towers are new.")
@@ -335,7 +357,7 @@ class Towers(Learner):
         self._graphs.add_linear_parts()
         for part in linear_parts(self.model):
             mark_trained(part)
-        self.model.assign_heads(heads, [0.0] * len(heads))
+        assign_heads(self.model, self.schema, heads, [0.0] * len(heads))
 
     def _require_repeatable_steps(self) -> None:
         noised = (phase for phase in self._phases.values() if phase.adds_noise_to_sums)
@@ -385,13 +407,13 @@ class Towers(Learner):
         require_separate_rows(self.model, self.schema, stage.engine)
         frozen = set()
         if stage.freezes:
-            towers = [layer for layer in self.model.submodules if layer.name == "public_tower"]
+            towers = [layer for layer in layers_of(self.model) if layer.name == "public_tower"]
             if not towers:
                 raise InputError(
                     'Freezing needs a layer named "public_tower", and the model has none.'
                 )
-            frozen = {weight.ref() for weight in towers[0].weights}
-        weights = [weight for weight in self.model.trainable_weights if weight.ref() not in frozen]
+            frozen = {weight.ref() for weight in weights_of(towers[0])}
+        weights = [weight for weight in trainable_weights(self.model) if weight.ref() not in frozen]
         if not weights:
             raise InputError("The model has no weights for DP-SGD to train.")
         return weights

@@ -20,6 +20,7 @@ from dpads.methods.learner import Watching
 from dpads.methods.plan import Plan, PublicFacts
 from dpads.methods.rows import DataOptions, RowWeights, TrainingData
 from dpads.methods.unit_choice import settled
+from dpads.methods.warm_start import keeps_towers, with_inputs_after
 from dpads.neural.schedule import Optimization
 from dpads.privacy.accounting.calibration import Allowance
 from dpads.privacy.accounting.guarantee import choose_delta, require_delta
@@ -28,6 +29,7 @@ from dpads.privacy.randomness import Key
 from dpads.runs import migrations
 from dpads.runs.budget import BudgetSource
 from dpads.runs.checkpoint import OpenRun
+from dpads.runs.folder import Release
 from dpads.runs.parent import ParentSource
 from dpads.runs.released.ad_model import Run
 from dpads.runs.run import Job, RunOptions, Start, run
@@ -60,6 +62,7 @@ class Trainer:
         reads_sensitive: bool = True,
         wide_share: float | None = None,
     ) -> None:
+        Key.new(seed)  # Refuses a bad seed now, before any data is read.
         own = None
         if isinstance(model, LinearModel):
             own = model.schema
@@ -69,15 +72,14 @@ class Trainer:
                     "none. Choose another model, such as mlp, or leave out the towers' settings."
                 )
         elif model is not None:
-            from dpads.methods.towers import require_trainable
+            from dpads.methods.towers import trainable_schema
 
-            own = require_trainable(model, needs_linear_part=bool(wide_share))
+            own = trainable_schema(model, schema, seed, needs_linear_part=bool(wide_share))
         chosen = own or schema
         if chosen is None:
             raise InputError("Your own Keras model needs schema=, to say what its inputs hold.")
         if schema not in (None, chosen):
             raise InputError("The model was made for another schema.")
-        Key.new(seed)  # Refuses a bad seed now, before any data is read.
         if epsilon is not None:
             require_positive("epsilon", epsilon)
         if delta is not None:
@@ -227,7 +229,7 @@ class Trainer:
                 key, saved = workers.chiefs_start(start.key, start.saved)
                 start = replace(start, key=key, saved=saved)
             parent = start.parent.release if start.parent else None
-            latest = following_inputs(self.schema, data, parent)
+            latest = following_inputs(self._schema_after(parent), data, parent)
             schema = migrations.as_started(latest, start.identity, start.is_upgraded)
             coins = (start.key if self.seed is None else Key.new(self.seed)).derive("rows")
             lottery = migrations.lottery_of(start.saved.progress if start.saved else {}, coins)
@@ -256,6 +258,13 @@ class Trainer:
 
         with workers.together() if workers else nullcontext():
             return run(prepare, options)
+
+    def _schema_after(self, parent: Release | None) -> Schema:
+        """The schema with the inputs of the model that is trained, which may be the parent's."""
+        if parent and keeps_towers(parent, self.schema):
+            return with_inputs_after(parent, self.schema, is_new_model=self.model is not None)
+        is_linear = isinstance(self.model, LinearModel | None) or self.wide_share == 1
+        return replace(self.schema, inputs=()) if is_linear else self.schema
 
     def _note(self, has_folder: bool) -> str:
         """What the run is, in its budget's list."""

@@ -7,6 +7,7 @@ from dpads.data.schema import Schema, name_key
 from dpads.errors import InputError
 from dpads.linear.carry import carried
 from dpads.linear.model import Head
+from dpads.models.stored import LINEAR_CLASS
 from dpads.privacy.statements.statement import ONCE_PUBLIC, Statement
 from dpads.runs.folder import Release
 from dpads.runs.released.ad_model import linear_model_of, load_heads
@@ -21,7 +22,7 @@ def require_continuable(parent: Release, schema: Schema) -> None:
             "drop and reorder columns, but keeps the labels and each column's settings. Restore "
             "that, or train without --init-from."
         )
-    if not (parent.model.named or has_same_inputs(parent, schema)):
+    if not (parent.model.has_linear_part or has_same_inputs(parent, schema)):
         raise InputError(
             f"The model of {parent.path} fits only its own features, in their order, and has no "
             "linear part to carry over. Keep those features, or train without --init-from, which "
@@ -36,6 +37,25 @@ def has_same_inputs(parent: Release, schema: Schema) -> bool:
         return [name_key(column.name) for column in (*own.features, *own.labels)]
 
     return names(parent.schema()) == names(schema)
+
+
+def keeps_towers(parent: Release, schema: Schema) -> bool:
+    return has_same_inputs(parent, schema) and parent.model.class_name != LINEAR_CLASS
+
+
+def with_inputs_after(parent: Release, schema: Schema, is_new_model: bool) -> Schema:
+    """`schema` with the parent's model's inputs. A new model for its weights must take the same."""
+    before = parent.schema().inputs
+    if not is_new_model:
+        return replace(schema, inputs=before)
+    if sorted((x.name, x.form) for x in before) != sorted((x.name, x.form) for x in schema.inputs):
+        raise InputError(
+            f"The model of {parent.path} takes other columns than this one, or takes them in "
+            "another form, so its weights do not fit. Make the same model, or pass None."
+        )
+    sizes = {each.name: each.max_bytes for each in before}
+    inputs = (replace(x, max_bytes=max(x.max_bytes, sizes[x.name])) for x in schema.inputs)
+    return replace(schema, inputs=tuple(inputs))
 
 
 def carried_heads(parent: Release, schema: Schema) -> list[Head]:

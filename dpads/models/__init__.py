@@ -1,6 +1,6 @@
 """Keras models: towers, the ad models made of them, and the models of the federated tasks."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class AdModel(NamedTuple):
@@ -23,6 +23,11 @@ TOWER_MODELS = {
     "deepfm": AdModel("DeepFM", "a DeepFM", (*_SIZES, "common_units")),
 }
 MODELS = {"linear": AdModel("LinearModel", "a linear model", ("crosses",)), **TOWER_MODELS}
+
+
+def linear_parts(model: Any) -> list[Any]:
+    """A model's `LinearPart` for each label, if it has any. `dpads.models.beside` adds them."""
+    return list(vars(model).get("_linear_parts") or vars(model).get("_linear_parts_beside", ()))
 
 
 def model_name(class_name: str | None) -> str:

@@ -12,12 +12,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import tensorflow as tf
 
+from dpads.compat.bridge import UsableInKeras3
 from dpads.compat.keras import keras
 from dpads.compat.tensorflow import converted
-from dpads.data.schema import ID_KINDS, Schema
+from dpads.data.column import ID_KINDS
+from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.errors import InputError, refuse_keywords, require_count
-from dpads.linear.model import Head
 from dpads.models.inputs import as_read, log_exposures
 from dpads.models.linear_part import LinearPart
 from dpads.models.objectives import Objective
@@ -30,7 +31,7 @@ _LEAST_BUCKETS = 2**8
 _MOST_BUCKETS = 2**14
 
 
-class TwoTowerModel(keras.Model):
+class TwoTowerModel(UsableInKeras3, keras.Model):
     """A public tower and a sensitive tower, joined by `combine`.
 
     The sensitive tower starts with an output of zero, so a model whose other weights were trained
@@ -60,7 +61,8 @@ class TwoTowerModel(keras.Model):
         refuse_keywords(type(self).__name__, kwargs, KERAS_KEYWORDS)
         super().__init__(**kwargs)
         require_count("embedding_dim", embedding_dim)
-        self.schema = schema if isinstance(schema, Schema) else Schema.from_dict(schema)
+        given = schema if isinstance(schema, Schema) else Schema.from_dict(schema)
+        self.schema = replace(given, inputs=())
         if buckets is not None:
             require_count("buckets", buckets, least=2)
         self.embedding_dim = embedding_dim
@@ -170,19 +172,6 @@ class TwoTowerModel(keras.Model):
             heads = range(len(self.schema.labels))
             self._linear_parts = [LinearPart(self.schema, f"linear_{head}") for head in heads]
 
-    def assign_heads(self, heads: Sequence[Head], tower_factors: Sequence[float]) -> None:
-        """Makes each label's logit that of its head, plus its factor times that of the towers."""
-        if heads:
-            self.add_linear_parts()
-        for number, part in enumerate(self.linear_parts):
-            part.assign(heads[number] if heads else None)
-            part.tower_factor.assign(tower_factors[number] if heads else 1.0)
-
-    def reset_tower_factors(self) -> None:
-        """Gives the towers their full weight, which training them needs."""
-        for part in self.linear_parts:
-            part.tower_factor.assign(1.0)
-
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         public, sensitive = inputs
         logits = converted(self.logits)(public, sensitive)
@@ -217,7 +206,8 @@ class TwoTowerModel(keras.Model):
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's `fit`, which trains the towers and leaves a linear part as it is."""
-        self.reset_tower_factors()
+        for part in self.linear_parts:
+            part.tower_factor.assign(1.0)
         return super().fit(*args, **kwargs)
 
     def scale_logits(self, slopes: np.ndarray) -> None:
@@ -397,11 +387,6 @@ class FactorizationMachine(TwoTowerModel):
         """What `scale_logits` multiplies an embedding by."""
         of_pairs = math.sqrt(slopes[0]) if slopes.size == 1 else 1.0
         return np.append(np.full(self.embedding_dim, of_pairs), slopes).astype(np.float32)
-
-
-def linear_parts(model: keras.Model) -> Sequence[LinearPart]:
-    """The linear parts of any model. A user's own has none."""
-    return model.linear_parts if isinstance(model, TwoTowerModel) else ()
 
 
 def is_built_in(model: keras.Model) -> bool:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from dpads.compat.keras import keras
 from dpads.data.apps.signals import CANDIDATE_SIGNALS, CONTEXT_SIGNALS
-from dpads.data.schema import Column
+from dpads.data.column import Column
 from dpads.errors import InputError, refuse_keywords, require_count
 from dpads.models.tower import KERAS_KEYWORDS, Tower
 

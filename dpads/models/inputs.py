@@ -1,20 +1,20 @@
-"""From the two encoded inputs to what a model takes, and to the labels' exposures."""
+"""From the two matrices of a table to what a model takes, and to the labels' exposures."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from dpads.compat.keras import declared_inputs, keras
-from dpads.data.schema import Column, Schema, name_key
+from dpads.compat.keras import declared_inputs, input_names
+from dpads.compat.tensorflow import strings_of
+from dpads.data.column import ROLES, SLOT_BYTES, Column, ModelInput
+from dpads.data.schema import Schema, name_key
 from dpads.errors import InputError
 from dpads.linear.model import LARGEST_EXPOSURE, LEAST_EXPOSURE
 
-_SIDES = ("public", "sensitive")
-
 
 def input_specs(widths: tuple[int, int]) -> list[tf.TensorSpec]:
-    return [tf.TensorSpec((None, w), tf.float32, n) for w, n in zip(widths, _SIDES, strict=True)]
+    return [tf.TensorSpec((None, w), tf.float32, n) for w, n in zip(widths, ROLES, strict=True)]
 
 
 def as_read(schema: Schema, public: Any, sensitive: Any) -> list[Any]:
@@ -22,29 +22,39 @@ def as_read(schema: Schema, public: Any, sensitive: Any) -> list[Any]:
     inputs = [public, sensitive]
     for side, slots in enumerate(schema.unread_slots):
         if slots and inputs[side] is not None:
-            is_read = [float(slot not in slots) for slot in range(schema.widths[side])]
+            is_read = [float(slot not in slots) for slot in range(schema.row_widths[side])]
             inputs[side] = inputs[side] * tf.constant(is_read)
     return inputs
 
 
-def model_inputs(model: keras.Model, schema: Schema, public: Any, sensitive: Any) -> Any:
-    """The list [public, sensitive], unless the model's inputs have names that say otherwise."""
+def without_raw(schema: Schema, public: Any, sensitive: Any) -> list[Any]:
+    """The encoded slots of the two inputs. The second may be None."""
+    sides = zip((public, sensitive), schema.widths, strict=True)
+    return [x[:, :width] if schema.raw_inputs and x is not None else x for x, width in sides]
+
+
+def model_inputs(model: Any, schema: Schema, public: Any, sensitive: Any) -> Any:
+    """The list [public, sensitive], unless the schema or the inputs' names say otherwise."""
     declared = declared_inputs(model)
+    if schema.inputs:
+        return packed(model, {x.name: _value(x, schema, public, sensitive) for x in schema.inputs})
     if declared is None:
         return [public, sensitive]
     tensors = tf.nest.flatten(declared)
-    names = sorted(declared) if isinstance(declared, Mapping) else model.input_names
+    names = input_names(model)
     for name, tensor in zip(names, tensors, strict=True):
-        if not (tensor.dtype.is_floating or tensor.dtype.is_integer):
+        if tf.as_dtype(tensor.dtype) == tf.string:
             raise InputError(
-                f"The model's input {name} is of {tensor.dtype.name}, and dpads gives it float32: "
-                "the column after encoding, with tokens as hashed ids."
+                f"The model's input {name} takes strings. Only a central trainer gives those, and "
+                "only to an input that is named after a column of ids."
             )
-    columns = _columns(schema, names, tensors)
-    if columns:
-        given = [column_slots(schema, column, public, sensitive) for column in columns]
-        given = [x[:, 0] if t.shape.rank == 1 else x for x, t in zip(given, tensors, strict=True)]
-    elif len(names) == 2 and (set(names) & set(_SIDES) or not isinstance(declared, Mapping)):
+    columns = [
+        named_column(schema, name, tensor) for name, tensor in zip(names, tensors, strict=True)
+    ]
+    if all(columns):
+        given = [column_slots(schema, column, public, sensitive) for column in columns if column]
+        given = [x[:, 0] if len(t.shape) == 1 else x for x, t in zip(given, tensors, strict=True)]
+    elif len(names) == 2 and (set(names) & set(ROLES) or not isinstance(declared, Mapping)):
         is_swapped = names[0] == "sensitive" or names[1] == "public"
         given = [sensitive, public] if is_swapped else [public, sensitive]
     else:
@@ -54,6 +64,25 @@ def model_inputs(model: keras.Model, schema: Schema, public: Any, sensitive: Any
             "and as wide as those are."
         )
     return tf.nest.pack_sequence_as(declared, given)
+
+
+def packed(model: Any, values: Mapping[str, Any]) -> Any:
+    """Values by name, as the model declares its inputs. A subclassed model gets the dict."""
+    declared = declared_inputs(model)
+    if declared is None:
+        return dict(values)
+    by_key = {name_key(name): value for name, value in values.items()}
+    names = input_names(model)
+    if not by_key.keys() >= set(map(name_key, names)):
+        raise InputError(f"The model's inputs are {', '.join(names)}, not {', '.join(values)}.")
+    return tf.nest.pack_sequence_as(declared, [by_key[name_key(name)] for name in names])
+
+
+def named_column(schema: Schema, name: str, tensor: Any) -> Column | None:
+    """The feature that an input is named after, if it is as wide."""
+    column = schema.named(name)
+    width = tf.TensorShape(tensor.shape[1:]).num_elements()
+    return column if column and column.width and width in (None, column.width) else None
 
 
 def column_slots(schema: Schema, column: Column, public: Any, sensitive: Any) -> tf.Tensor:
@@ -76,12 +105,39 @@ def log_exposures(schema: Schema, public: Any, sensitive: Any) -> tf.Tensor:
     return tf.concat(offsets, 1)
 
 
-def _columns(schema: Schema, names: list[str], tensors: list[Any]) -> list[Column]:
-    """The feature that each input is named after; none unless all are, and are as wide."""
-    features = {name_key(column.name): column for column in (*schema.public, *schema.sensitive)}
-    columns = [features[key] for key in map(name_key, names) if key in features]
-    fits = len(columns) == len(names) and all(
-        tensor.shape[1:].num_elements() in (None, column.width)
-        for column, tensor in zip(columns, tensors, strict=True)
-    )
-    return columns if fits else []
+def _value(given: ModelInput, schema: Schema, public: Any, sensitive: Any) -> tf.Tensor:
+    """What one of `schema.inputs` gets. It undoes `dpads.data.raw`."""
+    column = next((column for column in schema.features if column.name == given.name), None)
+    if column is None:
+        return tf.convert_to_tensor(without_raw(schema, public, sensitive)[ROLES.index(given.name)])
+    values = tf.convert_to_tensor(column_slots(schema, column, public, sensitive))
+    if given.form != "encoded":
+        span = next(raw.span for raw in schema.raw_inputs if raw.column == column)
+        slots = (public if column.role == "public" else sensitive)[:, span]
+        slots = tf.reshape(slots, (-1, given.slots))
+        if given.form == "text":
+            slots = _texts(slots, tf.reshape(values, [-1]), given.max_bytes)
+        elif given.form == "integer":
+            slots = tf.bitcast(_bytes(slots)[:, :8], tf.int64)
+        values = tf.reshape(slots, (-1, column.width))
+    return values[:, 0] if given.is_flat else values
+
+
+def _texts(slots: tf.Tensor, ids: tf.Tensor, max_bytes: int) -> tf.Tensor:
+    """One that was cut short ends in its encoded id, which tells it from others with its start."""
+    lengths = tf.cast(slots[:, 0], tf.int32)
+    kept = tf.minimum(lengths, max_bytes)
+    used = tf.maximum(tf.reduce_max(kept), 0) // SLOT_BYTES + 1
+    texts = strings_of(_bytes(slots[:, 1 : 1 + used]), kept)
+
+    def with_ids() -> tf.Tensor:
+        digits = tf.strings.as_string(tf.cast(ids, tf.int32))
+        return tf.where(lengths > max_bytes, tf.strings.join([texts, digits], "#"), texts)
+
+    return tf.cond(tf.reduce_any(lengths > max_bytes), with_ids, lambda: texts)
+
+
+def _bytes(slots: tf.Tensor) -> tf.Tensor:
+    """From [values, slots] to [values, bytes]."""
+    octets = tf.bitcast(tf.cast(slots, tf.int32), tf.uint8)[..., :SLOT_BYTES]
+    return tf.reshape(octets, (tf.shape(slots)[0], tf.shape(slots)[1] * SLOT_BYTES))

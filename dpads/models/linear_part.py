@@ -9,6 +9,7 @@ from dpads.compat.keras import keras
 from dpads.data.partition import places_within
 from dpads.data.schema import Schema
 from dpads.linear.model import MOST_CROSSED, MOST_EDGES, VIEWS, ColumnTable, Head
+from dpads.models.vectors import codes_and_values
 
 # A code's bucket is (code + column * _SPACING) modulo a number of buckets that is at least the
 # number of columns and no multiple of this prime. So a code and its bucket tell the column.
@@ -40,7 +41,9 @@ class LinearPart(keras.layers.Layer):
 
     def __init__(self, schema: Schema, name: str = "linear", **kwargs: Any) -> None:
         super().__init__(name=name, trainable=False, **kwargs)
-        widths = np.array([column.width for column in schema.features], np.int32)
+        self._columns = lambda: schema.features  # Keras would track a tuple.
+        # A vector's slots give way to its codes.
+        widths = np.array([c.width + 2 * (c.kind == "vector") for c in schema.features], np.int32)
         kinds = np.repeat([column.kind for column in schema.features], widths)
         self._public_columns = len(schema.public)
         self._sensitive_width = schema.widths[1]
@@ -81,13 +84,30 @@ class LinearPart(keras.layers.Layer):
         if sensitive is None:
             sensitive = tf.zeros((tf.shape(public)[0], self._sensitive_width))
             known_columns = self._public_columns
-        slots = tf.concat([public, sensitive], 1)
+        slots, values = self._with_codes(tf.concat([public, sensitive], 1))
         cells = self._cells(slots, tables)
         terms = tf.gather(tables["weights"], cells) * self._slot_factors(slots)
+        if values is not None:
+            terms *= values
         total = tf.reduce_sum(terms * (self._column_of_slot < known_columns).astype(np.float32), 1)
         is_known = tf.reduce_max(tables["crosses"][..., 0], 1) < known_columns
         total += tf.reduce_sum(self._cross_terms(cells, tables) * tf.cast(is_known, tf.float32), 1)
         return tf.ensure_shape(tf.reshape(total + tables["intercept"], (-1, 1)), (None, 1))
+
+    def _with_codes(self, slots: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """With each vector's codes in its place; and, if there are any, each slot's value."""
+        columns = self._columns()
+        if not any(column.kind == "vector" for column in columns):
+            return slots, None
+        parts = tf.split(slots, [column.width for column in columns], 1)
+        pairs = [
+            codes_and_values(part, column)
+            if column.kind == "vector"
+            else (part, tf.ones_like(part))
+            for column, part in zip(columns, parts, strict=True)
+        ]
+        codes, values = (tf.concat(each, 1) for each in zip(*pairs, strict=True))
+        return codes, values
 
     def _empty_head(self) -> Head:
         return Head([ColumnTable.of(1, np.zeros(0)) for _ in self._first_slots])

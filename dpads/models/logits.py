@@ -5,30 +5,32 @@ on its traced graph: the range that an output has for any weights and any inputs
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from dpads.compat.keras import keras
+from dpads.compat.keras import built_on_success, is_keras_3, keras, share_weight_settings
 from dpads.compat.tensorflow import as_written, converted
 from dpads.data.encoding import ID_COUNT
 from dpads.data.schema import Schema, name_key
 from dpads.errors import InputError
 from dpads.linear.model import LinearModel
 from dpads.models.ads import TwoTowerModel, is_built_in
-from dpads.models.inputs import as_read, input_specs, log_exposures, model_inputs
+from dpads.models.beside import holds_linear_parts, parts_beside
+from dpads.models.inputs import as_read, input_specs, log_exposures, model_inputs, without_raw
 from dpads.models.linear_part import LinearPart
 from dpads.models.objectives import objective_for
+from dpads.models.own_inputs import SHAPE_ONLY
 
 _LEAST_PROBABILITY = 1e-7
 _WANTED = "The model must return one logit, or one sigmoid or other probability, for each label"
 
 Range = tuple[float, float]
 
-SHAPE_ONLY = ("Identity", "Reshape", "Squeeze", "ExpandDims", "StridedSlice", "Cast")
 _ANY = (-math.inf, math.inf)
 _FIXED = {"Sigmoid": (0.0, 1.0), "Softmax": (0.0, 1.0), "Tanh": (-1.0, 1.0)}
 _FIXED |= dict.fromkeys(("Exp", "Softplus", "Relu", "Square"), (0.0, math.inf))
@@ -48,16 +50,24 @@ _OF_TWO: dict[str, Callable[[float, float], float]] = {
 
 def build(model: keras.Model, schema: Schema) -> None:
     """Makes the model's weights, if it has none yet, by calling it on made-up rows."""
-    missing = [np.zeros((2, width), np.float32) for width in schema.widths]
+    missing = [np.zeros((2, width), np.float32) for width in schema.row_widths]
     try:
+        # Keras 3 first builds a subclassed model in a graph, whose tensors some layers then keep.
+        if is_keras_3(model) and not model.built:
+            with suppress(TypeError), built_on_success(model):
+                model(model_inputs(model, schema, *missing))
         model(model_inputs(model, schema, *missing))
     except InputError:
         raise
-    except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
-        raise InputError(
-            "The model must take a list of two float32 inputs, public and sensitive, whose widths "
-            f"are schema.widths = {schema.widths}. Keras says: {error}"
-        ) from None
+    except (ValueError, TypeError, LookupError, tf.errors.OpError) as error:
+        wanted = (
+            'its columns also where they are missing, as "" or 0'
+            if schema.inputs
+            else "a list of two float32 inputs, public and sensitive, whose widths are "
+            f"schema.widths = {schema.widths}"
+        )
+        raise InputError(f"The model must take {wanted}. Keras says: {error}") from None
+    share_weight_settings(model)
     if not is_built_in(model):
         _require_room_for_ids(model, schema)
 
@@ -67,7 +77,7 @@ def logits_of(
     model: keras.Model,
     schema: Schema,
     public: tf.Tensor,
-    sensitive: tf.Tensor,
+    sensitive: tf.Tensor | None,
     training: bool = False,
     by_range: bool = True,
     linear: tf.Tensor | None = None,
@@ -75,43 +85,73 @@ def logits_of(
     """Logits of shape [rows, *schema.label_shape], with exposures. Call it in a `tf.function`.
 
     Args:
+        sensitive: with None, they follow from the public input alone. A user's model then sees
+            every sensitive value as missing.
         by_range: whether any output between 0 and 1 is a probability, or only a final sigmoid.
-        linear: see `TwoTowerModel.logits`.
+        linear: the linear parts' logits, if they have been computed beforehand.
     """
-    if linear is not None:
-        logits = converted(model.logits)(public, sensitive, linear)
-        return _with_exposures(logits, schema, public, sensitive)
-    if isinstance(model, TwoTowerModel) and not schema.is_binary:
-        logits = converted(model.logits)(public, sensitive)
-        return _with_exposures(logits, schema, public, sensitive)
-    outputs = outputs_of(model, schema, public, sensitive, training)
-    parts = [_as_logits(output, by_range) for output in outputs]
-    if len(parts) > 1:
-        parts = [tf.stack([tf.reshape(part, [-1]) for part in parts], 1)]
-    return _with_exposures(parts[0], schema, public, sensitive)
+    logits = _without_exposures(model, schema, public, sensitive, training, by_range, linear)
+    if any(label.exposure for label in schema.labels):
+        logits = tf.reshape(logits, (-1, len(schema.labels)))
+        logits += log_exposures(schema, public, _or_missing(sensitive, public, schema))
+    return tf.reshape(logits, [-1, *schema.label_shape])
+
+
+def tower_logits(
+    model: keras.Model, schema: Schema, sensitive: bool = True, by_range: bool = True
+) -> Any:
+    """A function of the two inputs: by row and label, what is added to a linear part."""
+
+    @as_written
+    def of_inputs(public: tf.Tensor, hidden: tf.Tensor) -> tf.Tensor:
+        given = hidden if sensitive else None
+        logits = _without_exposures(model, schema, public, given, False, by_range, linear=0.0)
+        return tf.reshape(logits, (-1, len(schema.labels)))
+
+    return tf.function(of_inputs, input_signature=input_specs(schema.row_widths))
 
 
 def training_graph(model: keras.Model, schema: Schema) -> Any:
     """The logits as the model computes them in training, traced."""
     training = tf.function(partial(logits_of, model, schema, training=True))
-    return training.get_concrete_function(*input_specs(schema.widths))
+    return training.get_concrete_function(*input_specs(schema.row_widths))
 
 
-def public_logits_of(
+def _without_exposures(
     model: keras.Model,
     schema: Schema,
     public: tf.Tensor,
-    training: bool = False,
-    by_range: bool = True,
+    sensitive: tf.Tensor | None,
+    training: bool,
+    by_range: bool,
+    linear: tf.Tensor | float | None,
 ) -> tf.Tensor:
-    """Logits from the public input alone. A user's model sees every sensitive value as missing."""
     is_ours = isinstance(model, TwoTowerModel)
-    if is_ours and schema.is_binary:
-        return tf.reshape(converted(model.truncated)(public), [-1])
-    missing = tf.zeros((tf.shape(public)[0], schema.widths[1]))
-    if is_ours:
-        return _with_exposures(converted(model.truncated)(public), schema, public, missing)
-    return logits_of(model, schema, public, missing, training, by_range)
+    if linear is not None and holds_linear_parts(model):
+        return model.logits(public, sensitive, linear)
+    if is_ours and sensitive is None:
+        logits = converted(model.truncated)(public)
+    elif is_ours and not schema.is_binary:
+        logits = converted(model.logits)(public, sensitive)
+    else:
+        given = _or_missing(sensitive, public, schema)
+        outputs = outputs_of(model, schema, public, given, training)
+        logits, *others = (_as_logits(output, by_range) for output in outputs)
+        if others:
+            logits = tf.stack([tf.reshape(part, [-1]) for part in (logits, *others)], 1)
+    parts = parts_beside(model)
+    if not parts:
+        return logits
+    if linear is None:
+        linear = tf.concat([part(*without_raw(schema, public, sensitive)) for part in parts], 1)
+    factors = tf.stack([part.tower_factor for part in parts])
+    return factors * tf.reshape(logits, (-1, len(parts))) + linear
+
+
+def _or_missing(sensitive: tf.Tensor | None, public: tf.Tensor, schema: Schema) -> tf.Tensor:
+    if sensitive is None:
+        return tf.zeros((tf.shape(public)[0], schema.row_widths[1]))
+    return sensitive
 
 
 def outputs_of(
@@ -122,7 +162,9 @@ def outputs_of(
     wanted = [name_key(label.name) for label in schema.labels]
     outputs = tf.nest.flatten(returned)
     is_named = isinstance(returned, Mapping)
-    names = list(map(name_key, sorted(returned) if is_named else model.output_names or ()))
+    names = list(
+        map(name_key, sorted(returned) if is_named else getattr(model, "output_names", None) or ())
+    )
     if len(outputs) > 1 and sorted(names) == sorted(wanted):
         outputs = [outputs[names.index(name)] for name in wanted]
     elif len(outputs) > 1 and is_named:
@@ -156,27 +198,32 @@ def _as_logits(output: tf.Tensor, by_range: bool) -> tf.Tensor:
     return tf.math.log(inner) - tf.math.log1p(-inner)
 
 
-def _with_exposures(
-    logits: tf.Tensor, schema: Schema, public: tf.Tensor, sensitive: tf.Tensor
-) -> tf.Tensor:
-    if any(label.exposure for label in schema.labels):
-        logits = tf.reshape(logits, (-1, len(schema.labels)))
-        logits += log_exposures(schema, public, sensitive)
-    return tf.reshape(logits, [-1, *schema.label_shape])
-
-
 def _require_room_for_ids(model: keras.Model, schema: Schema) -> None:
     columns = schema.features
-    largest = np.repeat(
-        [ID_COUNT * (c.kind != "numeric") for c in columns], [c.width for c in columns]
-    )
+    largest = np.repeat([ID_COUNT * c.holds_ids for c in columns], [c.width for c in columns])
     inputs = np.split(np.tile(largest, (2, 1)).astype(np.float32), schema.widths[:1], axis=1)
+    raw = (whole - width for whole, width in zip(schema.row_widths, schema.widths, strict=True))
+    inputs = [np.pad(slots, [(0, 0), (0, more)]) for slots, more in zip(inputs, raw, strict=True)]
     try:
         model(model_inputs(model, schema, *inputs))
     except tf.errors.InvalidArgumentError as error:
         raise InputError(
             f"A table of the model is too small: tokens are hashed ids of up to {ID_COUNT:,}. "
-            f"Take them modulo its size, or use dpads.Tower. Keras says: {error.message.strip()}"
+            "Take them modulo its size, use dpads.Tower, or ask for the raw ids with an integer "
+            f"input that is named after their column. Keras says: {error.message.strip()}"
+        ) from None
+
+
+@contextmanager
+def naming_bad_values() -> Iterator[None]:
+    """For a call of a model that takes raw columns, which may hold an id past its table."""
+    try:
+        yield
+    except tf.errors.InvalidArgumentError as error:
+        cause = error.message.partition("[[")[0]
+        raise InputError(
+            f"The model cannot take a value of these rows: {cause.strip().splitlines()[-1]}. Put "
+            "Hashing, or a lookup that allows unknown values, before its tables."
         ) from None
 
 
@@ -194,7 +241,7 @@ def compiled_predictions(
     def score(public: tf.Tensor, hidden: tf.Tensor) -> tf.Tensor:
         return objective.predict(logits(public, hidden))
 
-    return tf.function(score, input_signature=input_specs(schema.widths))
+    return tf.function(score, input_signature=input_specs(schema.row_widths))
 
 
 def compiled_logits(
@@ -202,7 +249,7 @@ def compiled_logits(
 ) -> Callable[[np.ndarray, np.ndarray], tf.Tensor]:
     """The logits behind `compiled_predictions`, with exposures."""
     logits = _logit_function(model, schema, sensitive, by_range)
-    return tf.function(logits, input_signature=input_specs(schema.widths))
+    return tf.function(logits, input_signature=input_specs(schema.row_widths))
 
 
 def predictions_with_offsets(
@@ -225,15 +272,14 @@ def _logit_function(
     @as_written
     def of_inputs(public: tf.Tensor, hidden: tf.Tensor) -> tf.Tensor:
         public, hidden = as_read(schema, public, hidden)
-        if parts:
-            logits = tf.concat([part(public, hidden if sensitive else None) for part in parts], 1)
-            logits += log_exposures(schema, public, hidden if sensitive else tf.zeros_like(hidden))
-            logits = tf.reshape(logits, [-1, *schema.label_shape])
-        elif sensitive:
-            logits = logits_of(model, schema, public, hidden, by_range=by_range)
-        else:
-            logits = public_logits_of(model, schema, public, by_range=by_range)
-        return logits
+        if not parts:
+            return logits_of(
+                model, schema, public, hidden if sensitive else None, by_range=by_range
+            )
+        public, hidden = without_raw(schema, public, hidden)
+        logits = tf.concat([part(public, hidden if sensitive else None) for part in parts], 1)
+        logits += log_exposures(schema, public, hidden if sensitive else tf.zeros_like(hidden))
+        return tf.reshape(logits, [-1, *schema.label_shape])
 
     return of_inputs
 

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from dpads.compat.keras import keras
-from dpads.data.schema import Column
+from dpads.data.column import Column
 from dpads.data.text import END, PAD
 from dpads.errors import refuse_keywords, require_choice, require_count
 from dpads.models.tower import KERAS_KEYWORDS, Tower

@@ -9,12 +9,13 @@ import numpy as np
 import tensorflow as tf
 from scipy import special
 
-from dpads.compat.keras import keras
+from dpads.compat.keras import classes, keras, layers_of, trainable_weights, variable_of, weights_of
 from dpads.compat.tensorflow import as_written
 from dpads.data.schema import Schema
 from dpads.data.table import made_up_rows
 from dpads.errors import InputError
-from dpads.models.ads import is_built_in, linear_parts
+from dpads.models import linear_parts
+from dpads.models.ads import is_built_in
 from dpads.models.inputs import input_specs, log_exposures
 from dpads.models.logits import logits_of
 
@@ -34,12 +35,12 @@ def gradient_scale(model: keras.Model, schema: Schema) -> float:
 def gradient_scaler(model: keras.Model, schema: Schema) -> Callable[[], float]:
     """A function that gives `gradient_scale` at the weights of the moment, and is traced once."""
 
-    @tf.function(input_signature=input_specs(schema.widths))
+    @tf.function(input_signature=input_specs(schema.row_widths))
     @as_written
     def norm(public: tf.Tensor, sensitive: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
             logit = logits_of(model, schema, public, sensitive)
-        grads = tape.gradient(logit, model.trainable_weights)
+        grads = tape.gradient(logit, trainable_weights(model))
         return tf.linalg.global_norm([grad for grad in grads if grad is not None])
 
     def measure() -> float:
@@ -78,18 +79,22 @@ class OutputBias:
                 weight.assign_add(place * np.float32(offset))
 
     def can_scale(self) -> bool:
-        return is_built_in(self._model) or bool(self._proportional())
+        return is_built_in(self._model) or bool(linear_parts(self._model) or self._proportional())
 
     def scale(self, slopes: np.ndarray) -> None:
         """Multiplies each label's logits, before any exposure, if it `can_scale`."""
         model = self._model
         slopes = slopes.astype(np.float32)
-        if not is_built_in(model):
+        parts = linear_parts(model)
+        if is_built_in(model):
+            model.scale_logits(slopes)
+        elif parts:
+            for part, slope in zip(parts, slopes, strict=True):
+                part.tower_factor.assign(slope * part.tower_factor)
+        else:
             for weight, heads in self._proportional():
                 weight.assign(weight * slopes[heads])
-            return
-        model.scale_logits(slopes)
-        for part, slope in zip(model.linear_parts, slopes, strict=False):
+        for part, slope in zip(parts, slopes, strict=False):
             part.scale(slope)
 
     def start_at(self, rates: Any) -> None:
@@ -113,13 +118,13 @@ class OutputBias:
         column. Each guess is tried on made-up rows, at the weights of the moment.
         """
         last: dict[Any, np.ndarray] = {}
-        for layer in self._model.submodules:
-            own = vars(layer).get("bias")
+        for layer in layers_of(self._model):
+            own = variable_of(vars(layer).get("bias"))
             heads = [(place.argmax(), h) for h, (w, place) in enumerate(self._entries) if w is own]
-            if isinstance(layer, keras.layers.Dense) and heads:
+            if isinstance(layer, classes("layers.Dense")) and heads:
                 columns = np.array([head for _, head in sorted(heads)])
-                last |= {weight.ref(): columns for weight in layer.weights}
-        narrow = (w for w in self._model.trainable_weights if w.shape[-1:] == [1])
+                last |= {weight.ref(): columns for weight in weights_of(layer)}
+        narrow = (w for w in trainable_weights(self._model) if w.shape[-1:] == [1])
         wide = {weight.ref(): np.zeros(1, int) for weight in narrow} | last
         guesses = ([(ref.deref(), heads) for ref, heads in own.items()] for own in (wide, last))
         return next(filter(self._scales_logits, guesses), [])
@@ -148,7 +153,7 @@ class OutputBias:
         heads = len(self._schema.labels)
         before = self._made_up_logits()
         found = {}
-        for weight in self._model.trainable_weights:
+        for weight in trainable_weights(self._model):
             size = weight.shape.num_elements()
             if size > heads:
                 continue

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from dpads.data.schema import Column, Schema
+from dpads.data.column import Column
+from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.data.tally import Tally
 
@@ -19,7 +20,7 @@ _BLOCK_ROWS = 1 << 20
 
 def public_settings(rows: Table, schema: Schema, most_ids: int) -> dict[str, Any]:
     """The `frequent_ids` and `edges` of a `Tower`. They do not depend on the order of the rows."""
-    id_columns = sum(column.kind != "numeric" for column in schema.public)
+    id_columns = sum(column.holds_ids for column in schema.public)
     most_ids = min(most_ids, MOST_FREQUENT_IDS // max(id_columns, 1))
     frequent_ids = {}
     edges = {}
@@ -37,9 +38,8 @@ def public_settings(rows: Table, schema: Schema, most_ids: int) -> dict[str, Any
 def _tallies(rows: Table, schema: Schema) -> dict[Column, Tally]:
     """For each public column that is read, the values that are not missing."""
     spans = dict(zip(schema.public, schema.spans, strict=False))
-    tallies = {
-        column: Tally.of(np.zeros(0)) for column in spans if column.name not in schema.unread
-    }
+    read = (c for c in spans if c.name not in schema.unread and c.kind != "vector")
+    tallies = {column: Tally.of(np.zeros(0)) for column in read}
     for block in rows.blocks(_BLOCK_ROWS):
         for column in tallies:
             slots = block.public[:, spans[column]]

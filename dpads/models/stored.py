@@ -15,6 +15,7 @@ ARCHITECTURE_FILE = "model.json"
 WEIGHTS_FILE = "weights.npz"
 TOWER_FACTORS = "tower_factors"
 LINEAR_CLASS = "LinearModel"
+KERAS_VERSION = "keras_version"  # In the architecture of a Keras 3 model, or all of it.
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class StoredModel:
         architecture: as Keras writes it; None if it would hold code.
         weights: the Keras model's, in its order. Keras's names for them differ from one process to
             the next.
-        named: the linear model's arrays and, beside towers, `TOWER_FACTORS`.
+        named: the linear model's arrays; beside towers, `TOWER_FACTORS`; and any vocabularies.
         source: the folder that it was read from.
     """
 
@@ -50,6 +51,14 @@ class StoredModel:
 
     def digest(self) -> str:
         return digest_of([*self.weights, *self.named.values()])
+
+    @property
+    def has_linear_part(self) -> bool:
+        return any(name.startswith("linear/") for name in self.named)
+
+    @property
+    def is_keras_3(self) -> bool:
+        return isinstance(self.architecture, dict) and KERAS_VERSION in self.architecture
 
     @property
     def class_name(self) -> str | None:

@@ -1,18 +1,23 @@
 """The building block of every model."""
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any, Self, cast
 
 import numpy as np
 import tensorflow as tf
 
-from dpads.compat.keras import keras, refuse_keras_3
-from dpads.data.schema import Column
+from dpads.compat.bridge import UsableInKeras3
+from dpads.compat.keras import keras
+from dpads.data.column import Column
 from dpads.errors import InputError, refuse_keywords, require_between, require_count
 from dpads.models.table_rows import GRIDS, UNSTATED_GRIDS, IdRows, NumberRows
+from dpads.models.vectors import polar
 
 _LEAST_RELU_INPUT = 1e-6  # At zero a ReLU has no gradient, so its layer would never learn.
+_LENGTH_SCALE = 0.125  # Of a vector's log2(r / scale).
 _NUMBER_SCALE = 0.125  # Brings encoded counts to about [0, 1] for a dense layer.
 
 # What Keras's own constructors take, beside a name.
@@ -64,11 +69,12 @@ class DisjointEmbedding(keras.layers.Embedding):
 
 
 @keras.utils.register_keras_serializable("dpads")
-class Tower(keras.layers.Layer):
+class Tower(UsableInKeras3, keras.layers.Layer):
     """Embeds encoded columns, then applies optional dense layers.
 
     The input's last axis has the slots of `columns`; any axes before it are kept. A token list is
-    the mean of its tokens' embeddings, and a number the sum of a coarse bin's and a fine one's.
+    the mean of its tokens' embeddings, and a number the sum of a coarse bin's and a fine one's. A
+    vector's is a linear function of its direction and of its length's logarithm.
 
     Args:
         columns: such as `schema.public`.
@@ -142,7 +148,7 @@ class Tower(keras.layers.Layer):
         names = np.array([column.name for column in parsed], str)
         self._width = int(starts[-1])
         self._numbers = starts[:-1][kinds == "numeric"]
-        is_id = (kinds != "numeric") & (kinds != "tokens")
+        is_id = np.isin(kinds, ["categorical", "user"])
         self._ids = starts[:-1][is_id]
         self._lists = np.stack([starts[:-1], starts[1:]], axis=1)[kinds == "tokens"]
         self._id_rows = IdRows(buckets, list(compress(frequent, is_id)))
@@ -154,9 +160,10 @@ class Tower(keras.layers.Layer):
         self._missing_rows = [0] * self._ids.size + self._number_rows.missing.ravel().tolist()
         self._list_names = names[kinds == "tokens"]
 
+        initializer = partial(keras.initializers.RandomNormal, stddev=initial_scale / gain)
+
         def table(cls: type, rows: int, name: str, **more: Any) -> keras.layers.Embedding:
-            initializer = keras.initializers.RandomNormal(stddev=initial_scale / gain)
-            return cls(rows, embedding_dim, embeddings_initializer=initializer, name=name, **more)
+            return cls(rows, embedding_dim, embeddings_initializer=initializer(), name=name, **more)
 
         of_numbers = list(range(self._ids.size, self._ids.size + len(binned)))
         fields = [*range(self._ids.size), *of_numbers * len(grids)]
@@ -164,6 +171,14 @@ class Tower(keras.layers.Layer):
         self.list_tables = [
             table(keras.layers.Embedding, rows.sizes[0], f"list_{i}")
             for i, rows in enumerate(self._list_rows)
+        ]
+        vectors = [(c, start) for c, start in zip(parsed, starts, strict=False) if c.size]
+        self._vectors = lambda: vectors  # Keras would track a list.
+        self._projections = [
+            keras.layers.Dense(
+                embedding_dim, use_bias=False, kernel_initializer=initializer(), name=f"vector_{i}"
+            )
+            for i in range(len(vectors))
         ]
         self.dense_layers = dense_layers(units if parsed else (), activation, "dense")
         if self._starts_at_zero and activation == "relu":
@@ -173,7 +188,8 @@ class Tower(keras.layers.Layer):
     @property
     def field_count(self) -> int:
         """How many embeddings a row has."""
-        return self._ids.size + self._number_rows.sizes.shape[1] + len(self._lists)
+        of_lists = len(self._lists) + len(self._projections)
+        return self._ids.size + self._number_rows.sizes.shape[1] + of_lists
 
     @property
     def fine_rows(self) -> int:
@@ -200,7 +216,6 @@ class Tower(keras.layers.Layer):
                 )
 
     def call(self, slots: tf.Tensor) -> tf.Tensor:
-        refuse_keras_3(slots, "input")
         only_numbers = self._numbers.size == self._width
         numbers = slots if only_numbers else tf.gather(slots, self._numbers, axis=-1)
         if not self._flat:
@@ -232,6 +247,8 @@ class Tower(keras.layers.Layer):
         """Multiplies each coordinate of every embedding by its factor."""
         for table in filter(None, [self.table, *self.list_tables]):
             table.embeddings.assign(table.embeddings * factors)
+        for projection in self._projections:
+            projection.kernel.assign(projection.kernel * factors)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._config()}
@@ -254,6 +271,13 @@ class Tower(keras.layers.Layer):
             present = tf.cast(rows > 0, slots.dtype)
             weights = present / tf.maximum(tf.reduce_sum(present, -1, keepdims=True), 1)
             parts.append(tf.reduce_sum(table(rows) * weights[..., None], -2, keepdims=True))
+        for projection, (column, start) in zip(self._projections, self._vectors(), strict=True):
+            directions, lengths, is_present = polar(
+                slots[..., start : start + column.width], column
+            )
+            # Of about the norm 1, like the row of a table that an id reads.
+            given = [directions / math.sqrt(column.width), lengths * is_present * _LENGTH_SCALE]
+            parts.append(projection(tf.concat(given, -1))[..., None, :])
         if not parts:
             return tf.zeros(tf.concat([tf.shape(slots)[:-1], [0, self._dim]], 0))
         return tf.concat(parts, -2)

@@ -1,7 +1,7 @@
 """The graphs that are traced for a model once, and shared by all runs that train it."""
 
 from collections.abc import Callable, Hashable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,7 +10,8 @@ import tensorflow as tf
 from dpads.compat.keras import keras
 from dpads.data.schema import Schema
 from dpads.data.table import Table
-from dpads.models.ads import is_built_in
+from dpads.models import linear_parts
+from dpads.models.beside import add_linear_parts
 from dpads.models.logits import compiled_logits, logits_of, outputs_of
 from dpads.models.objectives import headroom, objective_for
 from dpads.models.probe import OutputBias, gradient_scaler
@@ -43,21 +44,25 @@ class GraphCache:
 
     def add_linear_parts(self) -> None:
         """Gives the model linear parts. What was traced without them is forgotten."""
-        if not self.model.linear_parts:
-            self.model.add_linear_parts()
-            self._made.clear()
+        if not linear_parts(self.model):
+            add_linear_parts(self.model, self.schema)
+            self.forget()
+
+    def forget(self) -> None:
+        """For a model that has changed in more than its weights."""
+        self._made.clear()
 
     @property
     def has_linear_logits(self) -> bool:
         """Whether a step takes the linear parts' logits as an input, since it cannot move them."""
-        return is_built_in(self.model) and bool(self.model.linear_parts) and not self.compiled_loss
+        return bool(linear_parts(self.model)) and not self.compiled_loss
 
     def linear_logits(self, table: Table) -> np.ndarray | None:
         """The linear parts' logits, of shape [rows, labels], for `Batch.linear`."""
         if not self.has_linear_logits:
             return None
         logits = np.empty((len(table), len(self.schema.labels)), np.float32)
-        for column, part in zip(logits.T, self.model.linear_parts, strict=True):
+        for column, part in zip(logits.T, linear_parts(self.model), strict=True):
             head = part.read()
             if head:
                 blocks = table.blocks(BATCH_ROWS)
@@ -99,6 +104,6 @@ class GraphCache:
     def gradient_scale(self) -> float:
         return self.get("scale", partial(gradient_scaler, self.model, self.schema))()
 
-    @cached_property
+    @property
     def bias(self) -> OutputBias:
-        return OutputBias(self.model, self.schema)
+        return self.get("bias", partial(OutputBias, self.model, self.schema))

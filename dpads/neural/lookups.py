@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from dpads.compat.keras import keras
-from dpads.compat.tensorflow import prunable_function, pruned
+from dpads.compat.keras import keras, variable_of
+from dpads.compat.tensorflow import prunable_function, pruned, sources_of
 from dpads.compiled import compiled
 from dpads.models.tower import DisjointEmbedding
 from dpads.neural.batches import Batch, Losses
 from dpads.neural.clipping.coverage import recording, unwrapped_layers
-from dpads.neural.clipping.rules import RULES
+from dpads.neural.clipping.rules import rule_of
 from dpads.neural.clipping.rules.base import by_position
 from dpads.neural.clipping.rules.embedding import EmbeddingRule
 
@@ -39,9 +39,9 @@ class Lookups:
         layers = [
             layer
             for layer in unwrapped_layers(model)
-            if RULES.get(type(layer)) is EmbeddingRule
+            if rule_of(layer) is EmbeddingRule
             and layer.built
-            and layer.embeddings.ref() in trained
+            and variable_of(layer.embeddings).ref() in trained
         ]
         self.layers: list[keras.layers.Layer] = []
         self.is_public: list[bool] = []
@@ -53,12 +53,12 @@ class Lookups:
                 losses(Batch(*inputs))
             handles = {id(outer): inner for outer, inner in inputs[0].graph.captures}
             for layer, made in calls.items():
-                if not all(isinstance(ids, tf.Tensor) and ids.shape.rank for ids, _ in made):
+                if not all(map(_is_by_row, (ids for ids, _ in made))):
                     continue
                 ids = by_position([ids[..., None] for ids, _ in made], 1)[..., 0]
-                readers = handles[id(layer.embeddings.handle)].consumers()
-                sources = _sources(ids)
-                fixed = ids.shape[1] and not any(op.op_def.is_stateful for op in sources)
+                readers = handles[id(variable_of(layer.embeddings).handle)].consumers()
+                sources = sources_of([ids])
+                fixed = ids.shape[1] and not any(map(_has_state, sources))
                 if fixed and len(readers) == len(made):
                     found.append(ids)
                     self.layers.append(layer)
@@ -68,7 +68,7 @@ class Lookups:
         with tf.device("CPU"):  # The host needs the ids, to find what noise their rows are owed.
             traced = prunable_function(trace, spec[:3]) if layers else None
             self._ids: Any = pruned(traced, found, spec[:3]) if found else None
-        self.tables: list[tf.Variable] = [layer.embeddings for layer in self.layers]
+        self.tables: list[tf.Variable] = [variable_of(layer.embeddings) for layer in self.layers]
         self.widths: list[int] = [ids.shape[1] for ids in found]
         self._marks = [np.zeros(table.shape[0], np.int32) for table in self.tables]
 
@@ -116,12 +116,10 @@ def _distinct(ids: np.ndarray, marks: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return rows[:count], marks[ids]
 
 
-def _sources(tensor: tf.Tensor) -> set[tf.Operation]:
-    seen = set()
-    waiting = [tensor.op]
-    while waiting:
-        op = waiting.pop()
-        if op not in seen:
-            seen.add(op)
-            waiting += [source.op for source in op.inputs]
-    return seen
+def _is_by_row(ids: Any) -> bool:
+    return isinstance(ids, tf.Tensor) and bool(ids.shape.rank) and ids.shape[0] is None
+
+
+def _has_state(op: tf.Operation) -> bool:
+    """A vocabulary has none: a model that writes to one is refused."""
+    return op.op_def.is_stateful and op.type != "LookupTableFindV2"

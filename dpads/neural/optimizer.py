@@ -9,7 +9,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from dpads.compat.keras import create_optimizer_state, fused_optimizers, keras, weight_penalties
+from dpads.compat.keras import (
+    classes,
+    create_optimizer_state,
+    fused_optimizers,
+    keras,
+    layers_of,
+    variable_of,
+    weight_penalties,
+)
 from dpads.neural.schedule import Schedule
 
 _FIRST_ADAGRAD_ACCUMULATOR = 1e-3
@@ -66,12 +74,12 @@ class Penalty:
         }
         self.entangled: set[object] = set()
         self._others: list[Callable[[], tf.Tensor]] = []
-        for layer in (model, *model.submodules):
+        for layer in (model, *layers_of(model)):
             penalties = weight_penalties(layer)
             l2 = _table_l2(layer)
             if len(penalties) == 1 and l2 is not None:
-                if layer.embeddings.ref() in self.decays:
-                    self.decays[layer.embeddings.ref()] += 2 * l2
+                if variable_of(layer.embeddings).ref() in self.decays:
+                    self.decays[variable_of(layer.embeddings).ref()] += 2 * l2
                 continue
             for penalty in penalties:
                 with tf.GradientTape() as tape:
@@ -104,7 +112,9 @@ class Penalty:
 
 def _table_l2(layer: Any) -> float | None:
     """The factor of an embedding layer's regularizer, if that is plain L2."""
-    given: Any = layer.embeddings_regularizer if isinstance(layer, keras.layers.Embedding) else None
-    if type(given) in (keras.regularizers.L2, keras.regularizers.L1L2):
+    given: Any = (
+        layer.embeddings_regularizer if isinstance(layer, classes("layers.Embedding")) else None
+    )
+    if type(given) in classes("regularizers.L2", "regularizers.L1L2"):
         return None if getattr(given, "l1", 0) else float(given.l2)
     return None

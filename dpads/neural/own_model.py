@@ -1,49 +1,39 @@
 """What a user's Keras model brings beside its layers: what it was compiled with, and its losses."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from dpads.compat.keras import has_loss_weights, keras, weight_penalties
+from dpads.compat.keras import (
+    classes,
+    has_loss_weights,
+    has_losses_of_rows,
+    keras,
+    keras_of,
+    layers_of,
+    trainable_weights,
+    weight_penalties,
+    weights_of,
+)
 from dpads.compat.tensorflow import converted, vectorized_map
 from dpads.data.schema import Schema
 from dpads.data.table import made_up_rows
 from dpads.errors import InputError
-from dpads.models.ads import is_built_in
 from dpads.models.inputs import model_inputs
-from dpads.models.logits import SHAPE_ONLY, training_graph
-from dpads.runs.digests import graph_digest
+from dpads.runs.digests import graph_digest, vocabulary_digests
 
 log = logging.getLogger(__name__)
 
 Loss = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # From [rows, 1] labels and outputs, by row.
 
-_REARRANGING = (
-    *SHAPE_ONLY,
-    "Slice",
-    "Split",
-    "SplitV",
-    "Unpack",
-    "Pack",
-    "ConcatV2",
-    "EnsureShape",
-)
-_BY_ID = ("OneHot", "DenseBincount", "Bincount")
-
-
-def has_losses_of_rows(model: keras.Model) -> bool:
-    """Whether its last call added a loss, as an activity regularizer does."""
-    layers = (model, *model.submodules)
-    return len(model.losses) > sum(len(weight_penalties(layer)) for layer in layers)
-
 
 def require_float32(model: keras.Model, is_label_phase_only: bool) -> None:
     """The label phase alone can also train weights that are all of one other type."""
-    if is_label_phase_only and len({weight.dtype for weight in model.trainable_weights}) == 1:
+    if is_label_phase_only and len({weight.dtype for weight in trainable_weights(model)}) == 1:
         return
-    for weight in model.trainable_weights:
+    for weight in trainable_weights(model):
         if weight.dtype != tf.float32:
             raise InputError(
                 f"The weight {weight.name} is {weight.dtype.name}, and dpads trains in float32 "
@@ -51,61 +41,8 @@ def require_float32(model: keras.Model, is_label_phase_only: bool) -> None:
             )
 
 
-def require_no_raw_inputs(model: keras.Model, schema: Schema) -> None:
-    """Refuses a layer that is made for raw ids or raw numbers, since it would get encoded ones."""
-    if is_built_in(model):
-        return
-    traced = training_graph(model, schema)
-    for op in traced.graph.get_operations():
-        if op.type == "LookupTableFindV2":
-            raise InputError(
-                f"{_layer_of(op, model)} has a lookup vocabulary, in which it would find no id: a "
-                "model gets tokens as hashed ids. Take them modulo the size of an Embedding, or "
-                "use dpads.Tower."
-            )
-    scalers = {m.name for m in model.submodules if isinstance(m, keras.layers.Normalization)}
-    for op in _readers(traced.inputs[:2]):
-        if op.type in _BY_ID:
-            raise InputError(
-                f"{_layer_of(op, model)} takes a column for small whole numbers, but a model gets "
-                "tokens as hashed ids of up to 2**24, and numbers by their logarithms. Take ids "
-                "modulo the number of categories, or use dpads.Tower."
-            )
-        if op.type == "Bucketize" or scalers.intersection(op.name.split("/")):
-            raise InputError(
-                f"{_layer_of(op, model)} has constants for raw numbers, but a model gets a number "
-                "x as sign(x) * (1 + log(1 + abs(x) / scale)). Leave the layer out, or undo that "
-                "before it, with scale * tf.sign(x) * tf.math.expm1(tf.abs(x) - 1). If its "
-                "constants are for encoded numbers, put Rescaling(1.0) before it."
-            )
-
-
-def _readers(inputs: Sequence[tf.Tensor]) -> Iterator[tf.Operation]:
-    """The ops that get values of `inputs` as they are, however those were cut and joined."""
-    seen = set()
-    waiting = [op for tensor in inputs for op in tensor.consumers()]
-    while waiting:
-        op = waiting.pop()
-        if op in seen:
-            continue
-        seen.add(op)
-        if op.type in _REARRANGING or (op.type == "GatherV2" and op.inputs[1].op.type == "Const"):
-            waiting += [reader for tensor in op.outputs for reader in tensor.consumers()]
-        else:
-            yield op
-
-
-def _layer_of(op: tf.Operation, model: keras.Model) -> str:
-    """The innermost layer in whose call the op was made, as the subject of a sentence."""
-    layers = {m.name: m for m in model.submodules if isinstance(m, keras.layers.Layer)}
-    for name in reversed(op.name.split("/")):
-        if name in layers:
-            return f"The layer {name} ({type(layers[name]).__name__})"
-    return f"The op {op.name}"
-
-
 def warn_of_unused_parts(model: keras.Model) -> None:
-    if model.optimizer is not None:
+    if getattr(model, "optimizer", None) is not None:
         log.warning(
             "The optimizer that the model was compiled with is not used. Give the trainer "
             "optimizer= and learning_rate= instead."
@@ -124,15 +61,18 @@ def own_digest(model: keras.Model, schema: Schema, scorer: Any) -> str:
     column = tf.TensorSpec((None, 1))
     sides = made_up_rows(schema, 1)
     given = model_inputs(model, schema, *sides)
-    is_plain = not isinstance(given, Mapping) and list(map(id, given)) == list(map(id, sides))
+    is_plain = not isinstance(given, Mapping) and list(map(id, tf.nest.flatten(given))) == list(
+        map(id, sides)
+    )
     if not (is_plain and schema.is_binary):  # Names and conditions decide the graph's wiring.
         functions.append(scorer)
     loss = compiled_loss(model, schema)
     if loss:
         functions.append(tf.function(loss).get_concrete_function(column, column))
     digests = list(map(graph_digest, functions))
-    handles = [id(w.handle) for w in model.weights]
-    for layer in (model, *model.submodules):
+    digests += vocabulary_digests(model)
+    handles = [id(w.handle) for w in weights_of(model)]
+    for layer in (model, *layers_of(model)):
         for penalty in weight_penalties(layer):
             function = tf.function(penalty).get_concrete_function()
             read = [handles.index(id(x)) for x in function.captured_inputs if id(x) in handles]
@@ -143,7 +83,7 @@ def own_digest(model: keras.Model, schema: Schema, scorer: Any) -> str:
 def compiled_loss(model: keras.Model, schema: Schema) -> Loss | None:
     """The model's loss for each row; None if it has none, or the cross-entropy that dpads uses."""
     given = [loss for loss in tf.nest.flatten(getattr(model, "loss", None)) if loss is not None]
-    losses = [keras.losses.get(loss) for loss in given]
+    losses = [keras_of(model).losses.get(loss) for loss in given]
     if has_loss_weights(model):
         raise InputError("dpads does not use compiled loss_weights: every label counts alike.")
     others = [loss for loss in losses if not _is_cross_entropy(loss)]
@@ -156,7 +96,7 @@ def compiled_loss(model: keras.Model, schema: Schema) -> Loss | None:
             f"The model was compiled with the loss {name}, and these labels have their own. "
             "Leave it uncompiled."
         )
-    function = loss.call if isinstance(loss, keras.losses.Loss) else loss
+    function = loss.call if isinstance(loss, classes("losses.Loss")) else loss
 
     def of_one_row(row: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
         return tf.reduce_mean(converted(function)(row[0][None], row[1][None]))
@@ -166,7 +106,7 @@ def compiled_loss(model: keras.Model, schema: Schema) -> Loss | None:
 
 
 def _is_cross_entropy(loss: object) -> bool:
-    if isinstance(loss, keras.losses.Loss):
-        is_binary = type(loss) is keras.losses.BinaryCrossentropy
+    if isinstance(loss, classes("losses.Loss")):
+        is_binary = type(loss) in classes("losses.BinaryCrossentropy")
         return is_binary and not loss.get_config()["label_smoothing"]
-    return loss is keras.losses.binary_crossentropy
+    return loss in classes("losses.binary_crossentropy")

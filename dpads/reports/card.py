@@ -106,7 +106,7 @@ def _card(release: Release) -> Iterator[str]:
 
 def _what_was_trained(release: Release) -> Iterator[str]:
     if release.task == "ads":
-        title = model_title(model_name(release.model.class_name), bool(release.model.named))
+        title = model_title(model_name(release.model.class_name), release.model.has_linear_part)
         yield f"Model: {title}, trained by {release.settings.get('method', 'federated learning')}."
 
 

@@ -13,7 +13,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from dpads.data.schema import ROLES, name_key
+from dpads.data.column import ROLES
+from dpads.data.schema import name_key
 from dpads.errors import InputError, naming_damage, require_between, require_choice, require_count
 from dpads.files import new_output
 from dpads.privacy.accounting.calibration import Allowance

@@ -6,8 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from dpads.compat.keras import keras
+from dpads.compat.keras import keras, layers_of, seed_states, weights_of
+from dpads.compat.preprocessing import preprocessing_arrays
 from dpads.data.table import digest_of
+from dpads.models.beside import all_weights
 
 _RUNNING = ("built", "stop_training", "history")
 _NAMING_ATTRIBUTES = ("shared_name", "container", "debug_name")
@@ -17,7 +19,8 @@ _REPORTING_OPS = ("Assert", "PrintV2", "StringFormat", "If", "StatelessIf")
 
 def model_digest(model: keras.Model) -> str:
     """A digest of a model's architecture and its weights."""
-    return architecture_digest(model) + digest_of(model.get_weights())
+    variables = (*all_weights(model), *seed_states(model))
+    return architecture_digest(model) + digest_of(each.numpy() for each in variables)
 
 
 def architecture_digest(model: keras.Model) -> str:
@@ -32,10 +35,16 @@ def architecture_digest(model: keras.Model) -> str:
             getattr(layer, "trainable", None),
             [(k, describe(v)) for k, v in vars(layer).items() if k[0] != "_" and k not in _RUNNING],
         )
-        for layer in (model, *model.submodules)
+        for layer in (model, *layers_of(model))
     ]
-    shapes = [tuple(weight.shape) for weight in model.weights]
+    shapes = [tuple(weight.shape) for weight in weights_of(model)]
     return hashlib.sha256(repr((layers, shapes)).encode()).hexdigest()
+
+
+def vocabulary_digests(model: keras.Model) -> list[str]:
+    """Of the model's lookups, whose words are in no graph."""
+    found = (each for each in preprocessing_arrays(model).values() if each.dtype.kind != "f")
+    return [f"{words.dtype}{digest_of([words])}" for words in found]
 
 
 def ops_digest(function: Any) -> str:
@@ -72,8 +81,15 @@ def has_random_state(function: Any) -> bool:
 
 
 def writes_variables(function: Any) -> bool:
-    """Whether a concrete function has an op that changes a variable."""
-    writing = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparse", "ResourceStrided")
+    """Whether a concrete function has an op that changes a variable or a lookup table."""
+    writing: tuple[str, ...] = (
+        "Assign",
+        "ResourceApply",
+        "ResourceScatter",
+        "ResourceSparse",
+        "ResourceStrided",
+    )
+    writing += ("LookupTableInsert", "LookupTableImport", "LookupTableRemove")
     return any(node.op.startswith(writing) for node in _nodes(function))
 
 

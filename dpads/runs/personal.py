@@ -14,11 +14,12 @@ import numpy as np
 import pandas as pd
 
 from dpads.data.ads.reader import columns_to_score, read_tables, read_time_column
+from dpads.data.column import Column
 from dpads.data.formats.header import Wanted
 from dpads.data.labels import downsampled_head
 from dpads.data.late import as_known
 from dpads.data.repeats import row_hashes, share_rows, unexplained_twins
-from dpads.data.schema import Column, Schema, name_key
+from dpads.data.schema import Schema, name_key
 from dpads.data.storage.sources import Data
 from dpads.data.table import Table
 from dpads.errors import InputError, naming_damage, require_between

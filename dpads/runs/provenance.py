@@ -18,29 +18,35 @@ def seed_keras(seed: int | None) -> None:
 
 
 def mark_trained(model: Any, trained: bool = True) -> None:
-    for weight in model.weights:
+    for weight in _weights(model):
         setattr(weight, _MARK, trained)
 
 
 def count_training(model: Any) -> None:
     """Marks the model as trained, and counts one more run that trains it on private data."""
     mark_trained(model)
-    for weight in model.weights:
+    for weight in _weights(model):
         setattr(weight, _RUNS, getattr(weight, _RUNS, 0) + 1)
 
 
 def trainings(model: Any) -> int:
     """A number that grows whenever dpads or Keras's `fit` trains the model on private data."""
     iterations = getattr(getattr(model, "optimizer", None), "iterations", 0)
-    return int(iterations) + max((getattr(w, _RUNS, 0) for w in model.weights), default=0)
+    return int(iterations) + max((getattr(w, _RUNS, 0) for w in _weights(model)), default=0)
 
 
 def is_trained(model: Any, apart_from: Sequence[Any] = ()) -> bool:
     """`apart_from` are layers that do not count."""
     iterations = getattr(getattr(model, "optimizer", None), "iterations", 0)
     others = {id(weight) for layer in apart_from for weight in layer.weights}
-    weights = (weight for weight in model.weights if id(weight) not in others)
+    weights = (weight for weight in _weights(model) if id(weight) not in others)
     return int(iterations) > 0 or any(getattr(weight, _MARK, False) for weight in weights)
+
+
+def _weights(model: Any) -> list[Any]:
+    from dpads.models.beside import all_weights
+
+    return all_weights(model)
 
 
 def require_untrained(has_been_trained: bool) -> None:

@@ -80,9 +80,7 @@ class Scorer:
             if isinstance(self.model, LinearModel):
                 exposures = log_exposures(block, self.schema, self.sensitive)
                 return self.model.logits(block, self.sensitive) + exposures
-            with _KERAS_LOCK:
-                logits = self._logit_function(block.public, block.sensitive)
-            return logits.numpy().reshape(len(block), -1)
+            return _called(self._logit_function, block).reshape(len(block), -1)
 
         return np.concatenate(list(map(of, self._blocks(table))))
 
@@ -93,8 +91,7 @@ class Scorer:
         blocks = self._blocks(table)
         if isinstance(self.model, LinearModel):
             return np.concatenate([self.model.predict(block, self.sensitive) for block in blocks])
-        with _KERAS_LOCK:
-            return np.concatenate([self.function(b.public, b.sensitive).numpy() for b in blocks])
+        return np.concatenate([_called(self.function, block) for block in blocks])
 
     def _blocks(self, table: Table) -> Iterator[Table]:
         is_linear = isinstance(self.model, LinearModel)
@@ -120,6 +117,10 @@ class Scorer:
     def require_separate_rows(self) -> None:
         """Refuses a model whose prediction for one made-up row depends on the others."""
         rows = Table(*made_up_rows(self.schema, 8))
+        if self.schema.raw_inputs:
+            from dpads.models.own_inputs import probe_rows
+
+            rows = Table(*probe_rows(self.model, self.schema, 8))
         alone = np.concatenate([self.unchecked(row) for row in rows.blocks(1)])
         if not np.allclose(alone, self.unchecked(rows), rtol=1e-4, atol=1e-5, equal_nan=True):
             raise InputError(
@@ -137,6 +138,18 @@ class Scorer:
                 "does that: divide by at least 1, or use dpads.Tower."
             )
         return DivergedError("the model predicts NaN")
+
+
+def logits_by_block(function: Any, label: int, rows: Table) -> np.ndarray:
+    """One label's column of what a TensorFlow function of the two inputs gives for `rows`."""
+    return np.concatenate([_called(function, block) for block in rows.blocks(BATCH_ROWS)])[:, label]
+
+
+def _called(function: Any, rows: Table) -> np.ndarray:
+    from dpads.models.logits import naming_bad_values
+
+    with _KERAS_LOCK, naming_bad_values():
+        return function(rows.public, rows.sensitive).numpy()
 
 
 def _rebuilt(model: Any, schema: Schema, sensitive: bool, by_range: bool) -> Scorer:

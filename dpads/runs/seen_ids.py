@@ -11,8 +11,9 @@ from typing import Self
 import numpy as np
 
 from dpads.compiled import compiled
+from dpads.data.column import Column
 from dpads.data.encoding import ID_COUNT
-from dpads.data.schema import Column, Schema
+from dpads.data.schema import Schema
 from dpads.data.shards import sum_by_blocks
 from dpads.data.table import Table
 from dpads.files import DAMAGED_ARCHIVE

@@ -8,7 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from dpads.data.schema import Column, Schema
+from dpads.data.column import Column
+from dpads.data.schema import Schema
+from dpads.errors import InputError
 from dpads.privacy.statements.statement import Statement
 from dpads.serving.encoding import Encoder, cells_of_vectors
 from dpads.serving.examples import cells_of_examples
@@ -37,6 +39,11 @@ def export_ads(
         offsets: a name for each label's personal offset, if the model is to take those.
     """
     if format == "tflite":
+        if schema.raw_inputs:
+            raise InputError(
+                "TensorFlow Lite gets encoded columns, and this model takes "
+                f"{schema.raw_inputs[0].column.name} raw. Export it as a SavedModel."
+            )
         signature = _encoded_signature(score, schema, bool(offsets))
         write_export(path, format, {DEFAULT: signature}, privacy)
         return
@@ -101,10 +108,7 @@ def _raw_signatures(
     encode = Encoder(schema)
     read = [column for column in columns if column.name not in schema.unread] or columns
     inputs = dict(zip(names["inputs"], columns, strict=True))
-    specs = {
-        name: tf.TensorSpec([None], tf.float32 if column.kind == "numeric" else tf.string, name)
-        for name, column in inputs.items()
-    }
+    specs = {name: _raw_spec(column, name) for name, column in inputs.items()}
     vectors = {name: spec for name, spec in specs.items() if inputs[name] in read}
     unread = {name: spec for name, spec in specs.items() if name not in vectors}
     blanks = {name: tf.zeros([0], spec.dtype) for name, spec in unread.items()}
@@ -142,6 +146,11 @@ def _raw_signatures(
     if "offsets" in names:
         signatures |= zip(("personal", "personal_examples"), pair(names["offsets"]), strict=True)
     return signatures
+
+
+def _raw_spec(column: Column, name: str) -> tf.TensorSpec:
+    shape = [None, column.size] if column.kind == "vector" else [None]
+    return tf.TensorSpec(shape, tf.string if column.holds_ids else tf.float32, name)
 
 
 def _or_zero(offset: Any) -> tf.Tensor:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from dpads.data.column import Column
 from dpads.data.formats.token_rules import IN_BRACKETS
-from dpads.data.schema import Column, Schema, name_key
+from dpads.data.schema import Schema, name_key
 from dpads.serving import tokens, unicode
 from dpads.serving.encoding import Cells, without_markers
 
@@ -58,13 +59,16 @@ def cells_of_examples(examples: tf.Tensor, columns: Sequence[Column], schema: Sc
         return {c: tf.gather(values, own) for c, own in zip(group, places, strict=True)}
 
     lists: dict[Column, tf.RaggedTensor] = {}
+    numbers = by_column([c for c in columns if c.kind == "numeric"], _numbers)
     for column in columns:
         if column.kind == "tokens":
             lists |= by_column([column], partial(_lists, column=column))
+        elif column.kind == "vector":
+            numbers |= by_column([column], partial(_vectors, column=column))
     return Cells(
         rows=tf.size(examples),
-        numbers=by_column([c for c in columns if c.kind == "numeric"], _numbers),
-        ids=by_column([c for c in columns if c.kind not in ("numeric", "tokens")], _ids),
+        numbers=numbers,
+        ids=by_column([c for c in columns if c.kind in ("categorical", "user")], _ids),
         lists=lists,
     )
 
@@ -142,6 +146,17 @@ def _numbers(features: _Features, schema: Schema) -> tf.Tensor:
         floats.with_values(without_markers(floats.values, schema)),
     )
     return values.to_tensor(math.nan, shape=(None, 1))[:, 0]
+
+
+def _vectors(features: _Features, schema: Schema, column: Column) -> tf.Tensor:
+    texts, integers, floats = _values(features.serialized)
+    is_text = texts.with_values(texts.values != "")
+    features.refuse(is_text, "holds text, and is a vector. Send its numbers in a float_list.")
+    values = _merged(integers.with_values(tf.cast(integers.values, tf.float32)), floats)
+    counts = values.row_lengths()
+    is_odd = (counts != 0) & (counts != column.width)
+    _refuse(is_odd, features.names, f"does not hold the {column.width} numbers of its vector.")
+    return values.to_tensor(0.0, shape=(None, column.width))
 
 
 def _ids(features: _Features, schema: Schema) -> tf.Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from dpads.data.column import Column
 from dpads.data.formats.token_rules import (
     ANY_SPACE,
     ARRAY,
@@ -15,7 +16,6 @@ from dpads.data.formats.token_rules import (
     RULES,
     Arithmetic,
 )
-from dpads.data.schema import Column
 from dpads.serving import unicode
 
 _replace = tf.strings.regex_replace

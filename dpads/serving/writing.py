@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dpads.compat.tensorflow import input_names, order_lite_tensors
+from dpads.compat.tensorflow import captured_resources, input_names, order_lite_tensors
 from dpads.errors import InputError, require_choice
 from dpads.files import NO_ROOM, new_output, read_json, write_json
 from dpads.privacy.statements.statement import Statement
@@ -59,8 +59,10 @@ def _save(signatures: Mapping[str, Any], folder: Path) -> None:
     """TensorFlow reports a full disk in errors of several types, with the system's words."""
     module = tf.Module()
     default = signatures[DEFAULT]
-    is_traced = isinstance(default, tf.types.experimental.ConcreteFunction)
-    module.weights = list((default if is_traced else default.get_concrete_function()).variables)
+    if not isinstance(default, tf.types.experimental.ConcreteFunction):
+        default = default.get_concrete_function()
+    module.weights = list(default.variables)
+    module.tables = captured_resources(default)
     try:
         tf.saved_model.save(module, str(folder), dict(signatures))
     except Exception as error:

@@ -116,6 +116,7 @@ class AdsRuns:
 
     def _new_towers(self, point: Point, repeat: int) -> Any:
         """New first weights, in the model that the last run's graphs were traced for."""
+        from dpads.models.beside import assign_heads
         from dpads.neural.graph_cache import GraphCache
         from dpads.runs.provenance import mark_trained, seed_keras
 
@@ -133,7 +134,7 @@ class AdsRuns:
         pairs = zip(graphs.model.trainable_weights, new.trainable_weights, strict=True)
         for weight, first in pairs:
             weight.assign(first)
-        graphs.model.assign_heads((), ())
+        assign_heads(graphs.model, graphs.schema, (), ())
         mark_trained(graphs.model, False)
         return graphs
 

@@ -8,11 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dpads.data.ads.scan import Found, Scan
+from dpads.data.column import Column
 from dpads.data.encoding import decoded_numbers, encoded_numbers, fingerprints, ids_of
 from dpads.data.formats import cells
 from dpads.data.formats.block import Block
 from dpads.data.formats.header import Wanted
-from dpads.data.schema import TOKEN_RULES, Column, Schema
+from dpads.data.schema import TOKEN_RULES, Schema
 from dpads.data.storage.sources import Data
 from dpads.data.table import Table
 from dpads.data.tally import Tally

@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from dpads.data.column import Column
 from dpads.data.encoding import ID_COUNT, encoded_numbers, fingerprints, ids_of
 from dpads.data.formats.cells import numeric_markers
-from dpads.data.schema import Column, Schema
+from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.linear.crosses import COARSE
 from dpads.linear.model import ColumnTable, slots_of

@@ -22,8 +22,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dpads.data.ads.reader import choose_schema, read_table
+from dpads.data.column import Column
 from dpads.data.formats.header import Wanted, listing
-from dpads.data.schema import Column, Schema
+from dpads.data.schema import Schema
 from dpads.data.storage.sources import Data, find_sources
 from dpads.errors import InputError, require_between, require_choice, require_count
 from dpads.runs.parent import ParentSource
@@ -134,7 +135,7 @@ class _Candidate(NamedTuple):
 
 
 def _usable_columns(schema: Schema) -> list[Column]:
-    columns = [column for column in schema.public if column.kind != "tokens"]
+    columns = [column for column in schema.public if column.kind not in ("tokens", "vector")]
     if not columns:
         raise InputError(
             f"Totals can use only public numbers and ids, and the schema {schema.name} has none. "

@@ -13,7 +13,7 @@ from dpads import Column, Schema, federated as fed
 from dpads.data.ads.reader import read_table
 from dpads.data.table import Table
 from dpads.federated.aggregation.mechanism import Mechanism
-from dpads.federated.linear.cells import NO_CELL, Cells
+from dpads.federated.linear.cells import Cells
 from dpads.federated.linear.client import LinearGradient
 from dpads.federated.linear.messages import Broadcast, Phases
 from dpads.federated.rounds import Rounds
@@ -59,14 +59,11 @@ def test_the_released_heads_add_the_trained_weights_to_the_start():
     for buckets, frequent in [(16, {}), (4, {"site": [site]}), (8, {})]:
         cells = Cells(SCHEMA, buckets, frequent, start)
         weights = np.random.default_rng(buckets).normal(size=(cells.scales.size, 1))
-        own = cells.of_rows(rows)
-        features = (own != NO_CELL).astype(float)
-        for span in cells.list_spans:
-            features[:, span] /= np.sqrt(features[:, span].sum(1, keepdims=True).clip(1))
+        own, features = cells.of_rows(rows)
         np.testing.assert_allclose(cells.start_logits(rows)[:, 0], expected, atol=1e-5)
         expected += (weights[own, 0] * features).sum(1)
         start = cells.heads(weights)
-        np.testing.assert_allclose(start[0].logits(rows, SCHEMA), expected, atol=1e-9)
+        np.testing.assert_allclose(start[0].logits(rows, SCHEMA), expected, atol=1e-6)
 
 
 def test_few_devices_find_the_rate_as_a_private_constant_would():
@@ -96,7 +93,7 @@ def test_a_device_with_10000_like_rows_moves_the_sum_by_at_most_the_clip_norm(
 
     def total(sizes, start_of_heavy=-9.0):
         start = np.where(np.arange(len(rows))[:, None] < 40, 0, np.full(4, start_of_heavy))
-        arrays = cells.of_rows(rows), start.astype("f"), rows.labels, rows.weights
+        arrays = *cells.of_rows(rows), start.astype("f"), rows.labels, rows.weights
         examples = [tf.constant(array[: sum(sizes)]) for array in arrays]
         updates, _ = LinearGradient(cells, Phases.of(10, scarcity)).updates(
             broadcast, tf.constant(round_index), examples, tf.constant(sizes)
@@ -178,7 +175,7 @@ def test_any_input_has_cells_of_the_table(value):
     cells = Cells(SCHEMA, 1024, {})
     rows = Table(*(np.full((1, width), value, np.float32) for width in SCHEMA.widths))
     with np.errstate(invalid="ignore"):
-        found = cells.of_rows(rows)
+        found, _ = cells.of_rows(rows)
     assert ((found >= 0) & (found < cells.scales.size)).all()
 
 

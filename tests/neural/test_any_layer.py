@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import dpads
-from dpads.compat.keras import keras
+from dpads.compat.keras import trainable_weights
 from dpads.data.ads.reader import read_table
 from dpads.neural.batches import batch_spec, take_batch
 from dpads.neural.clipping.checks import require_separate_rows
@@ -13,28 +13,13 @@ from dpads.neural.clipping.coverage import Coverage
 from dpads.neural.clipping.engines import FastEngine
 from dpads.neural.graph_cache import GraphCache
 from tests.helpers import EVERY_LABEL, SCHEMA, flat, make_labelled_frame
+from tests.own_layers import own
 
-layers, ROWS = keras.layers, 12
-
-
-class Own(layers.Layer):
-    """`function(x, *weights)`, with weights of these shapes."""
-
-    def __init__(self, function, *shapes):
-        super().__init__()
-        self.function = function
-        self.own = [self.add_weight(f"w{n}", shape) for n, shape in enumerate(shapes)]
-
-    def call(self, x):
-        return self.function(x, *self.own)
+ROWS = 12
 
 
 def twice(layer):
-    return lambda x: layer(tf.tanh(layer(x)))
-
-
-def attention(x):
-    return layers.MultiHeadAttention(2, 3)(x, x, use_causal_mask=True)
+    return lambda x: layer(layer(x))
 
 
 def cross(x, w, b):
@@ -42,49 +27,88 @@ def cross(x, w, b):
     return x * (x @ w + b) + x
 
 
-# From [rows, 3, 4] on. With each, whether it needs the general path.
-MIDDLES = {
-    "layer norm": (lambda x: twice(layers.LayerNormalization())(x), False),
-    "attention": (attention, False),
-    "einsum": (lambda x: layers.EinsumDense("abc,dcb->ad", [5], bias_axes="d")(x), False),
-    "cross": (lambda x: Own(cross, (12, 12), (12,))(x), False),
-    "tensordot": (lambda x: Own(lambda x, w: tf.tensordot(x, w, 1), (4,))(x), False),
-    "transposed": (lambda x: Own(lambda x, w: tf.matmul(x, w, False, True), (2, 4))(x), False),
-    "broadcasts": (
-        lambda x: Own(lambda x, a, b, c: a * x - b + c, (), (3, 1), (1, 1, 4))(x),
-        False,
+def masked(keras, layer, x):
+    """Some steps are left out, also in the middle of a row."""
+    return layer(x, mask=own(keras, lambda x: x[..., 0] > x[..., 1])(x))
+
+
+def with_state(keras, x):
+    first, *states = keras.layers.LSTM(4, return_sequences=True, return_state=True)(x)
+    return keras.layers.LSTM(4, use_bias=False)(first, initial_state=states)
+
+
+def with_positions(keras, x):
+    class Positions(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table = keras.layers.Embedding(5, 4)
+
+        def call(self, x):
+            return x + self.table(tf.range(3))
+
+    return Positions()(x)
+
+
+def long(keras, x):
+    return own(keras, lambda x: tf.tile(x, (1, 12, 1)) / 4)(x)
+
+
+def with_lora(keras, x):
+    return keras.layers.Dense(3, **({"lora_rank": 2} if hasattr(keras, "ops") else {}))(x)
+
+
+# From Keras and [rows, 3, 4] on.
+RULED = {
+    "layer norm": lambda k, x: twice(k.layers.LayerNormalization())(x),
+    "attention": lambda k, x: k.layers.MultiHeadAttention(2, 3)(x, x, use_causal_mask=True),
+    "positions": with_positions,
+    "einsum": lambda k, x: k.layers.EinsumDense("abc,dcb->ad", [5], bias_axes="d")(x),
+    "cross": lambda k, x: own(k, cross, (12, 12), (12,))(x),
+    "tensordot": lambda k, x: own(k, lambda x, w: tf.tensordot(x, w, 1), (4,))(x),
+    "transposed": lambda k, x: own(k, lambda x, w: tf.matmul(x, w, False, True), (2, 4))(x),
+    "broadcasts": lambda k, x: own(k, lambda x, a, b, c: a * x - b + c, (), (3, 1), (1, 1, 4))(x),
+    "gather": lambda k, x: own(k, lambda x, w: tf.gather(w, tf.cast(x > 0, tf.int32)), (2, 3))(x),
+    "table": lambda k, x: k.layers.Embedding(2, 3)(own(k, lambda x: tf.cast(x > 0, tf.int32))(x)),
+    "gru": lambda k, x: twice(k.layers.GRU(4, return_sequences=True))(x),
+    "first gru": lambda k, x: masked(k, k.layers.GRU(3, reset_after=False, go_backwards=True), x),
+    "lstm": with_state,
+    "both ways": lambda k, x: masked(
+        k, k.layers.Bidirectional(k.layers.SimpleRNN(2, return_sequences=True)), x
     ),
-    "gather": (
-        lambda x: Own(lambda x, w: tf.gather(w, tf.cast(x > 0, tf.int32)), (2, 3))(x),
-        False,
-    ),
-    "two kinds": (lambda x: twice(Own(lambda x, w: x @ w + w[0], (4, 4)))(x), True),
-    "low rank": (lambda x: Own(lambda x, u, v: x @ (u @ v), (4, 2), (2, 4))(x), True),
-    "convolution": (lambda x: layers.PReLU()(layers.Conv1D(2, 2)(x)), True),
-    "recurrent": (lambda x: layers.GRU(3)(x), True),
-    "wrapped": (lambda x: layers.TimeDistributed(layers.Dense(2))(x), True),
+    "long gru": lambda k, x: masked(k, k.layers.GRU(2, return_sequences=True), long(k, x)),
 }
+GENERAL = {
+    "two kinds": lambda k, x: twice(own(k, lambda x, w: x @ w + w[0], (4, 4)))(x),
+    "low rank": lambda k, x: own(k, lambda x, u, v: x @ (u @ v), (4, 2), (2, 4))(x),
+    "convolution": lambda k, x: k.layers.PReLU()(k.layers.Conv1D(2, 2)(x)),
+    "stacked cells": lambda k, x: k.layers.RNN([k.layers.SimpleRNNCell(2)])(x),
+    "wrapped": lambda k, x: k.layers.TimeDistributed(k.layers.Dense(2))(x),
+}
+MIDDLES = {**RULED, **GENERAL, "lora": with_lora}
 BUILT_IN = {"dcn": dpads.DeepCrossNetwork, "deepfm": dpads.DeepFM, "mlp": dpads.TwoTowerMLP}
 
 
-def own_model(middle):
-    public, sensitive = (layers.Input((width,)) for width in SCHEMA.widths)
+def own_model(keras, middle):
+    public, sensitive = (keras.Input((width,)) for width in SCHEMA.widths)
     hidden = dpads.Tower(SCHEMA.public, 4, 7, flatten=False)(public) + sensitive[:, :1, None] / 4
-    return keras.Model([public, sensitive], layers.Dense(1)(layers.Flatten()(middle(hidden))))
+    flat = own(keras, lambda x: tf.reshape(x, (-1, x.shape[1:].num_elements())))
+    return keras.Model([public, sensitive], keras.layers.Dense(1)(flat(middle(keras, hidden))))
 
 
 @pytest.mark.parametrize("name", [*MIDDLES, *BUILT_IN])
-def test_the_clipped_sum_is_brute_forces_and_a_unit_moves_it_by_the_clip_norm(name):
+def test_the_clipped_sum_is_brute_forces_and_a_unit_moves_it_by_the_clip_norm(keras, name):
+    if name in BUILT_IN and hasattr(keras, "ops"):
+        pytest.skip("the built-in models are Keras 2")
     schema = SCHEMA if name in MIDDLES else EVERY_LABEL
-    model = own_model(MIDDLES[name][0]) if name in MIDDLES else BUILT_IN[name](schema, 3, 7)
+    model = own_model(keras, MIDDLES[name]) if name in MIDDLES else BUILT_IN[name](schema, 3, 7)
     table, rng = read_table(make_labelled_frame(ROWS), schema), np.random.default_rng(0)
     model([table.public, table.sensitive])
     model.set_weights([rng.normal(0, 0.4, weight.shape) for weight in model.weights])
-    weights, losses = model.trainable_weights, GraphCache(model, schema).losses
+    weights, losses = trainable_weights(model), GraphCache(model, schema).losses
     require_separate_rows(model, schema, "fast")
-    if name in MIDDLES:
+    if name in RULED or name in GENERAL:
         cover = Coverage.of(model, weights, losses, take_batch(table, np.arange(2)))
-        assert bool(cover.general) == MIDDLES[name][1]
+        assert bool(cover.general) == (name in GENERAL)
 
     def gradient(batch):
         with tf.GradientTape() as tape:
@@ -112,7 +136,7 @@ def test_the_clipped_sum_is_brute_forces_and_a_unit_moves_it_by_the_clip_norm(na
     assert np.linalg.norm(total(units) - others) <= clip_norm * (1 + 1e-4)
     if name != "convolution":  # TensorFlow's own op fails on an empty batch.
         assert not total(units, 0).any()
-    if name in MIDDLES and name != "gather":  # Whose comparison would hide the NaN.
+    if name in MIDDLES and name not in ("gather", "table"):  # Whose comparison would hide the NaN.
         table.sensitive[-1, 0] = np.nan
         np.testing.assert_allclose(total(units), others, atol=1e-5 * clip_norm)
 
@@ -126,13 +150,17 @@ def stacked_fields(x, b):
 
 
 @pytest.mark.parametrize(("function", "shape"), [(time_major, (4, 4)), (stacked_fields, (4,))])
-def test_rows_that_are_not_on_the_first_axis_are_refused(function, shape):
+def test_rows_that_are_not_on_the_first_axis_are_refused(keras, function, shape):
     with pytest.raises(dpads.InputError, match="first axis"):
-        require_separate_rows(own_model(Own(function, shape)), SCHEMA, "fast")
+        require_separate_rows(
+            own_model(keras, lambda k, x: own(k, function, shape)(x)), SCHEMA, "fast"
+        )
 
 
-def test_rows_that_meet_only_where_a_value_is_missing_are_refused():
-    inputs = [layers.Input((width,)) for width in SCHEMA.widths]
-    filled = tf.where(inputs[1] > 0, inputs[1], tf.reduce_mean(inputs[1], 0))
+def test_rows_that_meet_only_where_a_value_is_missing_are_refused(keras):
+    inputs = [keras.Input((width,)) for width in SCHEMA.widths]
+    filled = own(keras, lambda x: tf.where(x > 0, x, tf.reduce_mean(x, 0)))(
+        keras.layers.Concatenate()(inputs)
+    )
     with pytest.raises(dpads.InputError, match="depends on the other rows"):
-        require_separate_rows(keras.Model(inputs, layers.Dense(1)(filled)), SCHEMA, "fast")
+        require_separate_rows(keras.Model(inputs, keras.layers.Dense(1)(filled)), SCHEMA, "fast")

@@ -14,6 +14,7 @@ from dpads.compat.keras import keras
 from dpads.data.ads.reader import read_table
 from dpads.linear.by_row import Residuals
 from dpads.linear.sums import Noisy
+from dpads.models.beside import assign_heads
 from dpads.neural import calibration
 from dpads.neural.batches import Batch
 from dpads.neural.calibration import InSgdSteps, Scored, WithLaplaceNoise, calibrate
@@ -188,7 +189,7 @@ def beside_a_linear_part(schema):
     model = dpads.TwoTowerMLP(schema, 2, 8, (3,), (3,))
     run = dpads.NonPrivate(dpads.LinearModel(schema, 0)).fit(make_labelled_frame(), verbose=False)
     graphs = with_random_weights(model, schema)
-    model.assign_heads(run.model.heads, [0.7] * len(schema.labels))
+    assign_heads(model, schema, run.model.heads, [0.7] * len(schema.labels))
     return graphs
 
 

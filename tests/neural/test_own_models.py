@@ -130,7 +130,7 @@ def test_inputs_are_matched_by_name(form):
 def test_outputs_are_matched_by_name():
     schema = labelled_schema("spend", "click")
     model = on_numbers(lambda x: {"click": sigmoid(x), "spend": layers.Dense(1)(x)}, schema)
-    trainer = dpads.HybridPlus(model, 8.0, schema=schema, seed=0, epochs=1)
+    trainer = dpads.HybridPlus(model, 8.0, schema=schema, seed=0, epochs=1, wide_share=0)
     predicted, table = trainer.fit(FRAME, unit="row").predict(FRAME), read_table(FRAME, schema)
     outputs = model([table.public, table.sensitive])
     np.testing.assert_allclose(predicted.click, outputs["click"][:, 0], atol=1e-5)
@@ -248,7 +248,7 @@ def masked_mean():
         (lambda: on_numbers(layers.Dense(1, dtype="mixed_float16")), "mixed precision"),
         (lambda: on_numbers(layers.Dense(1, dtype="float64")), "kernel:0 is float64"),
         (table_too_small, "(?s)too small.*site_table"),
-        (lambda: with_inputs(price="float32", site="string"), "site is of string.*float32"),
+        (lambda: with_inputs(price="float32", age="string"), "age takes strings.*numeric"),
         (lambda: with_inputs(price="float32", colour="float32"), "inputs are colour, price"),
         (masked_mean, "masked mean of an empty list"),
     ],

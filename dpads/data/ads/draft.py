@@ -15,13 +15,14 @@ from dpads.data.ads.drafting import advice, names, time_column
 from dpads.data.ads.drafting.kinds import Guess, decimal_mark, filled, guess, ignored
 from dpads.data.ads.drafting.survey import Spelling, Survey, read_column
 from dpads.data.ads.scan import read_blocks
+from dpads.data.column import Column
 from dpads.data.formats.base import Preview
 from dpads.data.formats.block import Block
 from dpads.data.formats.doubts import TotalLineError
 from dpads.data.formats.header import Wanted, listing
 from dpads.data.formats.records import preview
 from dpads.data.formats.textfile import TextStyle
-from dpads.data.schema import Column, Schema, name_key, require_encoding
+from dpads.data.schema import Schema, name_key, require_encoding
 from dpads.data.storage.sources import Data
 from dpads.errors import InputError
 

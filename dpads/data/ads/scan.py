@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dpads.data.ads.store import Store, open_stores, require_readable
+from dpads.data.column import TRAINING_KINDS
 from dpads.data.encoding import NumberCheck, encode, fingerprints
 from dpads.data.formats import header
 from dpads.data.formats.base import KeyedFormat, judge_shapes
@@ -24,7 +25,7 @@ from dpads.data.formats.block import Block
 from dpads.data.formats.records import NoRowsError, format_of, read_records
 from dpads.data.formats.user_spellings import Spellings
 from dpads.data.repeats import SeenRows, row_hashes
-from dpads.data.schema import TRAINING_KINDS, Schema
+from dpads.data.schema import Schema
 from dpads.data.storage.file import File
 from dpads.data.storage.sources import Data, Source, Sources, find_sources, is_store
 from dpads.data.table import BLOCK_ROWS, LONG_BLOCK_ROWS, Table

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
-from dpads.data.schema import Column, Schema, name_key
+from dpads.data.column import Column
+from dpads.data.schema import Schema, name_key
 
 # Settings that only say how raw text is read. Any other one, also a new one, is a difference.
 _OF_RAW_TEXT = {"encoding", "decimal", "needs_header", "stripped_tabs", "quoting"}
 _OF_RAW_TEXT |= {"whole", "separator", "dayfirst", "array", "format", "unit", "literal"}
-_OF_RAW_TEXT |= {"null_words", "totals", "strict"}
-_CHECKED_APART = {"name", "columns", "token_rules", "unread"}
+_OF_RAW_TEXT |= {"null_words", "totals", "strict", "max_bytes"}
+_CHECKED_APART = {"name", "columns", "token_rules", "unread", "inputs"}
 
 
 def schema_difference(one: Schema, other: Schema) -> str | None:

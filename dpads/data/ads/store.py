@@ -21,7 +21,7 @@ from dpads.data.ads.schema_difference import schema_difference
 from dpads.data.formats.header import Wanted
 from dpads.data.labels import are_possible
 from dpads.data.repeats import Origin, SeenRows, pieces
-from dpads.data.schema import ID_KINDS, Schema
+from dpads.data.schema import Schema
 from dpads.data.storage.folders import STORE_MANIFEST
 from dpads.data.storage.sources import Source, is_store
 from dpads.data.table import Joined, Table, blocks_of
@@ -96,7 +96,7 @@ class Store:
 
     def table(self) -> Table:
         """The rows, as `Mapped` arrays."""
-        public, sensitive = self.schema.widths
+        public, sensitive = self.schema.row_widths
         shapes = {"public": (public,), "sensitive": (sensitive,), "labels": self.schema.label_shape}
         shapes["delays"] = (len(self.schema.late_labels),)
         arrays: Any = {}
@@ -228,8 +228,13 @@ def require_readable(
                 f"{stores[0].path if is_of_first else schema.name}: {difference}. Prepare it again "
                 "with that schema."
             )
+        if _raw_forms(store.schema) != _raw_forms(schema):
+            raise InputError(
+                f"{store.path} does not hold the raw columns that this model takes, and just "
+                "those. Give the raw files, or prepare them with schema=trainer.schema."
+            )
     rules = with_rules_of(stores, schema).token_rules
-    has_ids = any(column.kind in (*ID_KINDS, "user") for column in schema.columns)
+    has_ids = any(column.holds_ids for column in schema.columns)
     if has_ids and rules != schema.token_rules:
         raise InputError(
             f"{stores[0].path} was prepared with token_rules = {rules}, and this model or run has "
@@ -248,6 +253,10 @@ def require_readable(
     for store in stores:
         if user_column:
             _require_users(store, schema, user_column, wanted.allows_no_user)
+
+
+def _raw_forms(schema: Schema) -> list[tuple]:
+    return [(given.name, given.form, given.max_bytes) for given, _, _ in schema.raw_inputs]
 
 
 def with_rules_of(stores: Sequence[Store], schema: Schema) -> Schema:

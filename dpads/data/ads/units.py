@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from dpads.data.ads.scan import Found
+from dpads.data.column import Column
 from dpads.data.formats.header import Wanted
 from dpads.data.formats.times import are_unix_seconds
-from dpads.data.schema import Column, Schema
+from dpads.data.schema import Schema
 from dpads.data.storage.sources import Data
 from dpads.data.table import Table, blocks_of
 from dpads.errors import InputError

@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dpads.data.column import Column
 from dpads.data.formats import cells, times
 from dpads.data.formats.block import CellError
 from dpads.data.formats.token_rules import ARRAY, IN_BRACKETS, QUOTED
-from dpads.data.schema import NULL_WORDS, Column, Schema
+from dpads.data.schema import NULL_WORDS, Schema
 from dpads.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -105,7 +106,7 @@ _ESCAPED_LISTS = [
 _VECTOR = Doubt(
     r"^\s*[\[{]\s*-?[0-9]+\.[0-9]*[1-9][-+0-9.eE,\s]*[\]}]\s*$",
     "holds fractions, like an embedding. Hashed as ids, they can teach nothing. Set "
-    'kind = "ignored", or give each dimension a numeric column.',
+    'kind = "vector", with its size.',
     ("kind", "ignored"),
 )
 _CUT = Doubt(

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
-from dpads.data.schema import MAX_COLUMNS, Column, Schema, name_key
+from dpads.data.column import Column
+from dpads.data.schema import MAX_COLUMNS, Schema, name_key
 from dpads.errors import InputError
 
 # What pandas, Spark, Hive, R, BigQuery, polars, DuckDB and Snowflake call an unnamed column.

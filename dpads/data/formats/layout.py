@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from dpads.data.column import Column
 from dpads.data.formats import doubts, header, textfile
 from dpads.data.formats.cells import looks_like
 from dpads.data.formats.textfile import TextStyle
 from dpads.data.formats.token_rules import where_matching
-from dpads.data.schema import Column, Schema, name_key
+from dpads.data.schema import Schema, name_key
 from dpads.data.storage.file import File
 from dpads.errors import InputError
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dpads.data.column import Column
 from dpads.data.formats import cells
 from dpads.data.formats.block import CellError
 from dpads.data.formats.token_rules import (
@@ -20,7 +21,6 @@ from dpads.data.formats.token_rules import (
     ITEM,
     where_matching,
 )
-from dpads.data.schema import Column
 
 _CHARACTERS_PER_TOKEN = 12  # A first guess, which decides the speed and nothing else.
 _TOKENS_AT_ONCE = 1 << 18

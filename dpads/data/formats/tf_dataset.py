@@ -71,6 +71,9 @@ def _cells(name: str, tensor: Any, schema: Schema) -> Any:
         marks = {name_key(column.name): column.separator for column in schema.columns}
         separator = (marks.get(name_key(name)) or " ").encode()
         return [separator.join(row) for row in values]
+    column = schema.named(name)
+    if tensor.shape.rank == 2 and column and column.kind == "vector":
+        return list(values)
     if values.size != len(values) or values.dtype == object:
         raise InputError(f"The Dataset's column {name} must have one number for each row.")
     return values.ravel()

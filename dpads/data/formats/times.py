@@ -10,9 +10,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dpads.data.column import UNITS_PER_SECOND, Column
 from dpads.data.formats import cells
 from dpads.data.formats.block import CellError, refuse_rows
-from dpads.data.schema import UNITS_PER_SECOND, Column
 
 _ISO_DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _ISO_CLOCK = r"[T ][0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]{1,6})?)?"

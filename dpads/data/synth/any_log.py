@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 from scipy import special
 
-from dpads.data.schema import Column, Schema
+from dpads.data.column import Column
+from dpads.data.schema import Schema
 from dpads.data.synth.fields import Field, counts, ids, lognormal, ranks
 from dpads.errors import require_count
 
@@ -54,4 +55,8 @@ def generate(schema: Schema, rows: int, seed: int = 0, drifted: bool = False) ->
 def _field(rng: np.random.Generator, column: Column, rows: int) -> Field:
     if column.kind == "numeric":
         return counts(column.name, lognormal(rng, rows, 2, 1), 2, np.zeros(rows, bool))
-    return ids(column.name, ranks(rng, rows, _IDS, _SKEW), 8)
+    levels = ranks(rng, rows, _IDS, _SKEW)
+    if column.kind == "vector":  # The embedding of an id.
+        table = np.random.default_rng(0).normal(size=(_IDS, column.width))
+        return Field(column.name, levels, pa.array(list(table[levels])))
+    return ids(column.name, levels, 8)

@@ -10,10 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from dpads.data.ads.reader import columns_for
+from dpads.data.column import TRAINING_KINDS
 from dpads.data.encoding import ID_COUNT, encode
 from dpads.data.formats.block import Block
 from dpads.data.formats.nested import to_array
-from dpads.data.schema import TRAINING_KINDS, Schema, name_key
+from dpads.data.schema import Schema, name_key
 from dpads.data.synth.any_log import CLICKS, generate
 from dpads.deploy.records import AdReader
 from dpads.deploy.store import Record
@@ -23,6 +24,7 @@ from dpads.federated import AdsTask, Task, train_centrally
 from dpads.federated.tasks.ads import client_rates
 from dpads.models import TOWER_MODELS, model_name
 from dpads.models.ads import TwoTowerMLP, TwoTowerModel, is_built_in
+from dpads.models.beside import reset_tower_factors
 from dpads.models.logits import logits_of
 from dpads.models.objectives import objective_for
 from dpads.models.public_values import MOST_FREQUENT_IDS
@@ -119,7 +121,7 @@ class Ads(Workload):
         model.public_tower.trainable = model.sensitive_tower.trainable = part == "all"
 
     def make_trainable(self, model: TwoTowerModel) -> None:
-        model.reset_tower_factors()
+        reset_tower_factors(model)
 
     def default_settings(self, model: TwoTowerModel, part: str) -> dict[str, Any]:
         return client_rates(model, self._schema, _CLIP_NORM)

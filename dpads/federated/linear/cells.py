@@ -5,11 +5,14 @@ Ids are hashed and numbers fall into fixed bins, so no cell depends on the devic
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from dpads.data.column import Column
 from dpads.data.schema import Schema
 from dpads.data.table import Table
+from dpads.linear import vectors
 from dpads.linear.carry import blank_head
 from dpads.linear.model import ColumnTable, Head, log_exposures, slots_of
 
@@ -81,8 +84,28 @@ class _IdCells:
         return replace(table, weights=table.weights + changes).pruned()
 
 
+@dataclass(frozen=True)
+class _VectorCells:
+    """A cell for each of a vector's codes."""
+
+    column: Column
+
+    @property
+    def scales(self) -> np.ndarray:
+        of_direction = np.full(2 * self.column.width, vectors.direction_scale(self.column) / 2)
+        return _SCALE * np.append(of_direction, np.ones(vectors.KNOTS))
+
+    def cells(self, slots: np.ndarray) -> np.ndarray:
+        return vectors.codes_and_values(np.nan_to_num(slots), self.column)[0] - 1
+
+    def added(self, weights: np.ndarray, table: ColumnTable) -> ColumnTable:
+        count = vectors.code_count(self.column)
+        table = table.with_codes(1 + np.arange(count))
+        return replace(table, weights=table.weights + np.append(0, weights[:count])).pruned()
+
+
 class Cells:
-    """A row's logit is that of the start, plus the weights of its cells.
+    """A row's logit is that of the start, plus the weights of its cells times their features.
 
     Args:
         buckets: the cells that a column's ids are hashed to; a power of 2.
@@ -91,7 +114,6 @@ class Cells:
 
     Attributes:
         scales: for each cell, the size that its weight is expected to have.
-        list_spans: for each token list, its places among a row's cells.
     """
 
     def __init__(
@@ -103,33 +125,37 @@ class Cells:
     ) -> None:
         self.schema = schema
         self._start = start
-        self._columns: dict[int, tuple[int, _NumberCells | _IdCells]] = {}  # With its first cell.
-        self.list_spans: list[slice] = []
+        self._columns: dict[int, tuple[int, Any]] = {}  # Each with its first cell.
         scales = [np.array([_SCALE])]
-        place = 1
         for number, column in enumerate(schema.features):
             if column.name in schema.unread:
                 continue
-            is_number = column.kind == "numeric"
-            frequent = frequent_ids.get(column.name, ())
-            own = _NumberCells() if is_number else _IdCells(buckets, frequent)
+            own: Any = _IdCells(buckets, frequent_ids.get(column.name, ()))
+            if not column.holds_ids:
+                own = _VectorCells(column) if column.kind == "vector" else _NumberCells()
             self._columns[number] = sum(map(len, scales)), own
             scales.append(own.scales)
-            if column.kind == "tokens":
-                self.list_spans.append(slice(place, place + column.width))
-            place += _BINS_PER_UNIT.size if is_number else column.width
         self.scales = np.concatenate(scales, dtype=np.float32)
 
-    def of_rows(self, rows: Table) -> np.ndarray:
-        """[rows, places]: each row's cells, the intercept's first."""
+    def of_rows(self, rows: Table) -> tuple[np.ndarray, np.ndarray]:
+        """[rows, places]: each row's cells, the intercept's first; and their features.
+
+        A feature is 1 for a single value, and 1 over the root of its length for a list.
+        """
         parts = [np.full((len(rows), 1), INTERCEPT, np.int32)]
+        features = [np.ones((len(rows), 1), np.float32)]
         for number, (first, own) in self._columns.items():
+            column = self.schema.features[number]
             slots = slots_of(rows, self.schema, number)
             cells = (first + own.cells(slots)).astype(np.int32)
-            if self.schema.features[number].kind == "tokens":
-                cells[slots == 0] = NO_CELL
-            parts.append(cells)
-        return np.hstack(parts)
+            values = np.ones(cells.shape, np.float32)
+            if column.kind == "tokens":
+                values = (slots != 0) / np.sqrt(np.maximum((slots != 0).sum(1, keepdims=True), 1))
+            elif column.kind == "vector":
+                values = vectors.codes_and_values(np.nan_to_num(slots), column)[1]
+            parts.append(np.where(values > 0, cells, NO_CELL))
+            features.append(values)
+        return np.hstack(parts, dtype=np.int32), np.hstack(features, dtype=np.float32)
 
     @property
     def starts_even(self) -> list[bool]:

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from dpads.federated.aggregation.mechanism import SparseUpdates
@@ -25,7 +24,7 @@ _MOST_SAY = 0.15  # Of one cell in a device's vector, over the root of the devic
 class LinearGradient:
     """A device's summed gradient over all its rows. For each label and cell, with n rows in all:
 
-        count    = the sum of the rows' features, which are 1, or less in a token list
+        count    = the sum of the rows' features, which are 1 for a single value
         gradient = the sum of the features times the rows' residuals
         factor   = min(gain, max(1, most_say √n) / count)
         length   = max(1, ‖factor count‖), over the device's cells
@@ -47,9 +46,9 @@ class LinearGradient:
         """What each device sends, before the clip, and its mean loss.
 
         Args:
-            examples: the rows' cells, start logits, labels and any weights, device after device.
+            examples: the rows' cells, features, start logits, labels and any weights, by device.
         """
-        row_cells, start_logits, *targets = examples
+        row_cells, row_features, start_logits, *targets = examples
         table_rows, _, labels = table_shape(self._cells)
         table = tf.reshape(broadcast, (table_rows, 2 * labels))
         devices = tf.size(sizes)
@@ -58,7 +57,7 @@ class LinearGradient:
         # An entry is one cell of one row, and a pair is one cell of one device.
         places = tf.where(tf.not_equal(row_cells, NO_CELL))
         rows = places[:, 0]
-        features = tf.gather_nd(self._features(row_cells), places)[:, None]
+        features = tf.gather_nd(row_features, places)[:, None]
         keys = tf.cast(row_owners, tf.int64)[:, None] * table_rows + tf.cast(row_cells, tf.int64)
         pairs, pair_of_entry = tf.unique(tf.gather_nd(keys, places))
         owners = tf.cast(pairs // table_rows, tf.int32)
@@ -91,16 +90,6 @@ class LinearGradient:
         losses = tf.math.segment_mean(self._objective.losses(logits, *targets), row_owners)
         of_totals = self._of_totals(totals, sizes, times, round_index, cap=table[-1, 0])
         return of_cells.joined(of_totals), losses
-
-    def _features(self, row_cells: tf.Tensor) -> tf.Tensor:
-        """1 for a single value, and 1 over the root of its length for a list."""
-        features = tf.ones_like(row_cells, tf.float32)
-        places = np.arange(row_cells.shape[1])
-        for span in self._cells.list_spans:
-            is_token = tf.cast(tf.not_equal(row_cells[:, span], NO_CELL), tf.float32)
-            lengths = tf.maximum(tf.reduce_sum(is_token, 1, keepdims=True), 1)
-            features = tf.where(np.isin(places, places[span]), tf.math.rsqrt(lengths), features)
-        return features
 
     def _of_totals(
         self,

@@ -61,7 +61,7 @@ def prepare_linear(
         # Each device finds the cells of its own rows, once.
         public, sensitive, *targets = devices.population.examples
         rows = Table(public, sensitive)
-        examples = cells.of_rows(rows), cells.start_logits(rows), *targets
+        examples = *cells.of_rows(rows), cells.start_logits(rows), *targets
         population = Population(examples, devices.population.sizes)
         server = LinearNewton(cells, plan)
         return Algorithm(population, LinearGradient(cells, server.phases), server)

@@ -1,14 +1,17 @@
 """Ad prediction by user. No column is public here."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from dpads.compat.keras import keras
+from dpads.compat.keras import keras, substituted_weights
 from dpads.data.ads.reader import choose_schema, read_by_user, read_evaluation
-from dpads.data.schema import Column, Schema
+from dpads.data.column import Column
+from dpads.data.schema import Schema
 from dpads.data.table import Table, digest_of
 from dpads.data.users import is_held_out
 from dpads.errors import InputError
@@ -16,9 +19,10 @@ from dpads.federated.linear.messages import Broadcast
 from dpads.federated.linear.prepare import IDENTITY, is_linear_release, prepare_linear
 from dpads.federated.population import Population
 from dpads.federated.settings import DEFAULTS
-from dpads.federated.task import Devices, Loss, Prepared, Setup, Task, held_out_users
+from dpads.federated.task import Devices, Loss, Prepared, Setup, Task, constants_of, held_out_users
 from dpads.linear.model import LinearModel
 from dpads.models.ads import TwoTowerMLP, TwoTowerModel
+from dpads.models.beside import parts_beside, reset_tower_factors
 from dpads.models.logits import build, logits_of
 from dpads.models.objectives import objective_for
 from dpads.models.probe import gradient_scale
@@ -77,6 +81,13 @@ class AdsTask(Task):
         schema = self.schema or _binary_schema(public.shape[-1], sensitive.shape[-1])
         logits = logits_of(self.model, schema, public, sensitive, training=True)
         return tf.reduce_mean(objective_for(schema).losses(logits, *targets))
+
+    @contextmanager
+    def weights_as(self, weights: Sequence[tf.Tensor]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for part in parts_beside(self.model):
+                stack.enter_context(substituted_weights(part, constants_of(part.weights)))
+            yield stack.enter_context(super().weights_as(weights))
 
     def read(self, data: Any, validation_data: Any, holdout: float | None) -> Devices:
         return self._read(data, self._schema_for(data), validation_data, holdout)
@@ -159,8 +170,9 @@ class AdsTask(Task):
             require_same_schema(release, self.schema)
         self.model = towers_for(release, self.model)
         self.schema = super()._start_from(release).schema
-        if isinstance(self.model, TwoTowerModel):
-            self.model.reset_tower_factors()
+        if self.schema.raw_inputs:
+            raise InputError(f"The model of {release.path} takes raw columns, which devices lack.")
+        reset_tower_factors(self.model)
 
     def _schema_for(self, data: Any, parent: Release | None = None) -> Schema:
         if not isinstance(data, Population):

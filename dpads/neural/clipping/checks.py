@@ -2,25 +2,33 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
 import tensorflow as tf
 
 from dpads.compat import replacing
-from dpads.compat.keras import keras, weight_penalties
+from dpads.compat.keras import (
+    classes,
+    has_losses_of_rows,
+    keras,
+    layers_of,
+    rerouted,
+    seeds_held,
+    trainable_weights,
+    weight_penalties,
+    weights_of,
+)
 from dpads.compat.tensorflow import as_written
 from dpads.data.schema import Schema
-from dpads.data.table import made_up_rows
 from dpads.errors import InputError
 from dpads.models.ads import is_built_in
 from dpads.models.inputs import input_specs, model_inputs
 from dpads.models.logits import logits_of, training_graph
+from dpads.models.own_inputs import probe_rows
 from dpads.neural.batches import Batch
-from dpads.neural.clipping.coverage import rerouted
 from dpads.neural.clipping.engines import FastEngine
-from dpads.neural.own_model import has_losses_of_rows
 from dpads.runs.digests import writes_variables
 
 _PROBE_ROWS = 13
@@ -30,13 +38,11 @@ _NOT_BY_ROW = (
     "is not given the batch's rows on its first axis, so the fast engine cannot clip it. Use "
     'engine="tf-privacy".'
 )
-_RANDOM_LAYERS = (
-    keras.layers.Dropout,
-    keras.layers.GaussianNoise,
-    keras.layers.GaussianDropout,
-    keras.layers.AlphaDropout,
+_RANDOM_LAYERS = classes(
+    "layers.Dropout", "layers.GaussianNoise", "layers.GaussianDropout", "layers.AlphaDropout"
 )
-_WITH_DROPOUT = (keras.layers.RNN, keras.layers.Attention, keras.layers.AdditiveAttention)
+_WITH_DROPOUT = classes("layers.RNN", "layers.Attention", "layers.AdditiveAttention")
+_CELLS = classes("layers.GRUCell", "layers.LSTMCell", "layers.SimpleRNNCell")
 
 
 def require_separate_rows(model: keras.Model, schema: Schema, engine: str) -> None:
@@ -46,37 +52,26 @@ def require_separate_rows(model: keras.Model, schema: Schema, engine: str) -> No
     """
     if is_built_in(model):
         return
-    for layer in model.submodules:
-        if isinstance(layer, keras.layers.BatchNormalization):
+    for layer in layers_of(model):
+        if isinstance(layer, classes("layers.BatchNormalization")):
             raise InputError(
                 f"The layer {layer.name} is batch normalization, which mixes the rows of a batch. "
                 "Use LayerNormalization."
             )
+    rows = probe_rows(model, schema, _PROBE_ROWS)
     # At random weights, because a layer that starts at zero would hide all that comes before it.
     rng = np.random.default_rng(0)
-    first = [weight.numpy() for weight in model.trainable_weights]
+    first = [weight.numpy() for weight in trainable_weights(model)]
     try:
-        for weight in model.trainable_weights:
+        for weight in trainable_weights(model):
             weight.assign_add(rng.normal(0, 0.1, weight.shape))
-        with _without_randomness(model):
-            _require_separate_outputs(model, schema)
+        with _without_randomness(model), seeds_held():
+            _require_separate_outputs(model, schema, rows)
             if engine == "fast":
-                _require_additive_sums(model, schema)
+                _require_additive_sums(model, schema, rows)
     finally:
-        for weight, value in zip(model.trainable_weights, first, strict=True):
+        for weight, value in zip(trainable_weights(model), first, strict=True):
             weight.assign(value)
-
-
-def require_unfitted(model: keras.Model) -> None:
-    """Refuses layers that `adapt` has fitted to data, except inside the public tower."""
-    public = [module for module in model.submodules if module.name == "public_tower"]
-    allowed = [module for tower in public for module in (tower, *tower.submodules)]
-    for layer in model.submodules:
-        if getattr(layer, "is_adapted", False) and layer not in allowed:
-            raise InputError(
-                f"The layer {layer.name} was adapted to data, and would be released without noise. "
-                'Use a fixed transform, or, for public columns, put it inside "public_tower".'
-            )
 
 
 @contextmanager
@@ -89,42 +84,46 @@ def _without_randomness(model: keras.Model) -> Iterator[None]:
         return call(*given.args, **given.kwargs)
 
     calls: dict = {}
-    for layer in model.submodules:
+    for layer in layers_of(model):
         if isinstance(layer, _RANDOM_LAYERS):
             calls[layer] = lambda inputs, training=None: inputs
         elif isinstance(layer, _WITH_DROPOUT):
             calls[layer] = partial(at_inference, layer.call)
-    with rerouted(calls):
+    with ExitStack() as stack:
+        for cell in (layer for layer in layers_of(model) if isinstance(layer, _CELLS)):
+            for rate in ("dropout", "recurrent_dropout"):  # Its clipping rule reads these.
+                stack.enter_context(replacing(cell, rate, 0.0))
+        stack.enter_context(rerouted(calls))
         yield
 
 
-def _require_separate_outputs(model: keras.Model, schema: Schema) -> None:
-    def outputs(inputs: list[np.ndarray], training: bool = True) -> np.ndarray:
-        given = model_inputs(model, schema, *map(tf.constant, inputs))
-        found = tf.nest.flatten(model(given, training=training))
-        return np.concatenate([np.ravel(each) for each in found])
+def _require_separate_outputs(model: keras.Model, schema: Schema, inputs: list[np.ndarray]) -> None:
+    @as_written
+    def outputs(training: bool, public: tf.Tensor, sensitive: tf.Tensor) -> tf.Tensor:
+        """By row. It is traced as a step is, for any number of rows."""
+        found = model(model_inputs(model, schema, public, sensitive), training=training)
+        by_row = (tf.reshape(x, (tf.shape(public)[0], -1)) for x in tf.nest.flatten(found))
+        return tf.concat([tf.cast(each, tf.float32) for each in by_row], 1)
 
     def penalties() -> int:
-        return sum(len(weight_penalties(layer)) for layer in (model, *model.submodules))
+        return sum(len(weight_penalties(layer)) for layer in (model, *layers_of(model)))
 
-    inputs = _probe_rows(schema)
-    before = model.get_weights()
+    before = [weight.numpy() for weight in weights_of(model)]
     known = penalties()
-    together = outputs(inputs)
+    outputs(True, *map(tf.constant, inputs))
     if has_losses_of_rows(model) or penalties() != known:
         raise InputError(
             "The model has activity regularizers or added losses, which may mix the rows of a "
             "batch. Only regularizers of weights can be trained."
         )
-    if not all(map(np.array_equal, before, model.get_weights())) or _may_write(model, schema):
+    if not all(map(np.array_equal, before, weights_of(model))) or _may_write(model, schema):
         raise InputError("The model updates weights when it is called, outside the clipping.")
-    parts = len(tf.nest.flatten(model(model_inputs(model, schema, *inputs))))
     singles = [[slots[row : row + 1] for slots in inputs] for row in range(_PROBE_ROWS)]
     # A calibration and a private evaluation sum the predictions, which may be computed otherwise.
-    for training, whole in ((True, together), (False, outputs(inputs, False))):
-        alone = [outputs(single, training) for single in singles]
-        by_row = whole.reshape(parts, _PROBE_ROWS, -1).swapaxes(0, 1).reshape(_PROBE_ROWS, -1)
-        if not np.allclose(alone, by_row, rtol=1e-4, atol=1e-5, equal_nan=True):
+    for training in (True, False):
+        traced = tf.function(partial(outputs, training), input_specs(schema.row_widths))
+        alone = np.concatenate([traced(*single) for single in singles])
+        if not np.allclose(alone, traced(*inputs), rtol=1e-4, atol=1e-5, equal_nan=True):
             raise InputError(
                 "The model's output for one row depends on the other rows of its batch, or on "
                 "randomness other than Keras's dropout and noise layers."
@@ -138,7 +137,7 @@ def _may_write(model: keras.Model, schema: Schema) -> bool:
         return writes_variables(training_graph(model, schema))
 
 
-def _require_additive_sums(model: keras.Model, schema: Schema) -> None:
+def _require_additive_sums(model: keras.Model, schema: Schema, rows: list[np.ndarray]) -> None:
     """A batch's clipped sum must be the sum of its rows' own, and none of those too long.
 
     The rules take the first axis of a layer's input to be the batch's rows. This fails otherwise.
@@ -148,9 +147,9 @@ def _require_additive_sums(model: keras.Model, schema: Schema) -> None:
         logits = logits_of(model, schema, batch.public, batch.sensitive, training=True)
         return batch.labels * tf.reduce_sum(tf.reshape(logits, (-1, len(schema.labels))), 1)
 
-    engine = FastEngine(model, model.trainable_weights, losses, _PROBE_CLIP_NORM)
+    engine = FastEngine(model, trainable_weights(model), losses, _PROBE_CLIP_NORM)
 
-    @tf.function(input_signature=[*input_specs(schema.widths), tf.TensorSpec([None])])
+    @tf.function(input_signature=[*input_specs(schema.row_widths), tf.TensorSpec([None])])
     @as_written
     def sketch(public: tf.Tensor, sensitive: tf.Tensor, factors: tf.Tensor) -> list[tf.Tensor]:
         """The sum, in units of the clip norm, with a large table's rows folded into a few."""
@@ -158,27 +157,20 @@ def _require_additive_sums(model: keras.Model, schema: Schema) -> None:
         return [tf.reshape(_folded(total), [-1]) / _PROBE_CLIP_NORM for total in totals]
 
     # Each row has its own factor for a label, so that no two rows have the same gradient.
-    inputs = [*_probe_rows(schema), np.random.default_rng(0).normal(size=_PROBE_ROWS).astype("f")]
+    inputs = [
+        *rows,
+        np.random.default_rng(0).normal(size=_PROBE_ROWS).astype("f"),
+    ]
     try:
         together = sketch(*inputs)
         alone = [sketch(*(slots[row : row + 1] for slots in inputs)) for row in range(_PROBE_ROWS)]
     except tf.errors.InvalidArgumentError:
         raise InputError(f"A layer of the model {_NOT_BY_ROW}") from None
-    for weight, total, *parts in zip(model.trainable_weights, together, *alone, strict=True):
+    for weight, total, *parts in zip(trainable_weights(model), together, *alone, strict=True):
         if np.linalg.norm(total - sum(parts)) > 0.01:
             raise InputError(f"The layer of the weight {weight.name} {_NOT_BY_ROW}")
     if max(tf.linalg.global_norm(parts) for parts in alone) > 1.01:
         raise InputError("A clipping rule of the model finds too small a norm. Check any of yours.")
-
-
-def _probe_rows(schema: Schema) -> list[np.ndarray]:
-    """Made-up rows, of which the later ones have missing values and lists of any length."""
-    rng = np.random.default_rng(1)
-    inputs = made_up_rows(schema, _PROBE_ROWS)
-    for slots in inputs:
-        slots[3:][rng.random(slots[3:].shape) < 1 / 3] = 0
-        slots[-1] = 0
-    return inputs
 
 
 def _folded(total: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:

@@ -1,26 +1,26 @@
 """Decides how the fast engine clips each weight: by its layer's rule, by an op's, or in general."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import tensorflow as tf
 
-from dpads.compat import replacing
-from dpads.compat.keras import keras
+from dpads.compat.keras import classes, keras, layers_of, rerouted, weights_of
 from dpads.compat.tensorflow import as_written, current_graph
 from dpads.errors import InputError
 from dpads.neural.batches import Batch, Losses
-from dpads.neural.clipping.rules import RULES
+from dpads.neural.clipping.rules import rule_of
 from dpads.neural.clipping.rules.dense import keep_whole
 from dpads.neural.clipping.rules.embedding import ReadRows
 from dpads.neural.clipping.rules.ops import common_rule, uses_of
 
 Calls = dict[keras.layers.Layer, list[tuple[tf.Tensor, tf.Tensor]]]
 
-# These call their inner layers in a loop, or on rearranged rows, so each is clipped as a whole.
-_WRAPPERS = (keras.layers.RNN, keras.layers.Wrapper)
+_TABLES = classes("layers.Embedding")
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Coverage:
     def of(
         cls, model: keras.Model, weights: Sequence[tf.Variable], losses: Losses, like: Batch
     ) -> "Coverage":
-        layers = [each for each in model.submodules if isinstance(each, keras.layers.Layer)]
+        layers = [each for each in layers_of(model) if isinstance(each, classes("layers.Layer"))]
         layers = [layer for layer in layers if _among(weights, [layer])]
         for layer in layers:
             if layer.compute_dtype != "float32":
@@ -49,9 +49,9 @@ class Coverage:
                     f"The layer {layer.name} computes in {layer.compute_dtype}. Clipping needs "
                     "float32: turn mixed precision off."
                 )
-        whole = [layer for layer in layers if isinstance(layer, _WRAPPERS)]
+        whole = [layer for layer in layers if _is_opaque(layer)]
         ruled = _outside([layer for layer in layers if _has_rule(layer, like)], whole)
-        covered = [weight.ref() for layer in ruled for weight in layer.weights]
+        covered = [weight.ref() for layer in ruled for weight in weights_of(layer)]
         shared = [weight for weight in weights if covered.count(weight.ref()) > 1]
         if shared:
             raise _no_rule(shared[0], "two layers own it")
@@ -81,20 +81,10 @@ def recording(
         keep_whole(output)
         calls.setdefault(layer, []).append((inputs, output))
 
-    routes = {x: partial(RULES[type(x)].call, x, partial(record, x)) for x in layers}
-    with rerouted(
-        routes | {x: rows.reader(x, partial(record, x)) for x, rows in (read or {}).items()}
-    ):
+    routes: dict = {x: partial(rule_of(x).call, x, partial(record, x)) for x in layers}
+    routes |= {x: rows.reader(x, partial(record, x)) for x, rows in (read or {}).items()}
+    with rerouted({x: partial(_with_known_options, route) for x, route in routes.items()}):
         yield calls
-
-
-@contextmanager
-def rerouted(calls: Mapping[keras.layers.Layer, Callable]) -> Iterator[None]:
-    """Inside the block, each layer's `call` is the given function."""
-    with ExitStack() as stack:
-        for layer, call in calls.items():
-            stack.enter_context(replacing(layer, "call", call))
-        yield
 
 
 @contextmanager
@@ -109,7 +99,7 @@ def traced_ops() -> Iterator[list[tf.Operation]]:
 
 def unwrapped_layers(model: keras.Model) -> list[keras.layers.Layer]:
     """The layers whose own rule can apply."""
-    return _outside(model.submodules, [x for x in model.submodules if isinstance(x, _WRAPPERS)])
+    return _outside(layers_of(model), list(filter(_is_opaque, layers_of(model))))
 
 
 def depending_on(batch: Batch, ops: Sequence[tf.Operation]) -> set[tf.Operation]:
@@ -118,6 +108,21 @@ def depending_on(batch: Batch, ops: Sequence[tf.Operation]) -> set[tf.Operation]
         if any(given.op in found for given in op.inputs):
             found.add(op)
     return found
+
+
+def _with_known_options(call: Callable, *args: Any, **options: Any) -> Any:
+    """Keras also passes options that a layer makes no use of, such as `training` to `Dense`."""
+    known = inspect.signature(call).parameters
+    if not args:
+        args = (next(options.pop(name) for name in ("inputs", "sequences") if name in options),)
+    return call(*args, **{name: value for name, value in options.items() if name in known})
+
+
+def _is_opaque(layer: keras.layers.Layer) -> bool:
+    """Whether it calls its inner layers in a loop or on rearranged rows, and is clipped whole."""
+    if type(layer) in classes("layers.Bidirectional"):
+        return any(map(_is_opaque, (layer.forward_layer, layer.backward_layer)))
+    return isinstance(layer, classes("layers.RNN", "layers.Wrapper")) and not rule_of(layer)
 
 
 def _with_op_rules(
@@ -148,19 +153,19 @@ def _owner(weight: tf.Variable, layers: list[keras.layers.Layer]) -> keras.layer
     owners = [layer for layer in layers if _among([weight], [layer])]
     if not owners:
         raise _no_rule(weight, "the model holds it outside any layer")
-    owner = min(owners, key=lambda layer: len(layer.submodules))
-    if any(isinstance(inner, keras.layers.Embedding) for inner in owner.submodules):
+    owner = min(owners, key=lambda layer: len(layers_of(layer)))
+    if any(isinstance(inner, _TABLES) for inner in layers_of(owner)):
         raise _no_rule(weight, f"its layer {owner.name} also holds an embedding table")
     return owner
 
 
 def _among(weights: Sequence[tf.Variable], layers: list[keras.layers.Layer]) -> list[tf.Variable]:
-    held = {weight.ref() for layer in layers for weight in layer.weights}
+    held = {weight.ref() for layer in layers for weight in weights_of(layer)}
     return [weight for weight in weights if weight.ref() in held]
 
 
 def _is_within(layer: keras.layers.Layer, outer: list[keras.layers.Layer]) -> bool:
-    return any(layer in each.submodules for each in outer)
+    return any(layer in layers_of(each) for each in outer)
 
 
 def _outside(layers: list[keras.layers.Layer], outer: list[keras.layers.Layer]) -> list:
@@ -176,5 +181,5 @@ def _no_rule(weight: tf.Variable, reason: str) -> InputError:
 
 def _has_rule(layer: keras.layers.Layer, like: Batch) -> bool:
     """A registered rule need not know a user's norm."""
-    rule = RULES.get(type(layer))
+    rule = rule_of(layer)
     return rule is not None and (like.units is None or hasattr(rule, "user_squared_norms"))

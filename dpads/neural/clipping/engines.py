@@ -14,19 +14,21 @@ Per-Example Gradient Computations"). The other leaves the work to TF Privacy.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import tensorflow as tf
 
-from dpads.compat.keras import keras
+from dpads.compat.keras import keras, rerouted, weights_of
 from dpads.compat.tf_privacy import ClippingOptimizer
 from dpads.errors import InputError
 from dpads.neural.batches import Batch, Losses
-from dpads.neural.clipping.coverage import Coverage, depending_on, recording, rerouted, traced_ops
-from dpads.neural.clipping.rules import RULES
+from dpads.neural.clipping.coverage import Coverage, depending_on, recording, traced_ops
+from dpads.neural.clipping.rules import rule_of
 from dpads.neural.clipping.rules.any_layer import Call, layer_gradients, recorded_call
 from dpads.neural.clipping.rules.base import ExplicitGradients, Gradient, Norms, Users, WithGains
 from dpads.neural.clipping.rules.embedding import EmbeddingRule, ReadRows
 from dpads.neural.clipping.rules.ops import Use, common_rule, uses_of
+from dpads.neural.clipping.rules.positions import SharedRead
 
 # More than float32 can lose of a user's squared norm, relative to that of aligned gradients.
 _ROUNDING = 1e-5
@@ -105,17 +107,25 @@ class FastEngine(Engine):
             total = tf.reduce_sum(losses)
         uses = [(weight, uses_of(weight, ops)) for weight in cover.by_ops]
         uses = [(weight, found) for weight, found in uses if found]
+        of_batch = depending_on(batch, ops)
+        shared = {x: [SharedRead.of(*call, ops, of_batch) for call in calls[x]] for x in calls}
         outputs = (
-            [[output for _, output in made] for made in calls.values()],
+            [list(map(_recorded, calls[x], shared[x])) for x in calls],
             [[use.output for use in found] for _, found in uses],
             [[call.differentiable for call in made] for made in whole.values()],
         )
         grads = tape.gradient(total, outputs, unconnected_gradients="zero")
         of_layers, of_ops, of_whole = tf.nest.map_structure(tf.convert_to_tensor, grads)
-        of_batch = depending_on(batch, ops)
         rows = tf.shape(losses)[0]
+        by_row = [
+            [
+                same.by_row(grad, rows) if same else (given, grad)
+                for (given, _), same, grad in zip(calls[x], shared[x], own, strict=True)
+            ]
+            for x, own in zip(calls, of_layers, strict=True)
+        ]
         rules = [
-            *map(self._layer_rule, calls, calls.values(), of_layers, map(read.get, calls)),
+            *map(self._layer_rule, calls, by_row, map(read.get, calls)),
             *(self._op_rule(*use, g, of_batch, rows) for use, g in zip(uses, of_ops, strict=True)),
             *map(self._general_rule, cover.general.items(), whole.values(), of_whole),
         ]
@@ -123,13 +133,14 @@ class FastEngine(Engine):
         return [WithGains(rule, numbers) for rule in rules], losses, headroom
 
     def _layer_rule(
-        self, layer: keras.layers.Layer, calls: list[tuple], grads: list, read: ReadRows | None
+        self, layer: keras.layers.Layer, calls: list[tuple], read: ReadRows | None
     ) -> Norms:
-        inputs = [given for given, _ in calls]
-        gains = self.gains.get(layer.weights[0].ref())
+        """Each call is its input, and the gradient at its output."""
+        inputs, grads = map(list, zip(*calls, strict=True))
+        gains = self.gains.get(weights_of(layer)[0].ref())
         if gains is not None and gains.shape.rank:  # A table, with a gain for each row.
             return EmbeddingRule(layer, inputs, grads, read.gains if read else gains)
-        return RULES[type(layer)](layer, inputs, grads)
+        return rule_of(layer)(layer, inputs, grads)
 
     def _op_rule(
         self, weight: tf.Variable, uses: list[Use], grads: list, of_batch: set, rows: tf.Tensor
@@ -181,6 +192,11 @@ class FastEngine(Engine):
         )
         aligned = tf.math.unsorted_segment_sum(tf.sqrt(squares), owners, tf.size(sizes))
         return tf.gather(total + _ROUNDING * aligned**2, owners)
+
+
+def _recorded(call: tuple[tf.Tensor, tf.Tensor], shared: SharedRead | None) -> Any:
+    """Where a call's gradient is taken."""
+    return [use.output for use in shared.uses] if shared else call[1]
 
 
 @dataclass(eq=False)

@@ -20,7 +20,7 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
-from dpads.compat.keras import keras
+from dpads.compat.keras import classes, keras, layers_of, weights_of
 from dpads.compat.tensorflow import as_written
 from dpads.data.table import Table
 from dpads.data.users import UserRows
@@ -256,9 +256,9 @@ class DpSgdPhase(Phase):
 def _report_dense_tables(model: keras.Model, dense: Sequence[tf.Variable]) -> None:
     """Names the tables whose noise cannot be lazy, such as tied ones, unless they have one row."""
     large = {weight.ref() for weight in dense if weight.shape[:1] != (1,)}
-    for layer in model.submodules:
-        is_table = isinstance(layer, keras.layers.Embedding)
-        if is_table and large & {weight.ref() for weight in layer.weights}:
+    for layer in layers_of(model):
+        is_table = isinstance(layer, classes("layers.Embedding"))
+        if is_table and large & {weight.ref() for weight in weights_of(layer)}:
             log.info(
                 f"The table {layer.name} is not just looked up and decayed, so it gets dense noise."
             )

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from dpads.data.table import Table
-from dpads.models.logits import public_logits_of
+from dpads.models.logits import logits_of
 from dpads.neural.batches import Batch
 from dpads.neural.calibration import WithLaplaceNoise, calibrate
 from dpads.neural.graph_cache import GraphCache
@@ -65,7 +65,7 @@ class LabelDpPhase(PlainPhase):
 
     def _measure(self, event: LaplaceSums, key: Key) -> WithLaplaceNoise:
         schema = self._graphs.schema
-        missing = np.broadcast_to(np.float32(0), (len(self.table), schema.widths[1]))
+        missing = np.broadcast_to(np.float32(0), (len(self.table), schema.row_widths[1]))
         rows = replace(self.table, sensitive=missing)
         is_plain = isinstance(self.plan, LabelPlan) and not self.plan.masked_rate
         most_rows = cast(LabelPlan, self.plan).event.labels // len(schema.labels)
@@ -73,7 +73,7 @@ class LabelDpPhase(PlainPhase):
 
     def _losses(self, agreement: tf.Tensor, batch: Batch) -> tf.Tensor:
         graphs = self._graphs
-        logits = public_logits_of(graphs.model, graphs.schema, batch.public, training=True)
+        logits = logits_of(graphs.model, graphs.schema, batch.public, None, training=True)
         losses = graphs.objective.noisy_label_losses(logits, batch.labels, agreement)
         return losses if batch.weights is None else losses * batch.weights
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dpads.compat.keras import trainable_weights
 from dpads.compat.tensorflow import as_written
 from dpads.data.table import Table
 from dpads.neural.batches import Batch, batch_spec, take_batch
@@ -97,7 +98,7 @@ class PlainStep:
     ) -> None:
         self._losses = losses
         self._workers = graphs.workers
-        weights = graphs.model.trainable_weights
+        weights = trainable_weights(graphs.model)
         scaled = weights if schedule.preconditioner else ()
         self.lookups = Lookups(graphs.model, scaled, partial(losses, 1.0), spec)
         self.preconditioner = Preconditioner(scaled, self.lookups)

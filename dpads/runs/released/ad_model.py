@@ -24,7 +24,7 @@ from dpads.errors import InputError, naming_damage
 from dpads.files import write_json
 from dpads.linear.model import USUAL_CROSSES, LinearModel, read_heads, stored_heads
 from dpads.metrics import metrics_of
-from dpads.models import model_name, model_title
+from dpads.models import linear_parts, model_name, model_title
 from dpads.models.stored import LINEAR_CLASS, WEIGHTS_FILE, StoredModel
 from dpads.privacy.statements.statement import Statement
 from dpads.runs import folder, migrations
@@ -77,7 +77,7 @@ class Run(ReleasedModel):
     @property
     def title(self) -> str:
         """What the model is, in words."""
-        return model_title(self.settings["model"], bool(getattr(self.model, "linear_parts", ())))
+        return model_title(self.settings["model"], bool(linear_parts(self.model)))
 
     def predict(
         self,
@@ -268,6 +268,7 @@ class Run(ReleasedModel):
 
             if is_linear:
                 require_new_towers(release, model)
+                schema = storage.schema_for(model, schema)
             model = storage.load_model(release.model, model, schema)
         return cls(model, schema, release.privacy, release.settings)
 
@@ -278,7 +279,11 @@ class Run(ReleasedModel):
         return StoredModel(architecture, (), stored_heads(self.model.heads))
 
     def _digest(self) -> str:
-        return self._stored().digest() if isinstance(self.model, LinearModel) else super()._digest()
+        if isinstance(self.model, LinearModel):
+            return self._stored().digest()
+        from dpads.models import storage
+
+        return StoredModel(None, *storage.arrays_of(self.model)).digest()
 
     def _scorer(self, public_only: bool) -> Scorer:
         if public_only and not self.schema.public:
@@ -298,7 +303,7 @@ def require_same_schema(release: folder.Release, schema: Schema) -> None:
 
 def require_new_towers(release: folder.Release, model: Any) -> None:
     """A linear part replaces no tower, so its guarantee would cover whatever those hold."""
-    if model.built and is_trained(model, apart_from=getattr(model, "linear_parts", ())):
+    if model.built and is_trained(model, apart_from=linear_parts(model)):
         raise InputError(
             f"{release.path} gives only a linear part, and this model's towers have been trained "
             "before, at a cost that its statement leaves out. Pass a new model."

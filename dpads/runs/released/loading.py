@@ -32,8 +32,8 @@ def load(
     """Opens a run folder, or its `release/` alone. No code in it is run.
 
     Args:
-        model: a newly made model to load the weights into. A built-in Keras model takes a linear
-            release as its linear part, and its towers then count for nothing.
+        model: a newly made model to load the weights into. A Keras model takes a linear release
+            as its linear part, and its towers then count for nothing.
         custom_objects: your own classes by name, from which the model is rebuilt. A release holds
             no code, so a model with layers of your own needs one of these two.
 
@@ -43,11 +43,12 @@ def load(
     """
     with ExitStack() as stack:
         if custom_objects or not isinstance(model, LinearModel | None):
-            from dpads.compat.keras import keras, require_keras_2
+            from dpads.compat.keras import VERSIONS, require_model
 
             if model is not None:
-                require_keras_2(model)
-            stack.enter_context(keras.utils.custom_object_scope(dict(custom_objects or {})))
+                require_model(model)
+            for keras in VERSIONS:
+                stack.enter_context(keras.utils.custom_object_scope(dict(custom_objects or {})))
         release = Release.open(Path(path))
         if release.task not in _CLASSES:
             raise InputError(f"{path} holds a model for the task {release.task!r}. Upgrade dpads.")

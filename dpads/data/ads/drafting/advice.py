@@ -9,7 +9,7 @@ from scipy import special
 
 from dpads.data.ads.drafting import names
 from dpads.data.ads.drafting.survey import Sample
-from dpads.data.schema import Column
+from dpads.data.column import Column
 
 _FEW_ROWS = 100
 _FEW_OF_A_CLASS = 20

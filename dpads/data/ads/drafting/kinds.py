@@ -10,14 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dpads.data.ads.drafting import names
+from dpads.data.column import Column
 from dpads.data.formats.block import CellError
 from dpads.data.formats.cells import is_text, plain, to_numbers
 from dpads.data.formats.times import digit_formats, finer_unit, to_times
-from dpads.data.schema import Column, name_key
+from dpads.data.schema import name_key
 
 _GLANCE = 50  # Cells that are tried first, since most wrong kinds fail at once.
 _SEPARATORS = "^\x02|;,"
-_VECTOR = "Vectors of numbers, such as embeddings, are not ids: give each number a column."
+_VECTOR = 'To read lists of numbers, such as embeddings, set kind = "vector" and their size.'
 _NESTED = "Nested values are not read: give each field a column."
 _BYTES = "Raw bytes are not read: save them as text, such as hex."
 _FRACTION = re.compile(r"[+-]?([0-9]*\.[0-9]*|[0-9.]+e[+-]?[0-9]+)", re.IGNORECASE)

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dpads.data.ads.drafting.kinds import Guess, filled, guess, ignored
+from dpads.data.column import Column
 from dpads.data.encoding import ID_COUNT, encode
 from dpads.data.formats.block import Block
 from dpads.data.formats.cells import is_text, plain
 from dpads.data.formats.doubts import DoubtfulCellError
-from dpads.data.schema import Column, Schema
+from dpads.data.schema import Schema
 from dpads.errors import InputError
 
 # Of each class.

@@ -6,7 +6,8 @@ import pyarrow as pa
 
 from dpads.data.ads.drafting import names
 from dpads.data.ads.drafting.kinds import filled
-from dpads.data.schema import Column, name_key
+from dpads.data.column import Column
+from dpads.data.schema import name_key
 
 COMMENT = """\
 # Set role = "public" on the next line if it is when the row's event happened, and is known without

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from dpads.compat.keras import keras
+from dpads.compat.keras import classes, keras, layers_of, seeds_held
 from dpads.compat.tensorflow import as_written, vectorized_map
 from dpads.errors import InputError
 
@@ -43,7 +43,7 @@ def layer_gradients(
         own = dict(zip(by_row, row[0], strict=True))
         flat = [own[n][None] if n in own else each for n, each in enumerate(given)]
         args, kwargs = tf.nest.pack_sequence_as(call.arguments, flat)
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as tape, seeds_held():
             outputs = _floats(layer(*args, **kwargs))
         found = tape.gradient(outputs, weights, [grad[None] for grad in row[1]], "zero")
         return list(map(tf.convert_to_tensor, found))
@@ -51,7 +51,7 @@ def layer_gradients(
     rows = ([given[n] for n in by_row], grads)
     specs = [tf.TensorSpec(w.shape) for w in weights]
     try:
-        if any(isinstance(each, keras.layers.RNN) for each in (layer, *layer.submodules)):
+        if any(isinstance(each, classes("layers.RNN")) for each in (layer, *layers_of(layer))):
             return tf.map_fn(of_one_row, rows, fn_output_signature=specs)  # It has a loop itself.
         return tf.cond(
             tf.shape(grads[0])[0] > 0,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from dpads.compat.keras import keras
+from dpads.compat.keras import keras, variable_of
 from dpads.neural.clipping.rules.base import (
     Gradient,
     Record,
@@ -78,23 +78,16 @@ class KernelGradients(NamedTuple):
         def at_one_position() -> tf.Tensor:
             return self._of_inputs(sum_of_squares) * sum_of_squares(self.grads)
 
-        inputs = self.inputs[0].tensor
-        positions = inputs.shape[1]
+        positions = self.inputs[0].tensor.shape[1]
         if positions is None:
-            return tf.cond(tf.shape(inputs)[1] == 1, at_one_position, self._by_gram_matrices)
-        return at_one_position() if positions == 1 else self._by_gram_matrices()
+            return tf.cond(tf.shape(self.grads)[1] == 1, at_one_position, self._by_less_work)
+        if positions == 1:
+            return at_one_position()
+        return self._by_gram_matrices() if positions <= self._short else self._by_gradients()
 
     def user_squared_norms(self, users: Users) -> tf.Tensor:
-        """From the Gram matrices of a user's rows, or from their gradient, whichever is less work.
-
-        So time and memory are linear in a user's rows (Bu et al., 2022, "mixed ghost clipping").
-        """
         inputs = [Piece(users.joined(tensor), scale) for tensor, scale in self.inputs]
-        joined = KernelGradients(inputs, users.joined_grads(self.grads))
-        given = sum(piece.tensor.shape[-1] for piece in inputs)
-        returned = self.grads.shape[-1]
-        is_short = tf.shape(joined.grads)[1] <= given * returned // (given + returned)
-        return tf.cond(is_short, joined._by_gram_matrices, joined._by_gradients)
+        return KernelGradients(inputs, users.joined_grads(self.grads))._by_less_work()
 
     def sums(self, factors: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         grads = merge_positions(without_dropped(self.grads, factors) * factors[:, None, None])
@@ -103,6 +96,18 @@ class KernelGradients(NamedTuple):
             for x, scale in self.inputs
         ]
         return tf.concat(parts, 0), tf.reduce_sum(grads, 0)
+
+    @property
+    def _short(self) -> int:
+        """The most positions at which Gram matrices are less work than the gradients."""
+        given = sum(piece.tensor.shape[-1] for piece in self.inputs)
+        returned = self.grads.shape[-1]
+        return given * returned // (given + returned)
+
+    def _by_less_work(self) -> tf.Tensor:
+        """So the cost is linear in the positions (Bu et al., 2022, mixed ghost clipping)."""
+        is_short = tf.shape(self.grads)[1] <= self._short
+        return tf.cond(is_short, self._by_gram_matrices, self._by_gradients)
 
     def _by_gram_matrices(self) -> tf.Tensor:
         return tf.abs(sum_positions(self._of_inputs(_gram) * _gram(self.grads)))
@@ -128,14 +133,15 @@ class DenseRule:
 
     @staticmethod
     def call(layer: keras.layers.Dense, record: Record, inputs: tf.Tensor) -> tf.Tensor:
-        inputs = tf.cast(inputs, layer.kernel.dtype)
+        kernel = variable_of(layer.kernel)
+        inputs = tf.cast(inputs, kernel.dtype)
         pieces = pieces_of(inputs)
-        kernels = [layer.kernel]
+        kernels = [kernel]
         if len(pieces) > 1:
-            kernels = tf.split(layer.kernel, [piece.tensor.shape[1] for piece in pieces])
+            kernels = tf.split(kernel, [piece.tensor.shape[1] for piece in pieces])
         linear, *others = (x @ (scale * k) for (x, scale), k in zip(pieces, kernels, strict=True))
         if layer.use_bias:
-            linear = tf.nn.bias_add(linear, layer.bias)
+            linear = tf.nn.bias_add(linear, variable_of(layer.bias))
         linear = sum(others, linear)
         record(inputs, linear)
         return layer.activation(linear)
@@ -151,8 +157,8 @@ class DenseRule:
         return self._by_weight(*self.kernel.sums(factors))
 
     def _by_weight(self, kernel: tf.Tensor, bias: tf.Tensor) -> dict[object, tf.Tensor]:
-        biases = {self.layer.bias.ref(): bias} if self.layer.use_bias else {}
-        return {self.layer.kernel.ref(): kernel, **biases}
+        biases = {variable_of(self.layer.bias).ref(): bias} if self.layer.use_bias else {}
+        return {variable_of(self.layer.kernel).ref(): kernel, **biases}
 
 
 def _gram(tensor: tf.Tensor) -> tf.Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from dpads.compat.keras import keras
+from dpads.compat.keras import is_keras_3, keras, variable_of
 from dpads.models.tower import DisjointEmbedding
 from dpads.neural.clipping.rules.base import (
     Gradient,
@@ -75,7 +75,7 @@ class EmbeddingRule:
         grads: Sequence[tf.Tensor],
         gains: tf.Tensor | None = None,
     ) -> None:
-        self.table = layer.embeddings
+        self.table = variable_of(layer.embeddings)
         self.ids = by_position([ids[..., None] for ids in inputs], 1)[..., 0]
         # On a sequence, even a table of disjoint columns can be read twice at one row.
         once = len(inputs) == 1 and inputs[0].shape.rank <= 2
@@ -96,7 +96,9 @@ class EmbeddingRule:
     @staticmethod
     def call(layer: keras.layers.Embedding, record: Record, inputs: tf.Tensor) -> tf.Tensor:
         ids = tf.cast(inputs, tf.int32)
-        rows = tf.gather(layer.embeddings, ids)
+        if is_keras_3(layer):  # It counts negative ids from the end.
+            ids = tf.where(ids < 0, ids + layer.input_dim, ids)
+        rows = tf.gather(variable_of(layer.embeddings), ids)
         if isinstance(layer, DisjointEmbedding):
             rows = layer.summed(rows)
         record(ids, rows)

@@ -54,6 +54,10 @@ class Broadcast:
         return cls()
 
     def rule(self, weight: tf.Variable, uses: Sequence[Use], grads: list, rows: tf.Tensor) -> Norms:
+        return ExplicitGradients({weight.ref(): self.by_row(uses, grads, rows)})
+
+    def by_row(self, uses: Sequence[Use], grads: list, rows: tf.Tensor) -> tf.Tensor:
+        """Each row's gradient, as [rows, size], from the gradients at the uses' outputs."""
         parts = []
         for use, grad in zip(uses, grads, strict=True):
             if use.op.type == "Mul":
@@ -64,7 +68,7 @@ class Broadcast:
             spread = [axis for axis, size in enumerate(sizes) if axis and size == 1]
             summed = _by_row(tf.reduce_sum(grad, spread), rows, math.prod(sizes))
             parts.append(tf.reduce_sum(summed, 1))
-        return ExplicitGradients({weight.ref(): tf.add_n(parts)})
+        return tf.add_n(parts)
 
 
 @dataclass(frozen=True)
@@ -128,6 +132,9 @@ class Lookup:
     @classmethod
     def of(cls, use: Use) -> "Lookup | None":
         is_matrix = use.output.shape.rank == (use.other.shape.rank or 0) + 1 > 1
+        if use.op.type == "GatherV2":  # Of a table that is read whole, as Keras 3 does.
+            is_whole = not use.place and use.view.op.type == "ReadVariableOp"
+            is_matrix &= is_whole and tf.get_static_value(use.op.inputs[2]) == 0
         return cls() if is_matrix and not use.op.get_attr("batch_dims") else None
 
     def rule(self, weight: tf.Variable, uses: Sequence[Use], grads: list, rows: tf.Tensor) -> Norms:
@@ -139,14 +146,18 @@ class Lookup:
 OP_RULES: dict[str, Any] = {
     **dict.fromkeys(("AddV2", "Add", "BiasAdd", "Sub", "Mul"), Broadcast),
     **dict.fromkeys(("MatMul", "BatchMatMulV2", "Einsum"), Product),
-    "ResourceGather": Lookup,
+    **dict.fromkeys(("ResourceGather", "GatherV2"), Lookup),
 }
 
 
 def uses_of(weight: tf.Variable, ops: Sequence[tf.Operation]) -> list[Use]:
     """The ops among `ops`, which are in the order of their tracing, that read `weight`."""
     captures = ops[0].graph.captures if ops else ()
-    views = [inner for outer, inner in captures if outer is weight.handle]
+    return uses_of_tensors([inner for outer, inner in captures if outer is weight.handle], ops)
+
+
+def uses_of_tensors(tensors: Sequence[tf.Tensor], ops: Sequence[tf.Operation]) -> list[Use]:
+    views = list(tensors)
     uses = []
     for op in ops:
         for index, given in enumerate(op.inputs):
@@ -162,7 +173,7 @@ def common_rule(uses: Sequence[Use], of_batch: set[tf.Operation]) -> Any:
     """The one rule of all these uses, or None. `of_batch` are the ops that depend on the batch."""
     found = set()
     for use in uses:
-        fits = use.op.type in OP_RULES and len(use.op.inputs) == 2 and use.other.op in of_batch
+        fits = use.op.type in OP_RULES and use.place < 2 and use.other.op in of_batch
         found.add(OP_RULES[use.op.type].of(use) if fits else None)
     return found.pop() if len(found) == 1 else None
 
