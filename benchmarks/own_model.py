@@ -2,7 +2,7 @@
 
     python -m benchmarks.own_model DATA
 
-It needs Python 3.12 or later, and keras-rs. The histories are synthetic. Each time is a whole `fit`,
+It needs Python 3.12 or later, and keras-rs. The histories are synthetic. A time is a whole `fit`,
 with its checks and its tracing, and each figure is a median.
 """
 

@@ -54,6 +54,16 @@ def pruned(traced: Any, outputs: Sequence[tf.Tensor], specs: Sequence[tf.TensorS
     return tf.function(lambda *inputs: part(*inputs), autograph=False).get_concrete_function(*specs)
 
 
+def call_unchecked(function: Any, *arguments: Any) -> tf.Tensor:
+    """Calls a concrete function that gives one tensor. Each argument must have its exact type.
+
+    The usual call takes some microseconds to match each of them, and a step has hundreds.
+    """
+    given = (each for each in tf.nest.flatten(arguments) if each is not None)
+    tensors = [each if isinstance(each, tf.Tensor) else tf.constant(each) for each in given]
+    return function._call_flat(tensors, function.captured_inputs)
+
+
 def current_graph() -> Any:
     """The graph that is being traced."""
     return tf.compat.v1.get_default_graph()

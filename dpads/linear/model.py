@@ -130,7 +130,9 @@ class Head:
     def terms(self, rows: Table, schema: Schema, sensitive: bool = True) -> Iterator[np.ndarray]:
         """What each column adds to the rows' logits, and then each cross."""
         known = schema.features if sensitive else schema.public
-        rows = Table(column_major(rows.public), column_major(rows.sensitive) if sensitive else None)
+        widths = schema.widths  # Any slots after these are raw.
+        hidden = column_major(rows.sensitive[:, : widths[1]]) if sensitive else None
+        rows = Table(column_major(rows.public[:, : widths[0]]), hidden)
         first_cells = []
         for number, column in enumerate(known):
             table = self.columns[number]

@@ -1,14 +1,16 @@
 """From the two matrices of a table to what a model takes, and to the labels' exposures."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from dpads.compat.keras import declared_inputs, input_names
 from dpads.compat.tensorflow import strings_of
-from dpads.data.column import ROLES, SLOT_BYTES, Column, ModelInput
-from dpads.data.schema import Schema, name_key
+from dpads.data.column import ROLES, SLOT_BYTES, Column
+from dpads.data.schema import RawInput, Schema, name_key
 from dpads.errors import InputError
 from dpads.linear.model import LARGEST_EXPOSURE, LEAST_EXPOSURE
 
@@ -37,7 +39,9 @@ def model_inputs(model: Any, schema: Schema, public: Any, sensitive: Any) -> Any
     """The list [public, sensitive], unless the schema or the inputs' names say otherwise."""
     declared = declared_inputs(model)
     if schema.inputs:
-        return packed(model, {x.name: _value(x, schema, public, sensitive) for x in schema.inputs})
+        return packed(
+            model, _values(schema, tf.convert_to_tensor(public), tf.convert_to_tensor(sensitive))
+        )
     if declared is None:
         return [public, sensitive]
     tensors = tf.nest.flatten(declared)
@@ -105,22 +109,34 @@ def log_exposures(schema: Schema, public: Any, sensitive: Any) -> tf.Tensor:
     return tf.concat(offsets, 1)
 
 
-def _value(given: ModelInput, schema: Schema, public: Any, sensitive: Any) -> tf.Tensor:
-    """What one of `schema.inputs` gets. It undoes `dpads.data.raw`."""
-    column = next((column for column in schema.features if column.name == given.name), None)
-    if column is None:
-        return tf.convert_to_tensor(without_raw(schema, public, sensitive)[ROLES.index(given.name)])
-    values = tf.convert_to_tensor(column_slots(schema, column, public, sensitive))
-    if given.form != "encoded":
-        span = next(raw.span for raw in schema.raw_inputs if raw.column == column)
-        slots = (public if column.role == "public" else sensitive)[:, span]
-        slots = tf.reshape(slots, (-1, given.slots))
-        if given.form == "text":
-            slots = _texts(slots, tf.reshape(values, [-1]), given.max_bytes)
-        elif given.form == "integer":
-            slots = tf.bitcast(_bytes(slots)[:, :8], tf.int64)
-        values = tf.reshape(slots, (-1, column.width))
-    return values[:, 0] if given.is_flat else values
+def _values(schema: Schema, public: tf.Tensor, sensitive: tf.Tensor) -> dict[str, tf.Tensor]:
+    """What each of `schema.inputs` gets."""
+    sides = dict(zip(ROLES, (public, sensitive), strict=True))
+    found = dict(zip(ROLES, without_raw(schema, public, sensitive), strict=True))
+    encoded = {given.name for given in schema.inputs if given.form == "encoded"}
+    for column in (column for column in schema.features if column.name in encoded):
+        found[column.name] = column_slots(schema, column, public, sensitive)
+    alike = defaultdict(list)  # Each group takes a few ops, and reads one side alone.
+    for raw in schema.raw_inputs:
+        alike[raw.column.role, raw.input.form, raw.input.max_bytes].append(raw)
+    for (role, *_), group in alike.items():
+        names = (raw.input.name for raw in group)
+        found |= zip(names, _raw_values(group, sides[role], schema), strict=True)
+    return {x.name: found[x.name][:, 0] if x.is_flat else found[x.name] for x in schema.inputs}
+
+
+def _raw_values(group: Sequence[RawInput], side: tf.Tensor, schema: Schema) -> list[tf.Tensor]:
+    """[rows, width] for each of some inputs of one form. It undoes `dpads.data.raw`."""
+    given = group[0].input
+    values = tf.reshape(tf.concat([side[:, raw.span] for raw in group], 1), (-1, given.slots))
+    if given.form == "text":
+        spans = tuple(schema.spans[schema.features.index(raw.column)] for raw in group)
+        ids = tf.reshape(tf.gather(side, np.r_[spans], axis=1), [-1])
+        values = _texts(values, ids, given.max_bytes)
+    elif given.form == "integer":
+        values = tf.bitcast(_bytes(values)[:, :8], tf.int64)
+    widths = [raw.column.width for raw in group]
+    return tf.split(tf.reshape(values, (-1, sum(widths))), widths, 1)
 
 
 def _texts(slots: tf.Tensor, ids: tf.Tensor, max_bytes: int) -> tf.Tensor:

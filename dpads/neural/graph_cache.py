@@ -19,6 +19,7 @@ from dpads.neural.batches import Batch
 from dpads.neural.own_model import compiled_loss
 from dpads.neural.workers import WorkerGroup
 from dpads.runs.scorer import BATCH_ROWS, Scorer
+from dpads.workers import Workers
 
 T = TypeVar("T")
 
@@ -65,8 +66,8 @@ class GraphCache:
         for column, part in zip(logits.T, linear_parts(self.model), strict=True):
             head = part.read()
             if head:
-                blocks = table.blocks(BATCH_ROWS)
-                np.concatenate([head.logits(rows, self.schema) for rows in blocks], out=column)
+                of_blocks = partial(head.logits, schema=self.schema)
+                np.concatenate(list(Workers().map(of_blocks, table.blocks(BATCH_ROWS))), out=column)
             else:
                 column[:] = part.intercept.numpy()
         return logits

@@ -21,7 +21,7 @@ import numpy as np
 import tensorflow as tf
 
 from dpads.compat.keras import classes, keras, layers_of, weights_of
-from dpads.compat.tensorflow import as_written
+from dpads.compat.tensorflow import as_written, call_unchecked
 from dpads.data.table import Table
 from dpads.data.users import UserRows
 from dpads.neural.batches import Batch, batch_spec, take_batch
@@ -110,7 +110,7 @@ class DpSgdPhase(Phase):
                 is_flushed = False
                 rate = rate_factor * self.schedule.rate(index)
                 noise = self.noise.take(drawn, rate)
-                loss = self.step.run(batch, rate, plan.expected_batch_size, noise)
+                loss = self.step(batch, rate, plan.expected_batch_size, noise)
                 if self._flushes_after(index + 1):
                     self.noise.flush(key, index)
                     is_flushed = True
@@ -307,6 +307,10 @@ class DpSgdStep:
             tuple(tf.TensorSpec((None, self.lookups.widths[n]), tf.int32) for n in numbers),
         )
         self.run = tf.function(self._run).get_concrete_function(spec, scalar, scalar, noise)
+
+    def __call__(self, batch: Batch, rate: float, size: float, noise: StepNoise) -> tf.Tensor:
+        """Returns the mean loss. `size` is the expected one."""
+        return call_unchecked(self.run, batch, np.float32(rate), np.float32(size), noise)
 
     def reset(self) -> None:
         self._optimizer.reset()
