@@ -39,6 +39,44 @@ HALF_THE_NOISE = {"radius *= np.float32(stddev)": "radius *= np.float32(stddev /
 FAULTS = [
     Fault("half the noise in DP-SGD", "privacy/randomness.py", HALF_THE_NOISE, "audit dp-sgd"),
     Fault(
+        "a recurrent layer's norm without its second kernel",
+        "neural/clipping/rules/recurrent.py",
+        {"squared_norms(), of_state, of_bias)": "squared_norms(), 0 * of_state, of_bias)"},
+        "tests/neural/test_any_layer.py -k lstm",
+    ),
+    Fault(
+        "a table of positions that is clipped by one of them",
+        "neural/clipping/rules/positions.py",
+        {
+            "ids = tf.repeat(self.ids[None], rows, 0)": "ids = tf.repeat(0 * self.ids[None], rows, 0)"
+        },
+        "tests/neural/test_any_layer.py -k positions",
+    ),
+    Fault(
+        "a vocabulary that is adapted to a sensitive column",
+        "neural/input_checks.py",
+        {"own and own <= public": "own"},
+        "tests/neural/test_raw_inputs.py -k sensitive_column",
+    ),
+    Fault(
+        "a user's id that is hidden only in its encoded form",
+        "data/schema.py",
+        {"strict=True), *raw):": "strict=True),):"},
+        "tests/neural/test_raw_inputs.py -k hidden",
+    ),
+    Fault(
+        "made-up rows without a vocabulary's words",
+        "models/own_inputs.py",
+        {"        if known:": "        if False:"},
+        "tests/neural/test_raw_inputs.py -k behind",
+    ),
+    Fault(
+        "a vector whose features have signs",
+        "linear/vectors.py",
+        {"np.abs(vectors) / roots": "vectors / roots", " + (vectors < 0)": " + 0 * (vectors < 0)"},
+        "tests/test_vectors.py -k neighbour",
+    ),
+    Fault(
         "a headroom that lengthens a gradient",
         "neural/clipping/engines.py",
         {"norms * tf.maximum(headroom, 1.0)": "norms * headroom"},

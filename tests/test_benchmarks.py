@@ -444,11 +444,13 @@ def test_opacus_step_has_the_size_of_the_stock_model(capsys):
     assert int(size) == stock_models.stock_model("mlp", 16).count_params()
 
 
-def test_own_model_is_of_the_built_in_ones_size(run, data):
-    printed = run("own_model", data, "--turns=1")
-    own, _, auc = row(printed, "own model")
-    assert number(own) == pytest.approx(number(row(printed, "built-in")[0]), rel=0.5)
-    assert number(auc) > 0.7
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="it needs Keras 3")
+def test_own_model_times_and_scores_each_model(run, data):
+    known = {"adkdd": {"constant_log_loss": 0.7, "best_log_loss": 0.4}}
+    (data / "logs" / "reference.json").write_text(json.dumps(known))
+    printed = run("own_model", data, "--turns=1", "--rows=2000")
+    assert number(row(printed, "the manual's example")[1]) > 20
+    assert number(row(printed, "GRU, ε 4")[1]) < 0.7
 
 
 def test_ads_study_scores_every_method_and_size(run, data, tmp_path):

@@ -54,6 +54,8 @@ from dpads.models.own_inputs import Reading, with_inputs_of
 from dpads.models.stored import LINEAR_CLASS
 from dpads.neural import input_checks, own_model
 from dpads.neural.clipping.checks import require_separate_rows
+from dpads.neural.clipping.rules import rule_of
+from dpads.neural.clipping.rules.recurrent import RecurrentRule
 from dpads.neural.graph_cache import GraphCache
 from dpads.neural.monitor import Monitor
 from dpads.neural.phases.base import Phase
@@ -276,6 +278,8 @@ class Towers(Learner):
             state.append("warm start")
         if not is_built_in(self.model):
             state.append(digests.graph_digest(training_graph(self.model, self.schema)))
+        if RecurrentRule in map(rule_of, layers_of(self.model)):  # It draws its own dropout.
+            state.append("recurrent rule")
         return state
 
     def state(self) -> Checkpoint:
