@@ -47,9 +47,7 @@ FAULTS = [
     Fault(
         "a table of positions that is clipped by one of them",
         "neural/clipping/rules/positions.py",
-        {
-            "ids = tf.repeat(self.ids[None], rows, 0)": "ids = tf.repeat(0 * self.ids[None], rows, 0)"
-        },
+        {"tf.repeat(self.ids[None],": "tf.repeat(0 * self.ids[None],"},
         "tests/neural/test_any_layer.py -k positions",
     ),
     Fault(
@@ -66,8 +64,8 @@ FAULTS = [
     ),
     Fault(
         "made-up rows without a vocabulary's words",
-        "models/own_inputs.py",
-        {"        if known:": "        if False:"},
+        "models/made_up.py",
+        {"[known] if known else": "[] if known else"},
         "tests/neural/test_raw_inputs.py -k behind",
     ),
     Fault(
@@ -480,7 +478,7 @@ FAULTS = [
     Fault(
         "a model that mixes rows only where it predicts",
         "neural/clipping/checks.py",
-        {", (False, outputs(inputs, False)))": ",)"},
+        {"for training in (True, False)]": "for training in (True, True)]"},
         "tests/neural/test_refusals.py -k only_where_it_predicts",
     ),
     Fault(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dpads.compat.keras import classes, is_keras_3, stored_layers
+from dpads.compat.keras import classes, stored_layers
 
 LOOKUPS = classes("layers.StringLookup", "layers.IntegerLookup")
 BINS = classes("layers.Discretization")
@@ -13,16 +13,14 @@ SCALERS = classes("layers.Normalization")
 
 
 def is_adapted(layer: Any) -> bool:
-    """Keras 3 keeps no record of `adapt`, so there it is any state that no argument gave."""
-    if not is_keras_3(layer):
-        return bool(getattr(layer, "is_adapted", False))
+    """Whether it has state that no argument gave. Keras's own flag does not outlive a copy."""
     if isinstance(layer, LOOKUPS):
         return not layer._has_input_vocabulary and bool(known_values(layer))
     if isinstance(layer, BINS):
-        return layer.num_bins is not None
+        return layer.num_bins is not None and bool(known_values(layer))
     if isinstance(layer, SCALERS) and layer.built and layer.input_mean is None:
         return bool(layer.adapt_mean.numpy().any() or (layer.adapt_variance.numpy() != 1).any())
-    return False
+    return bool(getattr(layer, "is_adapted", False))
 
 
 def known_values(layer: Any) -> list[Any]:

@@ -81,14 +81,22 @@ def sources_of(tensors: Sequence[tf.Tensor]) -> set[tf.Operation]:
     return seen
 
 
-def captured_resources(function: Any) -> list[Any]:
-    """The lookup tables that a concrete function reads. A SavedModel must hold them."""
-    owners = (
-        getattr(each, "_parent_trackable", lambda: None)() for each in function.captured_inputs
-    )
-    return [
-        each for each in owners if isinstance(each, tf.saved_model.experimental.TrackableResource)
-    ]
+def table_of(handle: tf.Tensor) -> Any:
+    """The lookup table of a handle that a graph has captured, or None."""
+    owner = getattr(handle, "_parent_trackable", lambda: None)()
+    return owner if isinstance(owner, tf.saved_model.experimental.TrackableResource) else None
+
+
+def captured_tables(function: Any) -> list[Any]:
+    """The lookup tables that a concrete function reads."""
+    return [table for table in map(table_of, function.captured_inputs) if table is not None]
+
+
+def table_entries(table: Any) -> list[tuple[Any, Any]]:
+    """Its keys in order, with their values."""
+    if not int(table.size()):
+        return []
+    return sorted(zip(*(each.numpy().tolist() for each in table.export()), strict=True))
 
 
 def strings_of(octets: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:

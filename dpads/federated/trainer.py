@@ -12,6 +12,7 @@ from functools import partial
 from os import PathLike
 from typing import Any
 
+from dpads.compat.preprocessing import is_adapted
 from dpads.data.table import Table
 from dpads.errors import InputError
 from dpads.federated.clients.algorithms import LocalOnly
@@ -25,6 +26,7 @@ from dpads.federated.simulation import History, RoundsStage, Runtime
 from dpads.federated.task import Algorithm, Metrics, Prepared, Setup, Task, train_centrally
 from dpads.federated.tasks.ads import AdsTask
 from dpads.metrics import warn_unless_informative
+from dpads.models.stored import LINEAR_CLASS
 from dpads.privacy.accounting.loss import PrivacyLoss
 from dpads.privacy.randomness import Key
 from dpads.privacy.round_plan import RoundPlan
@@ -347,14 +349,13 @@ class FederatedTrainer:
 
 def _require_start(task: Task, prepared: Prepared, parent: Parent | None) -> None:
     """Refuses first weights that owe more to the devices' data than the statement would say."""
-    if parent is None:
-        for layer in task.model.submodules:
-            if getattr(layer, "is_adapted", False):
-                raise InputError(
-                    f"The layer {layer.name} was adapted to data, and would be released without "
-                    "noise. Give it public values in its constructor, such as mean= and variance=."
-                )
-    elif parent.relation == "disjoint":
+    if parent is None or parent.release.model.class_name == LINEAR_CLASS:  # It replaces no layer.
+        for layer in filter(is_adapted, task.model.submodules):
+            raise InputError(
+                f"The layer {layer.name} was adapted to data, and would be released without "
+                "noise. Give it public values in its constructor, such as mean= and variance=."
+            )
+    if parent and parent.relation == "disjoint":
         parent.require_relation([prepared.devices.digest, prepared.devices.population.digest()])
         parent.require_other_units([prepared.devices.population.ids])
         if task.vocabularies:

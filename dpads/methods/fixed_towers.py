@@ -18,7 +18,6 @@ from dpads.models.probe import OutputBias
 from dpads.neural.clipping.checks import require_separate_rows
 from dpads.runs import digests
 from dpads.runs.checkpoint import Checkpoint
-from dpads.runs.digests import vocabulary_digests
 from dpads.runs.folder import Release
 from dpads.runs.provenance import mark_trained
 from dpads.runs.scorer import Scorer, logits_by_block
@@ -74,7 +73,7 @@ class FixedTowers(Learner):
         return {"model": repr((graph, self._sensitive, self._by_range))}
 
     def first_state(self) -> list[str]:
-        return [digests.model_digest(self.model), *vocabulary_digests(self.model)]
+        return [digests.model_digest(self.model)]
 
     def state(self) -> Checkpoint:
         weights, named = storage.arrays_of(self.model)

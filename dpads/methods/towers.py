@@ -50,7 +50,8 @@ from dpads.models.beside import (
     tower_weights,
 )
 from dpads.models.logits import build, tower_logits, training_graph
-from dpads.models.own_inputs import Reading, with_inputs_of
+from dpads.models.own_inputs import with_inputs_of
+from dpads.models.reading import Reading
 from dpads.models.stored import LINEAR_CLASS
 from dpads.neural import input_checks, own_model
 from dpads.neural.clipping.checks import require_separate_rows
@@ -152,13 +153,16 @@ class Towers(Learner):
             _build(model, rows, start)
         self._graphs = watching.graphs or GraphCache(model, rows.schema, watching.workers)
         self._monitor = Monitor(model, watching.callbacks, rows.held_out, trainer.private)
+        if start.parent and stored and keeps_towers(start.parent.release, rows.schema):
+            storage.load_vocabularies(model, stored)
         build(model, rows.schema)
         own_model.require_float32(model, not trainer.reads_sensitive)
         own_model.warn_of_unused_parts(model)
         if not is_built_in(model):
-            self._require_usable_inputs(rows, trainer)
+            self._require_usable_inputs(trainer)
         self._rows = rows
         self._start = start
+        self._reads_sensitive = trainer.reads_sensitive
         self._is_seeded = trainer.seed is not None
         self._began = began
         self._towers_are_trained = (
@@ -188,7 +192,6 @@ class Towers(Learner):
 
     def start_from(self, parent: Release) -> None:
         if keeps_towers(parent, self.schema):
-            storage.require_same_keras(self.model, parent.model)
             mark_trained(self.model)  # First, so that no failure leaves these weights as new.
             storage.load_weights(self.model, parent.model, self.schema)
             self._earlier_factors = tower_factors(self.model)
@@ -245,6 +248,8 @@ class Towers(Learner):
             if isinstance(stage, TowerStage):
                 starts_untrained = is_new and not self._phases
                 self._phases[stage.name] = self._phase(stage, table, starts_untrained)
+        if self.schema.raw_inputs:
+            self._require_readable_rows()
 
     def phase(self, name: str) -> Phase:
         return self._phases[name]
@@ -278,6 +283,7 @@ class Towers(Learner):
             state.append("warm start")
         if not is_built_in(self.model):
             state.append(digests.graph_digest(training_graph(self.model, self.schema)))
+            state += own_model.constraint_digests(self.model)
         if RecurrentRule in map(rule_of, layers_of(self.model)):  # It draws its own dropout.
             state.append("recurrent rule")
         return state
@@ -333,16 +339,19 @@ class Towers(Learner):
         own = own_model.own_digest(self.model, self.schema, function)
         return digests.architecture_digest(self.model) + digests.ops_digest(function) + own
 
-    def _require_usable_inputs(self, rows: TrainingData, trainer: Method) -> None:
+    def _require_usable_inputs(self, trainer: Method) -> None:
         reading = Reading.of(self.model, self.schema)
         input_checks.require_right_forms(reading, self.schema)
         if trainer.private:
             input_checks.require_unfitted(self.model, reading, self.schema)
-        scorer = self._graphs.scorer(trainer.reads_sensitive)
-        scorer.require_numbers()
-        if self.schema.raw_inputs:
-            for table in filter(None, (rows.train, rows.held_out)):
-                input_checks.require_readable_rows(reading, scorer, table)
+        self._graphs.scorer(trainer.reads_sensitive).require_numbers()
+
+    def _require_readable_rows(self) -> None:
+        """Last of all checks: a model that keeps what it is called on must not see a row."""
+        reading = Reading.of(self.model, self.schema)
+        scorer = self._graphs.scorer(self._reads_sensitive)
+        for table in filter(None, (self._rows.train, self._rows.held_out)):
+            input_checks.require_readable_rows(reading, scorer, table)
 
     def _may_have(self, stage: str) -> bool:
         return not self._began or stage in self._began

@@ -24,7 +24,7 @@ from dpads.models.beside import holds_linear_parts, parts_beside
 from dpads.models.inputs import as_read, input_specs, log_exposures, model_inputs, without_raw
 from dpads.models.linear_part import LinearPart
 from dpads.models.objectives import objective_for
-from dpads.models.own_inputs import SHAPE_ONLY
+from dpads.models.reading import SHAPE_ONLY
 
 _LEAST_PROBABILITY = 1e-7
 _WANTED = "The model must return one logit, or one sigmoid or other probability, for each label"

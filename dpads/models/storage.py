@@ -106,14 +106,12 @@ def load_model(
     """The stored model, or `model` with the stored weights. An ad model has a `schema`."""
     if model is None:
         model = load_architecture(stored)
-    require_same_keras(model, stored)
+    load_vocabularies(model, stored)
     if isinstance(model, TwoTowerModel):
         model.fill_open_settings(stored.settings)
         if schema:
             model.leave_unread(schema.unread)
     if schema:
-        with _naming_other_weights(stored):  # A lookup cannot be called without its vocabulary.
-            assign_preprocessing(model, stored.named)
         with nullcontext() if stored.class_name == LINEAR_CLASS else _within_stored_size(stored):
             build(model, schema)
     load_weights(model, stored, schema)
@@ -126,7 +124,14 @@ def schema_for(model: keras.Model, schema: Schema) -> Schema:
     return replace(schema, inputs=()) if is_ours else with_inputs_of(model, schema)
 
 
-def require_same_keras(model: keras.Model, stored: StoredModel) -> None:
+def load_vocabularies(model: keras.Model, stored: StoredModel) -> None:
+    """For before the model is built, since a lookup cannot be called without its own."""
+    _require_same_keras(model, stored)
+    with _naming_other_weights(stored):
+        assign_preprocessing(model, stored.named)
+
+
+def _require_same_keras(model: keras.Model, stored: StoredModel) -> None:
     """Weights are stored by position, and the two versions need not order them alike."""
     _require_keras(stored)
     if stored.class_name == LINEAR_CLASS or is_keras_3(model) == stored.is_keras_3:

@@ -9,7 +9,7 @@ from dpads.compat.preprocessing import LOOKUPS, is_adapted
 from dpads.data.schema import Schema
 from dpads.data.table import Table
 from dpads.errors import InputError
-from dpads.models.own_inputs import Reading
+from dpads.models.reading import Reading
 from dpads.runs.scorer import Scorer
 
 _ASK = "To get the raw column, give the model an input that is named after it."
@@ -25,6 +25,11 @@ def require_right_forms(reading: Reading, schema: Schema) -> None:
             raise InputError(
                 f"{reader.title} has a lookup vocabulary, in which it would find no id: it gets "
                 f"tokens as hashed ids. {_ASK}"
+            )
+        if getattr(reader.layer, "output_mode", "") == "tf_idf" and is_adapted(reader.layer):
+            raise InputError(
+                f"{reader.title} has adapted weights for tf_idf, which a release does not hold. "
+                "Pass vocabulary= and idf_weights= to it."
             )
         if reader.wants == "ids" and encoded and not is_table:  # A table's size has been tried.
             raise InputError(
@@ -49,7 +54,8 @@ def require_unfitted(model: Any, reading: Reading, schema: Schema) -> None:
     """Refuses a layer that `adapt` has fitted to data, unless it reads public columns alone."""
     public = {column.name for column in schema.public}
     public |= set() if schema.named("public") in schema.sensitive else {"public"}
-    for layer in filter(is_adapted, layers_of(model)):
+    called = (reader.layer for reader in reading.readers)  # A Lambda may hide one from Keras.
+    for layer in filter(is_adapted, dict.fromkeys([*layers_of(model), *called])):
         sources = [reader.sources for reader in reading.readers if reader.layer is layer]
         if sources and all(own and own <= public for own in sources):
             continue

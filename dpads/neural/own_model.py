@@ -22,7 +22,7 @@ from dpads.data.schema import Schema
 from dpads.data.table import made_up_rows
 from dpads.errors import InputError
 from dpads.models.inputs import model_inputs
-from dpads.runs.digests import graph_digest, vocabulary_digests
+from dpads.runs.digests import graph_digest
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,6 @@ def own_digest(model: keras.Model, schema: Schema, scorer: Any) -> str:
     if loss:
         functions.append(tf.function(loss).get_concrete_function(column, column))
     digests = list(map(graph_digest, functions))
-    digests += vocabulary_digests(model)
     handles = [id(w.handle) for w in weights_of(model)]
     for layer in (model, *layers_of(model)):
         for penalty in weight_penalties(layer):
@@ -78,6 +77,17 @@ def own_digest(model: keras.Model, schema: Schema, scorer: Any) -> str:
             read = [handles.index(id(x)) for x in function.captured_inputs if id(x) in handles]
             digests.append(f"{read}{graph_digest(function)}")
     return "".join(digests)
+
+
+def constraint_digests(model: keras.Model) -> list[str]:
+    """Of what each constraint makes of its weight after a step."""
+    digests = []
+    for place, weight in enumerate(trainable_weights(model)):
+        if weight.constraint:
+            function = tf.function(weight.constraint.__call__, autograph=False)
+            traced = function.get_concrete_function(tf.TensorSpec(weight.shape, weight.dtype))
+            digests.append(f"{place} {graph_digest(traced)}")
+    return digests
 
 
 def compiled_loss(model: keras.Model, schema: Schema) -> Loss | None:

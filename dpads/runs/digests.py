@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from dpads.compat.keras import keras, layers_of, seed_states, weights_of
-from dpads.compat.preprocessing import preprocessing_arrays
+from dpads.compat.tensorflow import captured_tables, table_entries
 from dpads.data.table import digest_of
 from dpads.models.beside import all_weights
 
@@ -41,12 +41,6 @@ def architecture_digest(model: keras.Model) -> str:
     return hashlib.sha256(repr((layers, shapes)).encode()).hexdigest()
 
 
-def vocabulary_digests(model: keras.Model) -> list[str]:
-    """Of the model's lookups, whose words are in no graph."""
-    found = (each for each in preprocessing_arrays(model).values() if each.dtype.kind != "f")
-    return [f"{words.dtype}{digest_of([words])}" for words in found]
-
-
 def ops_digest(function: Any) -> str:
     """A digest of a concrete function's ops and constants, in any order, for checkpoints."""
     parts = []
@@ -58,7 +52,7 @@ def ops_digest(function: Any) -> str:
 
 
 def graph_digest(function: Any) -> str:
-    """A digest of a concrete function's ops, attributes, wiring and captured tensors.
+    """A digest of a concrete function's ops, attributes, wiring, and captured tensors and tables.
 
     Unlike `ops_digest`, it tells a - b from b - a, and one dropout seed from another.
     """
@@ -66,7 +60,9 @@ def graph_digest(function: Any) -> str:
     library = {inner.signature.name: inner for inner in graph.library.function}
     results = [tensor.name for tensor in function.outputs]
     captured = [tensor for tensor in function.captured_inputs if tensor.dtype.is_numeric]
-    return _wiring_digest([], graph.node, results, library) + digest_of(captured)
+    tables = (repr(table_entries(table)).encode() for table in captured_tables(function))
+    of_tables = "".join(hashlib.sha256(entries).hexdigest() for entries in tables)
+    return _wiring_digest([], graph.node, results, library) + digest_of(captured) + of_tables
 
 
 def draws_at_random(function: Any) -> bool:

@@ -118,7 +118,7 @@ class Scorer:
         """Refuses a model whose prediction for one made-up row depends on the others."""
         rows = Table(*made_up_rows(self.schema, 8))
         if self.schema.raw_inputs:
-            from dpads.models.own_inputs import probe_rows
+            from dpads.models.made_up import probe_rows
 
             rows = Table(*probe_rows(self.model, self.schema, 8))
         alone = np.concatenate([self.unchecked(row) for row in rows.blocks(1)])

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dpads.compat.tensorflow import captured_resources, input_names, order_lite_tensors
+from dpads.compat.tensorflow import captured_tables, input_names, order_lite_tensors
 from dpads.errors import InputError, require_choice
 from dpads.files import NO_ROOM, new_output, read_json, write_json
 from dpads.privacy.statements.statement import Statement
@@ -62,7 +62,7 @@ def _save(signatures: Mapping[str, Any], folder: Path) -> None:
     if not isinstance(default, tf.types.experimental.ConcreteFunction):
         default = default.get_concrete_function()
     module.weights = list(default.variables)
-    module.tables = captured_resources(default)
+    module.tables = captured_tables(default)
     try:
         tf.saved_model.save(module, str(folder), dict(signatures))
     except Exception as error:

@@ -77,6 +77,16 @@ def test_a_refresh_corrects_its_slope_too(keras):
     assert float(linear_parts(refreshed.model)[0].tower_factor) < 0.7
 
 
+def test_a_linear_run_does_not_excuse_an_adapted_layer_on_devices():
+    """Privacy rule 7. It replaces none of the model's layers."""
+    (scaler := keras_2.layers.Normalization(axis=None)).adapt(FRAME.age.to_numpy())
+    model = blind(keras_2)
+    task = fed.AdsTask(keras_2.Model(model.inputs, scaler(model.output)), schema=SCHEMA)
+    trainer = fed.FederatedTrainer(task, fed.FederatedSettings(epsilon=1.0))
+    with pytest.raises(dpads.InputError, match="adapted to data"):
+        trainer.fit(FRAME, init_from=fit(dpads.LinearModel(SCHEMA)), init_data="public")
+
+
 @pytest.mark.slow
 def test_devices_go_on_with_it():
     central = dpads.HybridPlus(blind(keras_2), 4.0, schema=SCHEMA, seed=0).fit(FRAME)

@@ -172,12 +172,11 @@ def test_a_model_without_tables_or_a_bias_trains_and_cannot_be_asked_to_calibrat
         inputs = [keras.Input((width,)) for width in SCHEMA.widths]
         return keras.Model(inputs, keras.layers.Dense(1, use_bias=False)(inputs[1][:, :1]))
 
-    run = dpads.HybridPlus(bare(), 2, schema=SCHEMA, batch_size=1, epochs=0.1).fit(
-        FRAME, unit="row"
-    )
+    alone = {"schema": SCHEMA, "wide_share": 0}
+    run = dpads.HybridPlus(bare(), 2, batch_size=1, epochs=0.1, **alone).fit(FRAME, unit="row")
     assert not run.settings["calibrate"]
     with pytest.raises(dpads.InputError, match="ends in a bias"):
-        dpads.HybridPlus(bare(), 2, schema=SCHEMA, calibrate=True).fit(FRAME, unit="row")
+        dpads.HybridPlus(bare(), 2, calibrate=True, **alone).fit(FRAME, unit="row")
 
 
 def test_counts_that_noise_alone_could_give_share_the_rows_that_clear_counts_leave():

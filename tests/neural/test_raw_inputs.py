@@ -14,6 +14,7 @@ from dpads.data.ads.reader import read_table
 from dpads.data.column import ModelInput
 from dpads.models.inputs import model_inputs
 from dpads.neural.phases.dp_sgd import DpSgdPhase
+from dpads.privacy.plans import SgdPlan
 from dpads.serving.encoding import Encoder, cells_of_vectors
 from tests.own_layers import own
 
@@ -165,6 +166,8 @@ def test_what_is_adapted_to_public_columns_is_released_with_the_model(keras, tmp
     np.testing.assert_allclose(dpads.load(tmp_path / "run").predict(LOG), predicted, atol=1e-6)
     others = dpads.load(tmp_path / "run", make(LOG[:40]))
     np.testing.assert_allclose(others.predict(LOG), predicted, atol=1e-6)
+    later = dpads.HybridPlus(None, 1.0, schema=SCHEMA).fit(LOG, init_from=tmp_path / "run")
+    assert later.schema.inputs == run.schema.inputs
 
 
 @pytest.mark.parametrize(
@@ -186,17 +189,70 @@ def test_what_is_adapted_to_a_sensitive_column_is_refused(keras, hidden, message
         fit(model_with(keras, hidden))
 
 
-def test_rows_that_meet_behind_a_vocabulary_are_refused(keras):
+def test_an_adapted_layer_is_found_in_a_lambda_and_after_a_reload(keras, tmp_path):
+    def hidden(layers, x):
+        lookup = adapted(layers.IntegerLookup(), "ad")
+        return layers.Lambda(lambda ids: lookup(ids), output_shape=())(x["ad"])
+
+    ad = keras.Input((1,), name="ad", dtype="int64")
+    ads = adapted(keras.layers.IntegerLookup(output_mode="multi_hot"), "ad")(ad)
+    keras.Model(ad, keras.layers.Dense(1)(ads)).save(tmp_path / "model.keras")
+    for model in (model_with(keras, hidden), keras.models.load_model(tmp_path / "model.keras")):
+        with pytest.raises(dpads.InputError, match="adapted to data and reads ad"):
+            fit(model)
+
+
+def own_table(keras, words):
+    table = tf.lookup.StaticHashTable(
+        tf.lookup.KeyValueTensorInitializer(words, [1] * len(words)), 0
+    )
+    return own(keras, table.lookup)
+
+
+@pytest.mark.parametrize(
+    "known",
+    [
+        lambda keras, x: keras.layers.StringLookup(vocabulary=SITES)(x["site"]),
+        lambda keras, x: own_table(keras, SITES)(x["site"]),
+        lambda keras, x: own(keras, lambda ids: ids // 10)(x["ad"]),
+    ],
+)
+def test_rows_that_meet_behind_a_vocabulary_are_refused(keras, known):
     """Made-up words would all be unknown, and so look alike."""
-    site = keras.Input((), name="site", dtype="string")
-    sites = keras.layers.StringLookup(vocabulary=SITES)(site)
 
     def rank(x):
         is_known = tf.cast(x > 0, tf.float32)[:, None]
         return is_known * tf.reduce_sum(is_known)
 
     with pytest.raises(dpads.InputError, match="depends on the other rows"):
-        fit(keras.Model(site, keras.layers.Dense(1)(own(keras, rank)(sites))))
+        fit(model_with(keras, lambda _, x: own(keras, rank)(known(keras, x))))
+
+
+def test_a_model_that_keeps_what_it_sees_is_refused_before_it_sees_a_row(keras):
+    def keep(x, largest):
+        largest.assign(tf.maximum(largest, tf.reduce_max(x)))
+        return x
+
+    keeper = own(keras, keep, (), trainable=False)
+    with pytest.raises(dpads.InputError, match="updates weights"):
+        fit(model_with(keras, lambda _, x: keeper(x["age"])), LOG.assign(age=12345))
+    assert keeper.get_weights()[0] < 100
+
+
+@pytest.mark.slow
+def test_under_one_seed_other_words_or_another_constraint_get_other_noise(keras, monkeypatch):
+    """Privacy rule 8."""
+    keys, noise = set(), SgdPlan.noise
+    monkeypatch.setattr(SgdPlan, "noise", lambda p, k, *a: keys.add(k.secret) or noise(p, k, *a))
+    counts = []
+    for words, norm in [(SITES[:2], 1), (SITES[:2], 1), (SITES[2:4], 1), (SITES[:2], 2)]:
+        keras.utils.set_random_seed(0)
+        site = keras.Input((1,), name="site", dtype="string")
+        head = keras.layers.Dense(1, kernel_constraint=keras.constraints.MaxNorm(norm))
+        model = keras.Model(site, head(own(keras, as_floats)(own_table(keras, words)(site))))
+        dpads.DPSGD(model, 8.0, schema=SCHEMA, epochs=1, seed=0).fit(LOG, verbose=False)
+        counts.append(len(keys))
+    assert counts == [1, 1, 2, 3]
 
 
 def test_a_hidden_column_is_hidden_in_its_raw_form_too(keras):
@@ -217,6 +273,11 @@ def test_a_hidden_column_is_hidden_in_its_raw_form_too(keras):
     ("hidden", "log", "message"),
     [
         (lambda k, x: k.Embedding(9, 2)(x["ad"]), LOG.assign(ad=9), "cannot take a value.*9"),
+        (
+            lambda k, x: adapted(k.StringLookup(output_mode="tf_idf"), "site")(x["site"][:, None]),
+            LOG,
+            "idf_weights=",
+        ),
         (lambda k, x: [], LOG.assign(ad="x"), "row 1, column ad: 'x' is no integer"),
         (lambda k, x: [], LOG.assign(ad=str(2**63)), "no integer of 64 bits"),
         (

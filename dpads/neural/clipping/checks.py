@@ -25,8 +25,8 @@ from dpads.data.schema import Schema
 from dpads.errors import InputError
 from dpads.models.ads import is_built_in
 from dpads.models.inputs import input_specs, model_inputs
-from dpads.models.logits import logits_of, training_graph
-from dpads.models.own_inputs import probe_rows
+from dpads.models.logits import logits_of
+from dpads.models.made_up import probe_rows
 from dpads.neural.batches import Batch
 from dpads.neural.clipping.engines import FastEngine
 from dpads.runs.digests import writes_variables
@@ -110,31 +110,31 @@ def _require_separate_outputs(model: keras.Model, schema: Schema, inputs: list[n
 
     before = [weight.numpy() for weight in weights_of(model)]
     known = penalties()
-    outputs(True, *map(tf.constant, inputs))
+    rows = list(map(tf.constant, inputs))
+    outputs(False, *rows)
+    outputs(True, *rows)
     if has_losses_of_rows(model) or penalties() != known:
         raise InputError(
             "The model has activity regularizers or added losses, which may mix the rows of a "
             "batch. Only regularizers of weights can be trained."
         )
-    if not all(map(np.array_equal, before, weights_of(model))) or _may_write(model, schema):
-        raise InputError("The model updates weights when it is called, outside the clipping.")
-    singles = [[slots[row : row + 1] for slots in inputs] for row in range(_PROBE_ROWS)]
     # A calibration and a private evaluation sum the predictions, which may be computed otherwise.
-    for training in (True, False):
-        traced = tf.function(partial(outputs, training), input_specs(schema.row_widths))
+    modes = [tf.function(partial(outputs, training)) for training in (True, False)]
+    # A metric's sums are no weights, and are never released.
+    with replacing(keras.layers.Layer, "add_metric", lambda *_, **__: None):
+        graphs = [mode.get_concrete_function(*input_specs(schema.row_widths)) for mode in modes]
+    # A graph shows even an update that made-up rows do not cause, or that rounds to nothing.
+    has_changed = not all(map(np.array_equal, before, weights_of(model)))
+    if has_changed or any(map(writes_variables, graphs)):
+        raise InputError("The model updates weights when it is called, outside the clipping.")
+    singles = [[slots[row : row + 1] for slots in rows] for row in range(_PROBE_ROWS)]
+    for traced in graphs:
         alone = np.concatenate([traced(*single) for single in singles])
-        if not np.allclose(alone, traced(*inputs), rtol=1e-4, atol=1e-5, equal_nan=True):
+        if not np.allclose(alone, traced(*rows), rtol=1e-4, atol=1e-5, equal_nan=True):
             raise InputError(
                 "The model's output for one row depends on the other rows of its batch, or on "
                 "randomness other than Keras's dropout and noise layers."
             )
-
-
-def _may_write(model: keras.Model, schema: Schema) -> bool:
-    """Its graph shows even an update that made-up rows do not cause, or that rounds to nothing."""
-    # A metric's sums are no weights, and are never released.
-    with replacing(keras.layers.Layer, "add_metric", lambda *_, **__: None):
-        return writes_variables(training_graph(model, schema))
 
 
 def _require_additive_sums(model: keras.Model, schema: Schema, rows: list[np.ndarray]) -> None:
