@@ -2,6 +2,7 @@ from .data.ads.reader import prepare as prepare
 from .data.column import Column as Column
 from .data.schema import Schema as Schema
 from .errors import InputError as InputError
+from .estimators import PrivateClassifier as PrivateClassifier, PrivateRegressor as PrivateRegressor
 from .evaluation.evaluate import Evaluation as Evaluation, evaluate as evaluate
 from .linear.model import LinearModel as LinearModel
 from .methods.calibration import calibrate as calibrate
@@ -16,6 +17,7 @@ from .neural.clipping.rules import register_rule as register_rule
 from .neural.schedule import Optimization as Optimization
 from .privacy.statements.statement import Statement as Statement
 from .reports.card import write_card as write_card
+from .reports.explanation import explain as explain
 from .runs.budget import Budget as Budget
 from .runs.released.ad_model import Run as Run
 from .runs.released.app_model import AppModel as AppModel

@@ -35,6 +35,11 @@ class Fault:
         return text
 
 
+def for_free(sums: str, share: str) -> str:
+    """Code that takes a share of a copy of these sums' budget."""
+    return f"{sums}._over({sums}._shards, __import__('copy').copy({sums}.budget).take({share}))"
+
+
 HALF_THE_NOISE = {"radius *= np.float32(stddev)": "radius *= np.float32(stddev / 2)"}
 FAULTS = [
     Fault("half the noise in DP-SGD", "privacy/randomness.py", HALF_THE_NOISE, "audit dp-sgd"),
@@ -42,7 +47,7 @@ FAULTS = [
         "a recurrent layer's norm without its second kernel",
         "neural/clipping/rules/recurrent.py",
         {"squared_norms(), of_state, of_bias)": "squared_norms(), 0 * of_state, of_bias)"},
-        "tests/neural/test_any_layer.py -k lstm",
+        "tests/neural/test_any_layer.py -k gru",
     ),
     Fault(
         "a table of positions that is clipped by one of them",
@@ -471,7 +476,7 @@ FAULTS = [
     ),
     Fault(
         "the same log as disjoint, under other columns",
-        "methods/rows.py",
+        "runs/parent.py",
         {"> _TELLING_BYTES": "< 0"},
         "tests/linear/test_changed_columns.py -k not_disjoint",
     ),
@@ -633,7 +638,7 @@ FAULTS = [
     Fault(
         "a kernel's norm without its positions' cross terms",
         "neural/clipping/rules/dense.py",
-        {"tf.shape(inputs)[1] == 1,": "tf.shape(inputs)[1] >= 1,"},
+        {"if positions == 1:": "if positions >= 1:"},
         "tests/neural/test_any_layer.py -k attention",
     ),
     Fault(
@@ -927,6 +932,192 @@ FAULTS = [
         "totals/plan.py",
         {"return 2 * self.schema.label.bound": "return self.schema.label.bound"},
         "tests/sources/test_totals.py -k drafts_scale",
+    ),
+    Fault(
+        "a user's recurrent norm without its second kernel",
+        "neural/clipping/rules/recurrent.py",
+        {"(users), of_state,": "(users), 0 * of_state,"},
+        "tests/neural/test_any_layer.py -k gru",
+    ),
+    Fault(
+        "one seed's noise on the linear fits of other labels",
+        "methods/job.py",
+        {"data = self._data_digest if is_sums": "data = '' if is_sums"},
+        "tests/linear/test_privacy.py -k whatever_changes",
+    ),
+    Fault(
+        "one seed's noise after other parents",
+        "methods/learner.py",
+        {"return [digest_of(stored_heads(self.heads).values())]": "return []"},
+        "tests/linear/test_privacy.py -k whatever_changes",
+    ),
+    Fault(
+        "a timed long log's sample fitted for free",
+        "linear/fit.py",
+        {"earlier.take(_SAMPLE_SHARE)": for_free("earlier", "_SAMPLE_SHARE")},
+        "tests/linear/test_long_logs.py -k long_timed",
+    ),
+    Fault(
+        "a warm start checked for free",
+        "linear/fit.py",
+        {"sums.take(_START_SHARE)": for_free("sums", "_START_SHARE")},
+        "tests/linear/test_privacy.py -k rows-retrained",
+    ),
+    Fault(
+        "a user's mean with too low a sensitivity",
+        "linear/user_sums.py",
+        {"stddev = self._noisy(query, self": "stddev = self._noisy(query, 0.7 * self"},
+        "tests/linear/test_users.py -k small_sums",
+    ),
+    Fault(
+        "a long list past the range of the sensitive mean",
+        "linear/sums.py",
+        {"max(width, 1e-9), 0, 1)": "max(width, 1e-9), -9, 9)"},
+        "tests/linear/test_little_evidence.py -k long_list",
+    ),
+    Fault(
+        "another fit's journal replayed",
+        "linear/journal.py",
+        {"file.read(len(title)) != title": "not file.read(len(title))"},
+        "tests/linear/test_journal.py -k another_fit",
+    ),
+    Fault(
+        "curvatures with too low a sensitivity",
+        "linear/sums.py",
+        {"math.sqrt(2 * residuals.sensitive_room)": "0.8"},
+        "tests/linear/test_privacy.py -k rows-new",
+    ),
+    Fault(
+        "a check's curvatures with too low a sensitivity",
+        "linear/sums.py",
+        {"of_hessian = math.sqrt(2) *": "of_hessian = 0.5 *"},
+        "tests/linear/test_privacy.py -k a_checks_sums",
+    ),
+    Fault(
+        "a sample that parts a user's rows",
+        "data/shards.py",
+        {"rows = np.flatnonzero(np.isin(owners, owners[rows[is_first[rows]]]))": "pass"},
+        "tests/linear/test_long_logs.py -k secret_coins",
+    ),
+    Fault(
+        "a linear fit that reads the id of a protected user",
+        "methods/rows.py",
+        {"replace(schema, unread=tuple(ids))": "schema"},
+        "tests/runs/test_units.py -k the_unit_is_the_user",
+    ),
+    Fault(
+        "a linear fit by row that is stated by user",
+        "methods/rows.py",
+        {"table, bool(self.user_column), self.unit": "table, False, self.unit"},
+        "tests/runs/test_units.py -k 10000_rows",
+    ),
+    Fault(
+        "shards by periods that start at their first row",
+        "data/shuffle.py",
+        {"np.asarray(rows.times))": "rows.times - np.min(rows.times))"},
+        "tests/data/test_shards.py -k whole_in_one",
+    ),
+    Fault(
+        "personal offsets written into a release",
+        "runs/offset_table.py",
+        {"    require_outside_release(path)\n": ""},
+        "tests/runs/test_personal.py -k into_a_release",
+    ),
+    Fault(
+        "resumed refreshes under one seed counted once",
+        "methods/calibration.py",
+        {'"run id", rows.digest': '"run id"'},
+        "tests/commands/test_calibrate.py -k two_resumed",
+    ),
+    Fault(
+        "the delays' sums by logit with too low a sensitivity",
+        "linear/sums.py",
+        {"math.sqrt(6)": "math.sqrt(3)"},
+        "tests/sources/test_late.py -k sums_by_logit",
+    ),
+    Fault(
+        "one seed's noise on late labels at other times",
+        "methods/rows.py",
+        {"[times, *as_of]": "[times]"},
+        "tests/sources/test_late.py -k under_one_seed",
+    ),
+    Fault(
+        "consenting users' weights by a rule of all users",
+        "methods/linear_stages.py",
+        {"exact = sums.of(rows,": "exact = sums.of(self.rows,"},
+        "tests/sources/test_consent.py -k without_noise_reads",
+    ),
+    Fault(
+        "towers that take every row to consent",
+        "methods/towers.py",
+        {"table.consents & table.is_labelled()": "table.is_labelled()"},
+        "tests/sources/test_consent.py -k towers_train",
+    ),
+    Fault(
+        "a true label taken for randomized",
+        "data/schema.py",
+        {"all(label.randomized": "any(label.randomized"},
+        "tests/sources/test_randomized.py -k every_label",
+    ),
+    Fault(
+        "randomized labels whose epsilons are not added",
+        "methods/plan.py",
+        {"of_a_row = sum(": "of_a_row = max("},
+        "tests/sources/test_randomized.py -k every_label",
+    ),
+    Fault(
+        "a user's randomized labels stated as one",
+        "methods/hybrid.py",
+        {"(facts.label_rows[1])": "(1)"},
+        "tests/sources/test_randomized.py -k every_label",
+    ),
+    Fault(
+        "a label phase's sums that take a user for a row",
+        "neural/phases/label_dp.py",
+        {"rows, most_rows, is_plain)": "rows, 1, is_plain)"},
+        "tests/neural/test_calibration.py -k told_its_unit",
+    ),
+    Fault(
+        "masked rows counted exactly",
+        "neural/phases/label_dp.py",
+        {"rows, most_rows, is_plain)": "rows, most_rows, True)"},
+        "tests/neural/test_calibration.py -k told_its_unit",
+    ),
+    Fault(
+        "slices that share one noise",
+        "evaluation/evaluate.py",
+        {'f"slice {value}"': '"slice"'},
+        "tests/evaluation/test_evaluate.py -k two_slices",
+    ),
+    Fault(
+        "private slices by an ignored column",
+        "evaluation/evaluate.py",
+        {' and c.kind != "ignored")': ")"},
+        "tests/evaluation/test_evaluate.py -k two_slices",
+    ),
+    Fault(
+        "simulated totals that share one noise",
+        "totals/plan.py",
+        {"derive(table.name, aggregator)": "derive(aggregator)"},
+        "tests/sources/test_totals.py -k noise_of_its_own",
+    ),
+    Fault(
+        "a once public column that totals' budget protects",
+        "runs/charge.py",
+        {'roles |= dict.fromkeys(self.statement.once_public, "public")': "pass"},
+        "tests/sources/test_totals.py -k stays_so",
+    ),
+    Fault(
+        "the rows of totals as disjoint from themselves",
+        "methods/from_totals.py",
+        {"(digests,)": "()"},
+        "tests/sources/test_totals.py -k not_disjoint",
+    ),
+    Fault(
+        "a seed in a pickled estimator",
+        "estimators.py",
+        {'state | {"random_state": None}': "state"},
+        "tests/test_estimators.py -k pickle_holds",
     ),
 ]
 

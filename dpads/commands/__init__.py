@@ -46,6 +46,7 @@ for _command in (
     evaluate.evaluate,
     release.predict,
     release.personalize,
+    release.explain,
     release.export,
     release.report,
     account.account,

@@ -1,6 +1,8 @@
-"""Commands that use a released model: `predict`, `personalize`, `export`, `report` and `text`."""
+"""Commands that use a released model: `predict`, `explain`, `export`, `report` and others."""
 
 import sys
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ _prefix = click.option("--prefix", default="", help="The letters of the next wor
 @options.data
 @click.option("--out", type=options.PATH, help="A CSV file. [default: standard output]")
 @click.option("--keep", metavar="COLUMN", multiple=True, help="Copy this column to the output.")
+@click.option("--explain", is_flag=True, help="Add each term's part of the row's logit.")
 @options.public_only
 @options.history
 @options.cluster
@@ -93,23 +96,25 @@ def personalize(
 @click.option("--out", type=options.PATH, required=True)
 @click.option(
     "--format",
-    type=click.Choice(["saved-model", "tflite"]),
+    type=click.Choice(["saved-model", "onnx", "tflite"]),
     default="saved-model",
     show_default=True,
 )
 @options.public_only
 @click.option(
-    "--with-offset", is_flag=True, help="Give TensorFlow Lite a third input, the personal offset."
+    "--with-offset", is_flag=True, help="Give ONNX or TensorFlow Lite an input for the offset."
 )
 @options.as_json
 def export(run: Path, out: Path, format: str, as_json: bool, **of_ads: bool) -> None:
     """Write a model that serves without dpads."""
     given = options.take(of_ads, *of_ads)
-    model = load(run, "ads") if given else load(run)
+    model = load(run, "ads") if given or format == "onnx" else load(run)
     model.export(out, format, **given)
-    from dpads.serving.writing import renamed_tensors
+    renamed: dict[str, dict[str, str]] = {"inputs": {}, "outputs": {}}
+    if format == "saved-model":
+        from dpads.serving.writing import renamed_tensors
 
-    renamed = renamed_tensors(out)
+        renamed = renamed_tensors(out)
     rows = [(f"{side[:-1]} {name}", own) for side in renamed for name, own in renamed[side].items()]
     listed = rows and columns([("In the signature", "is the column"), *rows])
     emit(as_json, {"out": str(out), "format": format, "renamed": renamed}, f"Wrote {out}.", listed)
@@ -125,6 +130,34 @@ def report(run: Path, out: Path, as_json: bool) -> None:
 
     write_card(run, out)
     emit(as_json, {"out": str(out)}, f"Wrote {out}.")
+
+
+@click.command()
+@options.run
+@click.option("--out", type=options.PATH, help="A new HTML file, with a plot of every term.")
+@click.option(
+    "--data",
+    type=options.DATA,
+    multiple=True,
+    help="A log that puts names to the hashed ids. The result is then not for sharing.",
+)
+@options.as_json
+def explain(run: Path, out: Path | None, data: tuple[Path, ...], as_json: bool) -> None:
+    """Show what a linear model leans on. It needs only the release, and costs no epsilon."""
+    from dpads.reports.explanation import explained
+
+    result = explained(run, out, data or None).to_dict()
+    tables = []
+    for label, terms in groupby(result["terms"], itemgetter("label")):
+        rows = (
+            [
+                term["name"],
+                *(f"{x:.3f}" for x in (term["importance"], term["noise"]) if x is not None),
+            ]
+            for term in terms
+        )
+        tables.append(columns([(f"term of {label}", "importance", "noise"), *rows]))
+    emit(as_json, result, *tables, *result["notes"], out and f"Wrote {out}.")
 
 
 def load(run: Path, *tasks: str) -> Any:

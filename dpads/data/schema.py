@@ -9,6 +9,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+
 from dpads.data.column import ROLES, TRAINING_KINDS, Column, ModelInput, of_files, require_flags
 from dpads.errors import (
     InputError,
@@ -230,6 +232,19 @@ class Schema:
         settings["inputs"] = list(map(asdict, self.inputs))
         document = {"version": FORMAT_VERSION, **settings, "columns": columns}
         return {k: v for k, v in document.items() if (k, v) not in _UNLESS_STORED.items()}
+
+    def encode(self, data: Any, public_only: bool = False) -> dict[str, np.ndarray]:
+        """The float32 matrices "public" and "sensitive", which ONNX and TensorFlow Lite take.
+
+        `data` is a DataFrame, or anything else that `predict` reads. Call this on the `schema` of
+        the run that was exported.
+
+        Args:
+            public_only: read no sensitive column, and take each as missing.
+        """
+        from dpads.data.ads.reader import encoded_inputs
+
+        return encoded_inputs(data, self, sensitive=not public_only)
 
     @property
     def markers(self) -> tuple[str, ...]:

@@ -332,10 +332,12 @@ def _require_protectable(run: Run, by: str | None) -> None:
         raise InputError(
             "A private evaluation protects a log's rows or users, and this model protects devices."
         )
-    if by and not any((c.name, c.role) == (by, "public") for c in run.schema.columns):
+    # An ignored column is in no statement's and no budget's list of public ones.
+    public = (c.name for c in run.schema.columns if c.role == "public" and c.kind != "ignored")
+    if by and by not in public:
         raise InputError(
-            f"A private evaluation can be sliced only by a public column of the schema, and {by} "
-            "is none: its values and their counts would be shown without noise."
+            f"A private evaluation can be sliced only by a public column that is not ignored, "
+            f"and {by} is none: its values and their counts would be shown without noise."
         )
 
 

@@ -1,6 +1,7 @@
 """An earlier run's head for other columns. Tables go with their columns' names."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -25,8 +26,9 @@ def carried(head: Head, before: Sequence[Column], after: Sequence[Column]) -> He
     for cross in head.crosses:
         if all(column in moved for column, _ in cross.parts):
             parts = [(moved[column], view) for column, view in cross.parts]
-            axes = np.argsort([column for column, _ in parts])
-            crosses.append(Cross(tuple(sorted(parts)), cross.weights.transpose(axes)))
+            turned = partial(np.transpose, axes=np.argsort([column for column, _ in parts]))
+            support = cross.support and cross.support.with_each(turned)
+            crosses.append(Cross(tuple(sorted(parts)), turned(cross.weights), support))
     return Head(tables, crosses, head.intercept)
 
 

@@ -26,7 +26,7 @@ from dpads.linear.by_row import Start
 from dpads.linear.channel import Channel
 from dpads.linear.check import evidence, evidence_of
 from dpads.linear.fit import fit_after, fit_head, with_room_for_crosses
-from dpads.linear.model import ColumnTable, Cross, Fitted, Head, Parts
+from dpads.linear.model import ColumnTable, Fitted, Head, Parts
 from dpads.linear.offsets import History, OffsetRule, personal_offsets
 from dpads.linear.settings import LinearSettings
 from dpads.linear.sums import Sums
@@ -71,7 +71,7 @@ def _combined(heads: Sequence[Head], factors: Sequence[float]) -> Head:
             by_parts[cross.parts] = by_parts.get(cross.parts, 0) + factor * cross.weights
     return Head(
         [_combined_table(tables, factors) for tables in by_column],
-        [Cross(*each) for each in by_parts.items()],
+        [replace(cross, weights=by_parts[cross.parts]) for cross in heads[0].crosses],
         float(np.dot([head.intercept for head in heads], factors)),
     )
 

@@ -29,6 +29,8 @@ class State:
         estimate: each weight without shrinkage, from the rounds so far.
         precision: one over the variance of the noise in those rounds' gradient.
         influence: how far a unit of gradient moves each weight.
+        variance: of each weight, by noise and by chance.
+        pull: the share of its estimate that each weight has taken.
         scales: for each basis, the size of its weights.
         sessions: for each basis, how many rows are one piece of evidence.
         mean_curvature: of the rows' losses.
@@ -39,6 +41,8 @@ class State:
     estimate: np.ndarray
     precision: np.ndarray
     influence: np.ndarray
+    variance: np.ndarray
+    pull: np.ndarray
     scales: np.ndarray
     sessions: np.ndarray
     mean_curvature: float
@@ -52,7 +56,7 @@ class State:
         nothing = np.zeros(0)
         point = Point(Features.none(), nothing, constant, residuals)
         curvature = _base_curvature(labels, residuals)
-        return cls(point, nothing, nothing, nothing, nothing, nothing, curvature)
+        return cls(point, nothing, nothing, nothing, nothing, nothing, nothing, nothing, curvature)
 
     def with_scales_up_to(self, ceilings: np.ndarray) -> "State":
         return replace(self, scales=np.minimum(self.scales, ceilings))
@@ -69,6 +73,8 @@ class State:
             estimate=padded(self.estimate),
             precision=padded(self.precision),
             influence=padded(self.influence),
+            variance=padded(self.variance),
+            pull=padded(self.pull),
             scales=np.append(self.scales, features.priors[self.scales.size :]),
             sessions=np.append(self.sessions, np.ones(features.priors.size - self.scales.size)),
         )
@@ -160,6 +166,8 @@ def descend(
         estimate,
         1 / variance if stddev else np.zeros(len(features)),
         influence,
+        influence**2 * (variance + dispersion * curvature),
+        influence * curvature,
         scales,
         sessions,
         mean_curvature,

@@ -34,6 +34,7 @@ from dpads.linear.model import Fitted, Head, Parts
 from dpads.linear.refresh import refresh
 from dpads.linear.settings import LinearSettings
 from dpads.linear.sums import Sums
+from dpads.linear.support import supports
 from dpads.linear.timeline import Timeline, forecast_shift
 
 _AMPLE_EVIDENCE = 12_000  # With less, a check on a tenth of the rows tells less than it costs.
@@ -338,7 +339,8 @@ class _Fit:
         """With each feature's weight times its factor."""
         point = self._state.point
         scaled = replace(point, weights=factors * point.weights)
-        head = terms.folded(scaled, self._tables, self._start)
+        known = supports(self._state, factors, self.labels.count, self._start)
+        head = terms.folded(scaled, self._tables, self._start, known)
         head = terms.for_new_ids(head, point, self._sums, self.labels)
         return Fitted(head, self._sums.start.factor if self._sums.start else 1.0)
 

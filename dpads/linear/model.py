@@ -1,10 +1,10 @@
 """The linear model: its tables, its predictions and its stored form."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from scipy import special
@@ -26,6 +26,28 @@ _TILE_VALUES = 1 << 15
 
 
 @dataclass(frozen=True, eq=False)
+class Support:
+    """What a fit knew of a term's cells. It explains a model, and changes no logit.
+
+    Attributes:
+        shares: of the rows in each cell.
+        errors: each weight's standard error, by noise and by chance.
+    """
+
+    shares: np.ndarray
+    errors: np.ndarray
+
+    def of_cells(self, cells: np.ndarray) -> "Support":
+        """A cell that is split shares out its rows. Those of a dropped one go to cell 0."""
+        shares = self.shares[cells] / np.bincount(cells)[cells]
+        shares[0] += max(self.shares.sum() - shares.sum(), 0)
+        return Support(shares, self.errors[cells])
+
+    def with_each(self, change: Callable[[np.ndarray], np.ndarray]) -> "Support":
+        return Support(change(self.shares), change(self.errors))
+
+
+@dataclass(frozen=True, eq=False)
 class ColumnTable:
     """One column's cells, with their weights.
 
@@ -41,6 +63,7 @@ class ColumnTable:
     keys: np.ndarray
     weights: np.ndarray
     groups: np.ndarray
+    support: Support | None = None
 
     @classmethod
     def of(cls, modulus: int, keys: np.ndarray) -> Self:
@@ -91,7 +114,8 @@ class ColumnTable:
 
     def _of_cells(self, cells: np.ndarray, keys: np.ndarray) -> Self:
         groups = self.groups.take(cells, 1)
-        return replace(self, keys=keys, weights=self.weights[cells], groups=groups)
+        support = self.support and self.support.of_cells(cells)
+        return replace(self, keys=keys, weights=self.weights[cells], groups=groups, support=support)
 
 
 Part = tuple[int, int]  # A column's number among `Schema.features`, and one of its views.
@@ -104,6 +128,10 @@ class Cross:
 
     parts: Parts
     weights: np.ndarray
+    support: Support | None = None
+
+
+_Term = TypeVar("_Term", ColumnTable, Cross)
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,8 +192,8 @@ class Head:
         columns = zip(self.columns, each[:count], strict=True)
         crosses = zip(self.crosses, each[count:], strict=True)
         return Head(
-            [replace(table, weights=factor * table.weights) for table, factor in columns],
-            [replace(cross, weights=factor * cross.weights) for cross, factor in crosses],
+            [_scaled(table, factor) for table, factor in columns],
+            [_scaled(cross, factor) for cross, factor in crosses],
             self.intercept + shift,
         )
 
@@ -174,6 +202,7 @@ class Head:
 
         `keys` has one entry for each cell. It is -inf for a cell 0, and for a number's cell 1.
         `crosses` has each part's column, view and number of groups; (0, 0, 1) pads it.
+        `support`, which may be absent, has the share and the error of each weight, or NaN.
         """
         keys = [
             np.append(np.full(table.weights.size - table.keys.size, -np.inf), table.keys)
@@ -194,7 +223,32 @@ class Head:
             "groups": np.hstack([table.groups for table in self.columns]).T.astype(np.int32),
             "crosses": parts,
             "cross_weights": np.concatenate([c.weights.ravel() for c in crosses], dtype=np.float32),
+            **self._stored_support(),
         }
+
+    def _stored_support(self) -> dict[str, np.ndarray]:
+        terms: list[ColumnTable | Cross] = [*self.columns, *self.crosses]
+        if not any(term.support for term in terms):
+            return {}
+        parts = [
+            np.reshape([term.support.shares, term.support.errors], (2, -1))
+            if term.support
+            else np.full((2, term.weights.size), np.nan)
+            for term in terms
+        ]
+        return {"support": np.hstack(parts, dtype=np.float32)}
+
+    def with_support(self, stored: np.ndarray | None) -> Self:
+        """From that of `arrays`."""
+        if stored is None:
+            return self
+        terms: list[Any] = [*self.columns, *self.crosses]
+        ends = np.cumsum([term.weights.size for term in terms])
+        for number, own in enumerate(np.split(stored.astype(float), ends[:-1], axis=1)):
+            if np.isfinite(own).all():
+                support = Support(*np.abs(own).reshape(2, *terms[number].weights.shape))
+                terms[number] = replace(terms[number], support=support)
+        return replace(self, columns=terms[: len(self.columns)], crosses=terms[len(self.columns) :])
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
@@ -220,7 +274,12 @@ class Head:
             weights = arrays["cross_weights"][start : start + math.prod(shape)]
             crosses.append(Cross(parts, weights.astype(float).reshape(shape)))
             start += weights.size
-        return cls(columns, crosses, float(arrays["intercept"]))
+        return cls(columns, crosses, float(arrays["intercept"])).with_support(arrays.get("support"))
+
+
+def _scaled(term: _Term, factor: float) -> _Term:
+    support = term.support and replace(term.support, errors=abs(factor) * term.support.errors)
+    return replace(term, weights=factor * term.weights, support=support)
 
 
 class Fitted(NamedTuple):

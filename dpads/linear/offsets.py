@@ -1,8 +1,9 @@
 """Personal offsets: one number for each user, added to a released model's logit.
 
-An offset follows from its user's own rows and from the release, and from nothing else. It has no
-noise, so it serves that user alone and never enters a release. That is joint differential privacy
-(Kearns et al., 2014), as in private ALS (Chien et al., 2021).
+An offset follows from its user's own rows, from the release and, for a late label, from the
+history's last public time. It has no noise, so it serves that user alone and never enters a
+release. That is joint differential privacy (Kearns et al., 2014), as in private ALS (Chien et al.,
+2021).
 
     offset = trust · argmax over b of (log likelihood(user's rows | logit + b) - ridge b² / 2)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import methodcaller
 
 import numpy as np
 from scipy import sparse, special
@@ -26,7 +27,7 @@ from dpads.linear.features import (
 )
 from dpads.linear.labels import Labels
 from dpads.linear.layout import Features, Layout
-from dpads.linear.model import MOST_EDGES, ColumnTable, Cross, Head, Parts
+from dpads.linear.model import MOST_EDGES, ColumnTable, Cross, Head, Parts, Support
 from dpads.linear.settings import LinearSettings
 from dpads.linear.sums import Chance, Noisy, Sums
 
@@ -250,8 +251,13 @@ def choose_crosses(
     return crosses.best(tried, scores, 1.5 * stddevs, most)
 
 
-def folded(point: Point, tables: Sequence[ColumnTable], start: Head | None) -> Head:
-    """The head whose logit is the start's plus the point's."""
+def folded(
+    point: Point,
+    tables: Sequence[ColumnTable],
+    start: Head | None,
+    supports: Sequence[Support] | None = None,
+) -> Head:
+    """The head whose logit is the start's plus the point's. `supports` are of the point's terms."""
     terms = point.features.terms
     changes = [
         kept.matrix @ weights
@@ -259,17 +265,20 @@ def folded(point: Point, tables: Sequence[ColumnTable], start: Head | None) -> H
     ]
     count = len(tables)  # The columns' terms come first, then the intercept, then the crosses.
     earlier = {cross.parts: cross.weights for cross in start.crosses} if start else {}
+    known: Sequence[Support | None] = supports or [None] * len(terms)
     crossed = []
-    for kept, change in zip(terms[count + 1 :], changes[count + 1 :], strict=True):
-        weights = change.reshape(kept.term.shape)
+    for kept, change, own in list(zip(terms, changes, known, strict=True))[count + 1 :]:
+        shaped = methodcaller("reshape", kept.term.shape)
+        weights = shaped(change)
         if kept.term.parts in earlier:  # `for_new_ids` may have emptied its last groups.
             weights = weights + earlier[kept.term.parts][tuple(map(slice, weights.shape))]
-        crossed.append(Cross(kept.term.parts, weights))
+        crossed.append(Cross(kept.term.parts, weights, own and own.with_each(shaped)))
     used = {column for cross in crossed for column, _ in cross.parts}
     columns = []
     for number, (table, change) in enumerate(zip(tables, changes, strict=False)):
         groups = table.groups * (number in used)
-        columns.append(replace(table, weights=table.weights + change, groups=groups).pruned())
+        changed = replace(table, weights=table.weights + change, groups=groups)
+        columns.append(replace(changed, support=known[number]).pruned())
     intercept = point.constant + (start.intercept if start else 0) + changes[count][0]
     return Head(columns, crossed, float(intercept))
 

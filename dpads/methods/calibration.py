@@ -138,7 +138,9 @@ class _Calibration(Trainer):
             rows = replace(rows, train=replace(rows.train, sensitive=missing))
         job = central_job(self, rows, start, allowance, watching, self._learner(rows))
         # The weights may stay as they are, so they cannot name this run.
-        settings: dict[str, Any] = {"run_id": start.key.derive("run id").secret.hex()[:16]}
+        # After a resume the key may be a seed's alone, so the rows have a say too.
+        run_id = start.key.derive("run id", rows.digest).secret.hex()[:16]
+        settings: dict[str, Any] = {"run_id": run_id}
         if not self._release.settings.get("probability_by_range", True):
             settings["probability_by_range"] = False
 

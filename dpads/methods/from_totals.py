@@ -29,6 +29,7 @@ from dpads.progress import progress_bar
 from dpads.runs.budget import BudgetSource, require_continued
 from dpads.runs.charge import marked
 from dpads.runs.checkpoint import Checkpoint, OpenRun
+from dpads.runs.parent import column_digests
 from dpads.runs.released.ad_model import Run
 from dpads.runs.run import Job, RunOptions, SimpleStage, Start, run
 from dpads.totals.fit import BucketSums, fit_head_to_totals
@@ -78,6 +79,7 @@ def fit_totals(
         received = Totals.read(totals, plan)
         workers = Workers(start.scratch)
         rows = read_table(data, schema, plan.wanted, workers)
+        digests = column_digests(rows, schema)
         rows = Table(rows.public, np.empty((len(rows), 0), np.float32))
         held_out = None
         if validation_data is not None:
@@ -118,7 +120,9 @@ def fit_totals(
             warn_unless_informative(metrics)
             settings = {"method": "totals", "rows": len(rows), "reads_sensitive": False}
             settings |= {**Unit().settings(), "totals": _record(plan, received)}
-            return Run(learner.model, schema, stated, settings, metrics, rows_used=len(rows))
+            released = Run(learner.model, schema, stated, settings, metrics, rows_used=len(rows))
+            released._data_digests = (digests,)
+            return released
 
         done = start.saved.progress["steps"] if start.saved else 0
         stage = SimpleStage("linear", 1, steps, checkpoint)

@@ -223,11 +223,12 @@ class _Progress:
         self._secret = start.key
         self._kept = dict(start.saved.progress) if start.saved else dict(start.kept)
         self._kept["unit"] = rows.options.unit_record()
+        earlier = start.parent.release.settings if start.parent else {}
         if trainer.seed is not None and not start.saved:
-            self._secret = Key.new(trainer.seed).derive(*learner.first_state())
+            rules = (repr(earlier[name]) for name in ("arrivals", "offsets") if name in earlier)
+            self._secret = Key.new(trainer.seed).derive(*learner.first_state(), *rules)
             self._kept["seed inputs"] = self._seed_inputs()
         self._keys = self._stage_keys()
-        earlier = start.parent.release.settings if start.parent else {}
         self._linear = LinearStages(rows, plan, learner, earlier, self._kept, start.verbose)
 
     def stages(self) -> list[SimpleStage]:

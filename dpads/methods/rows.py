@@ -1,7 +1,6 @@
 """A log as a trainer takes it: weighted, split for evaluation, and bounded by user."""
 
 import logging
-import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -43,13 +42,12 @@ from dpads.privacy.accounting.composition import Period
 from dpads.privacy.randomness import Key
 from dpads.privacy.units import UNITS, Periods, Unit
 from dpads.runs.charge import period_charged, public_time
+from dpads.runs.parent import TELLING_ROWS, column_digests, is_telling
 from dpads.workers import Workers, total
 
 log = logging.getLogger(__name__)
 
 _MAX_WEIGHT = 10.0
-_TELLING_ROWS = 2048
-_TELLING_BYTES = 256  # That so many values of a column must take when they are compressed.
 
 
 @dataclass(frozen=True)
@@ -193,7 +191,7 @@ class DataOptions:
         table = read_table(data, schema, with_unit_columns(wanted, unit, schema), workers, user)
         require_units(table, unit, data, schema)
         require_randomized(table, schema)
-        digests = _source_digests(table)
+        digests = *_source_digests(table), column_digests(table, schema)
         table = weights.applied_to(table, schema) if weights else table
         table, as_of = as_seen(table, data, schema, self.as_of)
         weight = schema.find("weight")
@@ -408,8 +406,8 @@ def _source_digests(table: Table) -> tuple[str, ...]:
     """
     labels = table.require_labels()
     of_labels = digest_of([labels])
-    first = table.take(slice(_TELLING_ROWS))
+    first = table.take(slice(TELLING_ROWS))
     slots = (np.ascontiguousarray(slot) for slot in (*first.public.T, *first.sensitive.T))
-    telling = [slot for slot in slots if len(zlib.compress(slot.data)) > _TELLING_BYTES]
+    telling = filter(is_telling, slots)
     with_public = digest_of([labels, table.public[:BLOCK_ROWS]])
     return with_public, *(of_labels[:16] + digest_of([slot])[:16] for slot in telling)

@@ -15,7 +15,7 @@ from dpads.errors import require_count
 from dpads.models.ads import TwoTowerModel
 from dpads.models.tower import Tower, dense_layers, side_by_side
 
-_GAIN = 8.0  # See `Tower`.
+GAIN = 8.0  # See `Tower`.
 
 
 @keras.utils.register_keras_serializable("dpads")
@@ -54,10 +54,10 @@ class DeepCrossNetwork(TwoTowerModel):
         self.head = keras.layers.Dense(len(self.schema.labels), name="head")
 
     def make_tower(self, columns: Sequence[Any], **kwargs: Any) -> Tower:
-        return Tower(columns, self.embedding_dim, self.buckets, flatten=False, gain=_GAIN, **kwargs)
+        return Tower(columns, self.embedding_dim, self.buckets, flatten=False, gain=GAIN, **kwargs)
 
     def combine(self, public: tf.Tensor, sensitive: tf.Tensor | None) -> tf.Tensor:
-        crossed = deep = first = _GAIN * side_by_side(public, sensitive, self.sensitive_tower)
+        crossed = deep = first = GAIN * side_by_side(public, sensitive, self.sensitive_tower)
         for down, up in zip(self.downs, self.ups, strict=True):
             crossed += first * up(down(crossed))
         for layer in self.common:

@@ -22,7 +22,7 @@ from dpads.linear.model import LinearModel
 from dpads.models.ads import TwoTowerModel, is_built_in
 from dpads.models.beside import holds_linear_parts, parts_beside
 from dpads.models.inputs import as_read, input_specs, log_exposures, model_inputs, without_raw
-from dpads.models.linear_part import LinearPart
+from dpads.models.linear_part import LinearPart, ServedPart
 from dpads.models.objectives import objective_for
 from dpads.models.reading import SHAPE_ONLY
 
@@ -253,21 +253,24 @@ def compiled_logits(
 
 
 def predictions_with_offsets(
-    model: keras.Model | LinearModel, schema: Schema, sensitive: bool, by_range: bool
+    model: keras.Model | LinearModel, schema: Schema, sensitive: bool, by_range: bool, is_lite: bool
 ) -> Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]:
     """`compiled_predictions` with a third input, which is added to the logits."""
     objective = objective_for(schema)
-    logits = compiled_logits(model, schema, sensitive, by_range)
+    of_inputs = _logit_function(model, schema, sensitive, by_range, is_served=not is_lite)
+    logits = tf.function(of_inputs, input_signature=input_specs(schema.row_widths))
     return lambda public, hidden, offsets: objective.predict(logits(public, hidden) + offsets)
 
 
 def _logit_function(
-    model: keras.Model | LinearModel, schema: Schema, sensitive: bool, by_range: bool
+    model: keras.Model | LinearModel,
+    schema: Schema,
+    sensitive: bool,
+    by_range: bool,
+    is_served: bool = False,
 ) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
-    parts = []
-    for head in model.heads if isinstance(model, LinearModel) else ():
-        parts.append(LinearPart(schema))
-        parts[-1].assign(head)
+    heads = model.heads if isinstance(model, LinearModel) else ()
+    parts = [(ServedPart if is_served else LinearPart).of(schema, head) for head in heads]
 
     @as_written
     def of_inputs(public: tf.Tensor, hidden: tf.Tensor) -> tf.Tensor:

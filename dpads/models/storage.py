@@ -46,6 +46,7 @@ from dpads.models.stored import (
     TOWER_FACTORS,
     WEIGHTS_FILE,
     StoredModel,
+    heads_of,
 )
 from dpads.models.tower import Tower
 
@@ -69,7 +70,7 @@ def stored_form(model: keras.Model) -> StoredModel:
 
 def arrays_of(model: keras.Model) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
     """The model's weights in order, and by name the arrays of any linear parts and vocabularies."""
-    heads = list(filter(None, (part.read() for part in linear_parts(model))))
+    heads = heads_of(model)
     named = stored_heads(heads)
     if heads:
         named[TOWER_FACTORS] = np.array(tower_factors(model), np.float32)

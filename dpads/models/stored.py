@@ -10,6 +10,8 @@ import numpy as np
 from dpads.data.table import digest_of
 from dpads.errors import InputError
 from dpads.files import DAMAGED_ARCHIVE, read_json, write_json
+from dpads.linear.model import Head, LinearModel
+from dpads.models import linear_parts
 
 ARCHITECTURE_FILE = "model.json"
 WEIGHTS_FILE = "weights.npz"
@@ -69,6 +71,13 @@ class StoredModel:
         """The arguments of the model's constructor, if they are stored."""
         settings = self.architecture.get("config") if self.class_name else None
         return settings if isinstance(settings, dict) else {}
+
+
+def heads_of(model: Any) -> list[Head]:
+    """Those of a linear model, or of a Keras model's linear parts."""
+    if isinstance(model, LinearModel):
+        return list(model.heads)
+    return list(filter(None, (part.read() for part in linear_parts(model))))
 
 
 def parted(arrays: Mapping[str, np.ndarray]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:

@@ -16,10 +16,10 @@ from dpads.errors import InputError, require_between, require_count
 GRIDS = (1.5, 48.0)
 UNSTATED_GRIDS = GRIDS[:1]  # Of a stored configuration that names none.
 # The first grid ends at these bins. Negative numbers get a few, and "missing" has its own.
-_LOWEST_BIN = -6
-_HIGHEST_BIN = 25
-_BINS = _HIGHEST_BIN - _LOWEST_BIN + 1
-_FINE_BINS = 256  # A finer grid wraps around after so many.
+LOWEST_BIN = -6
+HIGHEST_BIN = 25
+_BINS = HIGHEST_BIN - LOWEST_BIN + 1
+FINE_BINS = 256  # A finer grid wraps around after so many.
 
 
 class NumberRows:
@@ -36,6 +36,7 @@ class NumberRows:
     Attributes:
         sizes: [grids, columns], the number of rows.
         missing: likewise, the row of a missing number.
+        rows: by grid, column and the number of edges at or below a number, its row.
     """
 
     def __init__(self, grids: Sequence[float], edges: Sequence[Sequence[float]]) -> None:
@@ -44,22 +45,23 @@ class NumberRows:
             require_between("A grid", grid, 1e-3, 1e6)
         if not all(np.all(np.diff(own) > 0) for own in edges):
             raise InputError("A column's edges must rise.")
-        self._grids = tuple(grids)
+        self.grids = tuple(grids)
         counts = np.array([len(own) for own in edges], np.int32)
+        self.edges = [np.array(own, np.float32) for own in edges]
         self._has_edges = counts > 0
         cells = counts + 1
         powers = np.arange(1, len(grids) + 1)[:, None] / len(grids)
         groups = np.round(cells**powers).astype(np.int32)
-        usual = np.array([_BINS, *[_FINE_BINS] * (len(grids) - 1)])
+        usual = np.array([_BINS, *[FINE_BINS] * (len(grids) - 1)])
         self.sizes = np.where(self._has_edges, groups + 1, usual[:, None])
         self.missing = np.zeros_like(self.sizes)
-        self.missing[0, ~self._has_edges] = -_LOWEST_BIN
+        self.missing[0, ~self._has_edges] = -LOWEST_BIN
         self._depth = int(counts.max(initial=0)).bit_length()
         self._edges = np.full((counts.size, 1 << self._depth), np.finfo(np.float32).max, np.float32)
         for padded, own in zip(self._edges, edges, strict=True):
             padded[1 : len(own) + 1] = own
         places = np.minimum(np.arange(1 << self._depth), counts[:, None])
-        self._rows = (1 + places * groups[..., None] // cells[:, None]).astype(np.int32)
+        self.rows = (1 + places * groups[..., None] // cells[:, None]).astype(np.int32)
 
     def __call__(self, numbers: tf.Tensor) -> list[tf.Tensor]:
         """For each grid, the rows in the shape of `numbers`."""
@@ -72,9 +74,9 @@ class NumberRows:
         return [tf.where(self._has_edges, *pair) for pair in pairs]
 
     def _on_grids(self, numbers: tf.Tensor) -> list[tf.Tensor]:
-        first, *finer = (tf.cast(tf.floor(numbers * grid), tf.int32) for grid in self._grids)
-        first = tf.clip_by_value(first, _LOWEST_BIN, _HIGHEST_BIN) - _LOWEST_BIN
-        return [first, *(bins % _FINE_BINS for bins in finer)]
+        first, *finer = (tf.cast(tf.floor(numbers * grid), tf.int32) for grid in self.grids)
+        first = tf.clip_by_value(first, LOWEST_BIN, HIGHEST_BIN) - LOWEST_BIN
+        return [first, *(bins % FINE_BINS for bins in finer)]
 
     def _between_edges(self, numbers: tf.Tensor) -> list[tf.Tensor]:
         """By a binary search. Row 0 is for a missing number."""
@@ -85,7 +87,7 @@ class NumberRows:
             tried = places + (1 << bit)
             places = tf.where(tf.gather(edges, tried) <= numbers, tried, places)
         is_present = tf.cast(tf.not_equal(numbers, 0), tf.int32)
-        return [is_present * tf.gather(rows.ravel(), places) for rows in self._rows]
+        return [is_present * tf.gather(rows.ravel(), places) for rows in self.rows]
 
 
 class IdRows:
@@ -101,7 +103,8 @@ class IdRows:
     def __init__(self, buckets: int, frequent: Sequence[Sequence[int]]) -> None:
         counts = np.array([len(ids) for ids in frequent], np.int32)
         self.sizes: list[int] = (buckets + counts).tolist()
-        self._buckets = buckets
+        self.buckets = buckets
+        self.frequent = [np.array(ids, np.int32) for ids in frequent]
         self._cells = counts + 1
         self._first_cells = np.cumsum(self._cells, dtype=np.int32) - self._cells
         ids = np.array([id for own in frequent for id in own], np.int32)
@@ -116,7 +119,7 @@ class IdRows:
 
     def __call__(self, slots: tf.Tensor) -> tf.Tensor:
         ids = tf.cast(slots, tf.int32)
-        shared = tf.where(ids > 0, (ids - 1) % (self._buckets - 1) + 1, 0)
+        shared = tf.where(ids > 0, (ids - 1) % (self.buckets - 1) + 1, 0)
         if not self._ids.size:
             return shared
         cells = ids % self._cells + self._first_cells

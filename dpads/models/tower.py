@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import tensorflow as tf
@@ -17,8 +17,8 @@ from dpads.models.table_rows import GRIDS, UNSTATED_GRIDS, IdRows, NumberRows
 from dpads.models.vectors import polar
 
 _LEAST_RELU_INPUT = 1e-6  # At zero a ReLU has no gradient, so its layer would never learn.
-_LENGTH_SCALE = 0.125  # Of a vector's log2(r / scale).
-_NUMBER_SCALE = 0.125  # Brings encoded counts to about [0, 1] for a dense layer.
+LENGTH_SCALE = 0.125  # Of a vector's log2(r / scale).
+NUMBER_SCALE = 0.125  # Brings encoded counts to about [0, 1] for a dense layer.
 
 # What Keras's own constructors take, beside a name.
 KERAS_KEYWORDS = (
@@ -66,6 +66,27 @@ class DisjointEmbedding(keras.layers.Embedding):
         shared = int(np.sum(counts > 1))
         alone, *parts = tf.split(rows, [counts.size - shared, *[shared] * counts.max()], -2)
         return tf.concat([alone, tf.add_n(parts)], -2)
+
+
+class Reads(NamedTuple):
+    """How a tower gets from its slots to its embeddings, for a writer of another format.
+
+    Attributes:
+        ids, numbers: their slots.
+        offsets: where in `Tower.table` each id's rows start, and then each grid's of each number.
+        lists: each one's table and rows, with its first slot and its end.
+        vectors: each one's projection, with its column and its first slot.
+    """
+
+    width: int
+    gain: float
+    ids: np.ndarray
+    id_rows: IdRows
+    numbers: np.ndarray
+    number_rows: NumberRows
+    offsets: np.ndarray
+    lists: list[tuple]
+    vectors: list[tuple]
 
 
 @keras.utils.register_keras_serializable("dpads")
@@ -200,6 +221,12 @@ class Tower(UsableInKeras3, keras.layers.Layer):
     def output_width(self) -> int:
         return self.dense_layers[-1].units if self.dense_layers else self._flat_width
 
+    def reads(self) -> Reads:
+        singles = self._ids, self._id_rows, self._numbers, self._number_rows, self._offsets
+        lists = zip(self.list_tables, self._list_rows, self._lists, strict=True)
+        vectors = zip(self._projections, self._vectors(), strict=True)
+        return Reads(self._dim, self._gain, *singles, list(lists), list(vectors))
+
     @property
     def _flat_width(self) -> int:
         return self.field_count * self._dim + self._numbers.size
@@ -220,7 +247,7 @@ class Tower(UsableInKeras3, keras.layers.Layer):
         numbers = slots if only_numbers else tf.gather(slots, self._numbers, axis=-1)
         if not self._flat:
             return self._embed(slots, numbers)
-        hidden = numbers * _NUMBER_SCALE
+        hidden = numbers * NUMBER_SCALE
         if self.field_count:
             shape = tf.concat([tf.shape(slots)[:-1], [self.field_count * self._dim]], 0)
             embeddings = tf.reshape(self._embed(slots, numbers), shape)
@@ -276,7 +303,7 @@ class Tower(UsableInKeras3, keras.layers.Layer):
                 slots[..., start : start + column.width], column
             )
             # Of about the norm 1, like the row of a table that an id reads.
-            given = [directions / math.sqrt(column.width), lengths * is_present * _LENGTH_SCALE]
+            given = [directions / math.sqrt(column.width), lengths * is_present * LENGTH_SCALE]
             parts.append(projection(tf.concat(given, -1))[..., None, :])
         if not parts:
             return tf.zeros(tf.concat([tf.shape(slots)[:-1], [0, self._dim]], 0))

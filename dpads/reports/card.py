@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dpads.errors import InputError, naming_damage
+from dpads.errors import naming_damage
 from dpads.files import new_output
 from dpads.models import model_name, model_title
 from dpads.privacy.accounting.composition import (
@@ -19,6 +19,7 @@ from dpads.privacy.accounting.composition import (
 )
 from dpads.privacy.statements.statement import TOLD, Statement, round_up, summary_sentences
 from dpads.reports import page
+from dpads.reports.explanation import Explanation, importance_table
 from dpads.reports.page import attack_chart, reliability_chart
 from dpads.reports.parts import part_tables
 from dpads.runs.folder import Release
@@ -34,15 +35,14 @@ _TASKS = {
 # The parts of a statement's scope that define the unit. The others describe the algorithm.
 _OF_THE_UNIT = ("Neighbours", "Protected", "Users", "Weights", "Unit of", "Adjacency", "Personal")
 _RELATIONS = {"same": "may overlap", "disjoint": "disjoint"}
+_LEADING_TERMS = 5
 _OF_SLICES = ("auc", "log_loss", "calibration")
 
 
 def write_card(run: str | PathLike[str], out: str | PathLike[str]) -> None:
     """Writes a model card as one HTML file. It reads `release/` alone, and is as safe to share."""
     release = Release.open(Path(run))
-    changed = release.changed_files()
-    if changed:
-        raise InputError(f"{release.path / changed[0]} is not the file that was released.")
+    release.require_unchanged()
     title = f"Model card for {_TASKS.get(release.task, 'a model')}, release {release.id}"
     with naming_damage(f"The release in {release.path}"):
         parts = list(_card(release))
@@ -55,7 +55,9 @@ def _card(release: Release) -> Iterator[str]:
     terms = release.privacy.sections()
     first, *rest = summary_sentences(privacy)
     yield page.warning(first) if privacy.epsilon is None else page.lead(first)
-    yield page.bullets([*_what_was_trained(release), *rest])
+    yield page.bullets(rest)
+    if release.task == "ads":
+        yield from _model(release)
     scope = terms.pop("Scope", [])
 
     yield page.heading("1. Privacy parameters")
@@ -104,10 +106,20 @@ def _card(release: Release) -> Iterator[str]:
     yield page.bullets([*not_covered, "How the raw data is collected, stored and accessed."])
 
 
-def _what_was_trained(release: Release) -> Iterator[str]:
-    if release.task == "ads":
-        title = model_title(model_name(release.model.class_name), release.model.has_linear_part)
-        yield f"Model: {title}, trained by {release.settings.get('method', 'federated learning')}."
+def _model(release: Release) -> Iterator[str]:
+    title = model_title(model_name(release.model.class_name), release.model.has_linear_part)
+    method = release.settings.get("method", "federated learning")
+    yield page.heading("The model") + page.paragraph(f"Model: {title}, trained by {method}.")
+    if not release.model.has_linear_part:
+        return
+    explanation = Explanation.of(release)
+    for label, terms, _ in explanation.by_label():
+        yield page.paragraph(
+            f"For {label}, it leans most on these columns and crosses. An importance is the "
+            "standard deviation of a term's part of the logit; dpads explain shows them all."
+        )
+        yield importance_table(terms[:_LEADING_TERMS])
+    yield from map(page.paragraph, explanation.notes)
 
 
 def _parameters(release: Release, totals: list[str]) -> Iterator[str]:

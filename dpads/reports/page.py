@@ -29,6 +29,12 @@ td:first-child { white-space: normal; min-width: 12rem; }
 dl { display: grid; grid-template-columns: fit-content(35%) 1fr; gap: .3rem 1.2rem; }
 dt { font-weight: 600; overflow-wrap: normal; } dd { margin: 0; }
 pre { background: #f3f5f8; padding: .6rem .8rem; white-space: pre-wrap; }
+h3 { font-size: 1rem; margin: 1rem 0 .2rem; }
+.panels { display: grid; gap: 0 2rem;
+  grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)); }
+.panels table { width: 100%; } .panels td:first-child { min-width: 6rem; }
+td svg { display: block; width: min(9rem, 22vw); height: .9rem; }
+rect { fill: #6ea4d4; } line { stroke: #1c2430; vector-effect: non-scaling-stroke; }
 """
 
 MARKERS = "osD^vP*X"
@@ -46,6 +52,10 @@ def write(path: Path, title: str, parts: Iterable[str]) -> None:
 
 def heading(text: str) -> str:
     return _tag("h2", text)
+
+
+def subheading(text: str) -> str:
+    return _tag("h3", text)
 
 
 def paragraph(text: str) -> str:
@@ -73,11 +83,40 @@ def facts(values: Mapping[str, str]) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    def line(tag: str, cells: Sequence[str]) -> str:
-        return f"<tr>{''.join(_tag(tag, cell) for cell in cells)}</tr>"
+    return _table(header, (_cells("td", row) for row in rows))
 
-    body = "".join(line("td", row) for row in rows)
-    return f"<div class=scroll><table>{line('th', header)}{body}</table></div>"
+
+def bar_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], bars: Sequence[tuple[float, float | None]]
+) -> str:
+    """Each row ends in a bar from zero to a value, with whiskers of any given length."""
+    ends = [value + side * (reach or 0) for value, reach in bars for side in (-1, 1)]
+    low, high = min([0, *ends]), max([1e-9, *ends])
+
+    def bar(value: float, reach: float | None) -> str:
+        at = np.interp(
+            [0, value, value - (reach or 0), value + (reach or 0)], (low, high), (0, 100)
+        )
+        shapes = f'<rect x="{min(at[:2]):.1f}" width="{abs(at[1] - at[0]):.1f}" height="2"/>'
+        shapes += f'<line x1="{at[2]:.1f}" x2="{at[3]:.1f}" y1="1" y2="1"/>'
+        return f'<td><svg viewBox="0 0 100 2" preserveAspectRatio="none">{shapes}</svg></td>'
+
+    lines = (_cells("td", row) + bar(*own) for row, own in zip(rows, bars, strict=True))
+    return _table([*header, ""], lines)
+
+
+def _table(header: Sequence[str], lines: Iterable[str]) -> str:
+    body = "".join(f"<tr>{line}</tr>" for line in (_cells("th", header), *lines))
+    return f"<div class=scroll><table>{body}</table></div>"
+
+
+def _cells(tag: str, texts: Sequence[str]) -> str:
+    return "".join(_tag(tag, text) for text in texts)
+
+
+def panels(parts: Iterable[str]) -> str:
+    """Parts of a page, side by side where there is room."""
+    return f"<div class=panels>{''.join(f'<section>{part}</section>' for part in parts)}</div>"
 
 
 def image(figure: Figure, description: str) -> str:
@@ -120,6 +159,22 @@ def reliability_chart(curves: Mapping[str, Sequence[Mapping[str, float]]]) -> Fi
     legend = figure.legend(lines, list(curves), loc="outside right upper", frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)  # A label's name may have dollar signs.
+    return figure
+
+
+def curve_chart(x: np.ndarray, effects: np.ndarray, reach: np.ndarray) -> Figure:
+    """`x` are at even steps of the rows. A long tail gets a logarithmic axis."""
+    figure = Figure(figsize=(4.8, 2.6))
+    figure.subplots_adjust(0.14, 0.11, 0.97, 0.97)
+    plot = figure.subplots()
+    plot.axhline(0, color="grey", linewidth=1)
+    plot.fill_between(x, effects - reach, effects + reach, alpha=0.25, linewidth=0)
+    plot.plot(x, effects, marker="o" if x.size < 30 else "", markersize=3)
+    sizes = np.abs(x[x != 0])
+    if sizes.size and sizes.max() > 10 * np.median(sizes):
+        plot.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(np.quantile(sizes, 0.1))))
+    plot.set_ylabel("effect on the logit")
+    tidy(plot)
     return figure
 
 

@@ -46,9 +46,9 @@ class Charge:
         protects = protected_unit(self.statement, self.user_column)
         phases = self.statement.phases
         columns = self.schema.columns if self.schema else ()
-        roles = dict.fromkeys(self.statement.once_public, "public")
-        roles |= {column.name: column.role for column in columns if column.kind != "ignored"}
+        roles = {column.name: column.role for column in columns if column.kind != "ignored"}
         roles |= dict.fromkeys(self.schema.conversion_times if self.schema else (), "sensitive")
+        roles |= dict.fromkeys(self.statement.once_public, "public")
         for (run, own_id), group in groupby(phases, lambda p: (p.get("run"), p.get("id"))):
             own = [{k: v for k, v in p.items() if k not in ("run", "data")} for p in group]
             if run is None:

@@ -97,6 +97,10 @@ class Release:
         found = {n: file_digest(self.path / n) for n in names if (self.path / n).is_file()}
         return [name for name in names if found.get(name, "") != (self.hashes or {}).get(name)]
 
+    def require_unchanged(self) -> None:
+        if changed := self.changed_files():
+            raise InputError(f"{self.path / changed[0]} is not the file that was released.")
+
     def data_digests(self) -> tuple[str, ...]:
         """Of the run's and its ancestors' data, if its `private/` is at hand and readable."""
         found: list[str] = []
@@ -140,14 +144,16 @@ class Release:
             return cls(folder, task, settings, privacy, hashes, version)
 
 
-def require_outside_release(path: Path) -> None:
-    """For a file with personal offsets, or with predictions that hold them."""
+def require_outside_release(
+    path: Path, why: str = "personal offsets hold users' labels without noise"
+) -> None:
+    """For a file that is as secret as the log."""
     for folder in path.resolve().parents:
         is_awaited = folder.name == "release" and (folder.parent / "private").is_dir()
         if is_awaited or all((folder / name).is_file() for name in _EVERY_RELEASE):
             raise InputError(
-                f"{path} is inside a release, which is for sharing, and personal offsets hold "
-                "users' labels without noise. Choose a place as secret as the log."
+                f"{path} is inside a release, which is for sharing, and {why}. Choose a place as "
+                "secret as the log."
             )
 
 
@@ -190,8 +196,7 @@ def new_release(
 
 def copy_release(release: Release, run: Path, privacy: Statement) -> None:
     """Gives `run` the same model, under a statement that covers more."""
-    if changed := release.changed_files():
-        raise InputError(f"{release.path / changed[0]} is not the file that was released.")
+    release.require_unchanged()
     with new_release(run, release.task, release.settings, privacy, release.version) as folder:
         for name in release.files - {"release.json", "privacy.json", "PRIVACY.txt"}:
             shutil.copyfile(release.path / name, folder / name)

@@ -1,17 +1,23 @@
 """An earlier run that a new one starts from, or uses."""
 
+import json
 import shutil
 import tempfile
 import weakref
+import zlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import product
 from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 
+from dpads.data.schema import Schema, name_key
+from dpads.data.table import Table, digest_of
 from dpads.errors import InputError, require_choice
+from dpads.linear.model import slots_of
 from dpads.privacy.statements import lineage
 from dpads.privacy.statements.statement import Statement
 from dpads.runs.budget import BudgetSource, require_continued
@@ -21,6 +27,9 @@ from dpads.runs.seen_ids import SeenIds
 
 ParentSource: TypeAlias = str | PathLike[str] | ReleasedModel
 
+TELLING_ROWS = 2048
+_TELLING_BYTES = 256  # That so many values of a column must take when they are compressed.
+_COLUMNS = "columns "
 _UNIT = "unit "
 _SAMPLED_UNITS = 512  # An overlap with 1% of them is then nearly always seen.
 
@@ -32,6 +41,38 @@ def unit_sample(units: Iterable[np.ndarray]) -> list[str]:
         below = block if least.size < _SAMPLED_UNITS else block[block < least[-1]]
         least = np.union1d(least, below.astype(np.uint64))[:_SAMPLED_UNITS]
     return [f"{_UNIT}{unit:x}" for unit in least.tolist()]
+
+
+def is_telling(values: np.ndarray) -> bool:
+    """Whether they follow so little of a pattern that no other log has them by chance."""
+    return len(zlib.compress(values.tobytes())) > _TELLING_BYTES
+
+
+def column_digests(table: Table, schema: Schema) -> str:
+    """A data digest that leaves out the labels, which a later export or noisy totals lack.
+
+    It has the number of rows, and for each column that was read a digest of its first values.
+    """
+    first = table.take(slice(TELLING_ROWS))
+    columns = {name_key(c.name): slots_of(first, schema, n) for n, c in enumerate(schema.features)}
+    if first.times is not None:
+        columns[name_key(schema.time.name)] = first.times
+    digests = {
+        name: "!" * is_telling(own) + digest_of([np.ascontiguousarray(own)])[:16]
+        for name, own in columns.items()
+        if own.any()
+    }
+    return _COLUMNS + json.dumps([len(table), digests])
+
+
+def _is_same_log(one: str, other: str) -> bool:
+    """By two `column_digests`: all columns that both have agree, and one of them is telling."""
+    if not (one.startswith(_COLUMNS) and other.startswith(_COLUMNS)):
+        return False
+    (rows, own), (other_rows, others) = (json.loads(d.removeprefix(_COLUMNS)) for d in (one, other))
+    shared = own.keys() & others.keys()
+    agree = rows == other_rows and all(own[name] == others[name] for name in shared)
+    return agree and any(own[name].startswith("!") for name in shared)
 
 
 @dataclass(frozen=True)
@@ -74,7 +115,8 @@ class Parent:
 
     def require_relation(self, data_digests: Collection[str]) -> None:
         """Refuses the claim that the data is disjoint where it is the very same."""
-        if self.relation == "disjoint" and set(data_digests) & set(self.data_digests):
+        pairs = product(data_digests, self.data_digests if self.relation == "disjoint" else ())
+        if any(own == earlier or _is_same_log(own, earlier) for own, earlier in pairs):
             raise InputError(
                 "The earlier run, or one before it, was trained on this very data, so the two are "
                 "not disjoint. Pass --init-data same, which adds its cost."

@@ -67,11 +67,12 @@ class Scorer:
 
         return compiled_logits(self.model, self.schema, self.sensitive, self.by_range)
 
-    def for_export(self) -> Any:
+    def for_export(self, is_lite: bool = False) -> Any:
         """A TensorFlow function of the two inputs and the offsets, with the weights of now."""
         from dpads.models.logits import predictions_with_offsets
 
-        return predictions_with_offsets(self.model, self.schema, self.sensitive, self.by_range)
+        settings = self.sensitive, self.by_range, is_lite
+        return predictions_with_offsets(self.model, self.schema, *settings)
 
     def logits(self, table: Table) -> np.ndarray:
         """[rows, labels], with exposures."""

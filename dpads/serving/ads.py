@@ -124,6 +124,7 @@ def _raw_signatures(
         return encode(cells_of_examples(examples, read, schema))
 
     def predictions(matrices: tuple[tf.Tensor, tf.Tensor], offsets: Sequence[tf.Tensor]) -> Tensors:
+        offsets = [tf.broadcast_to(own, tf.shape(matrices[0])[:1]) for own in offsets]
         offset = tf.reshape(tf.stack(offsets, 1), (-1, *schema.label_shape)) if offsets else 0.0
         scores = score(*matrices, _or_zero(offset))
         by_label = tf.unstack(scores, len(schema.labels), 1) if schema.label_shape else [scores]

@@ -1,8 +1,9 @@
 """The encoding of `dpads.data.encoding`, in TensorFlow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import tensorflow as tf
 
 from dpads.data.column import SLOT_BYTES, Column, ModelInput
@@ -13,10 +14,14 @@ from dpads.serving import tokens
 
 _TEXTS = tf.TensorSpec([None], tf.string)
 
+Part = Column | ModelInput  # A column as it is encoded, or as a model takes it raw.
+
 
 @dataclass(frozen=True)
 class Cells:
     """A request's raw values, by column. A column that is in none of the three is missing.
+
+    Each column has `rows` values, or one that stands for them all.
 
     Attributes:
         numbers: float32, with NaN for a missing value. A vector column is [rows, size].
@@ -45,7 +50,29 @@ def cells_of_vectors(vectors: Mapping[Column, tf.Tensor], schema: Schema) -> Cel
             lists[column] = tf.RaggedTensor.from_uniform_row_length(texts, 1, validate=False)
         else:
             ids[column] = vector
-    return Cells(tf.shape(next(iter(vectors.values())))[0], numbers, ids, lists)
+    return Cells(_common_length(vectors), numbers, ids, lists)
+
+
+def _common_length(vectors: Mapping[Column, tf.Tensor]) -> tf.Tensor:
+    """A request fails, with the name of a column, unless each has this length or the length 1."""
+    lengths = _lengths(vectors.values())
+    rows = tf.reduce_max(lengths) * tf.sign(tf.reduce_min(lengths))
+    is_bad = (lengths != rows) & (lengths != 1)
+    name = tf.gather([column.name for column in vectors], tf.argmax(is_bad))
+    cause = ["The column", name, "must have one value, or one for each of", rows, "rows."]
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=~tf.reduce_any(is_bad), data=cause)]):
+        return tf.identity(rows)
+
+
+def _lengths(tensors: Iterable[tf.Tensor]) -> tf.Tensor:
+    """In a few ops, however many they are. `shape_n` takes tensors of one type."""
+    given = list(tensors)
+    shapes: dict[int, tf.Tensor] = {}
+    for dtype in dict.fromkeys(tensor.dtype for tensor in given):
+        own = [place for place, tensor in enumerate(given) if tensor.dtype == dtype]
+        shapes |= zip(own, tf.shape_n([given[place] for place in own]), strict=True)
+    firsts = np.cumsum([0, *(tensor.shape.rank for tensor in given[:-1])])
+    return tf.gather(tf.concat([shapes[place] for place in range(len(given))], 0), firsts)
 
 
 def without_markers(numbers: tf.Tensor, schema: Schema) -> tf.Tensor:
@@ -64,58 +91,83 @@ class Encoder:
         self._ids = tf.function(self._hashed, input_signature=[_TEXTS], autograph=False)
 
     def __call__(self, cells: Cells) -> tuple[tf.Tensor, tf.Tensor]:
+        """Columns of one kind are encoded together, end to end."""
         schema = self._schema
-        texts = self._texts(cells)
-        slots = self._id_slots(texts, cells.rows)
-        for column, numbers in cells.numbers.items():
-            slots[column] = _number_slots(numbers, column)
+        texts = {**cells.ids, **{c: self._tokens(lists, c) for c, lists in cells.lists.items()}}
+        numbers = {c: own for c, own in cells.numbers.items() if c.kind == "numeric"}
+        others: dict[Part, tf.Tensor] = {
+            column: _finite(own) for column, own in cells.numbers.items() if column not in numbers
+        }
+        for given, column, _ in schema.raw_inputs:
+            if column in numbers:
+                others[given] = _finite(numbers[column])
+            elif column in texts:
+                others[given] = self._raw_slots(texts[column], given, column)
+        slots = [self._ids(_end_to_end(texts.values()))] if texts else []
+        slots += [_number_slots(numbers)] if numbers else []
+        lengths = _lengths([*texts.values(), *numbers.values(), *others.values()])
+        parts = [*texts, *numbers, *others]
+        return _laid_out([*slots, *others.values()], parts, lengths, cells.rows, schema)
 
-        def raw_slots(given: ModelInput, column: Column, span: slice) -> tf.Tensor:
-            shape = cells.rows, span.stop - span.start
-            if column not in slots:
-                return tf.zeros(shape)
-            if given.form == "number":
-                return tf.where(slots[column] != 0, cells.numbers[column][:, None], 0.0)
-            known = tf.reshape(tf.where(slots[column] != 0, texts[column], ""), [-1])
-            return tf.reshape(_value_slots(known, given, schema.token_rules), shape)
+    def _tokens(self, lists: tf.RaggedTensor, column: Column) -> tf.Tensor:
+        items = tokens.split(lists, column.separator, self._schema.token_rules)
+        return items.to_tensor("", shape=(None, column.max_tokens))
 
-        def matrix(columns: Sequence[Column]) -> tf.Tensor:
-            parts = [slots[c] if c in slots else tf.zeros((cells.rows, c.width)) for c in columns]
-            parts += [raw_slots(*raw) for raw in schema.raw_inputs if raw.column in columns]
-            return tf.concat([tf.zeros((cells.rows, 0)), *parts], 1)
-
-        return matrix(schema.public), matrix(schema.sensitive)
-
-    def _texts(self, cells: Cells) -> dict[Column, tf.Tensor]:
-        """For each column of ids, its [rows, width] strings."""
-        texts = {column: vector[:, None] for column, vector in cells.ids.items()}
-        for column, lists in cells.lists.items():
-            items = tokens.split(lists, column.separator, self._schema.token_rules)
-            texts[column] = items.to_tensor("", shape=(None, column.max_tokens))
-        return texts
-
-    def _id_slots(self, texts: Mapping[Column, tf.Tensor], rows: tf.Tensor) -> dict:
-        if not texts:
-            return {}
-        widths = [column.width for column in texts]
-        ids = self._ids(tf.reshape(tf.concat(list(texts.values()), 1), [-1]))
-        parts = tf.split(tf.reshape(ids, (rows, sum(widths))), widths, 1)
-        return dict(zip(texts, parts, strict=True))
+    def _raw_slots(self, texts: tf.Tensor, given: ModelInput, column: Column) -> tf.Tensor:
+        known = tf.where(self._ids(_flat(texts)) != 0, _flat(texts), "")
+        slots = _value_slots(known, given, self._schema.token_rules)
+        return tf.reshape(slots, (-1, column.width * given.slots))
 
     def _hashed(self, texts: tf.Tensor) -> tf.Tensor:
         rules = self._schema.token_rules
         distinct, places = tf.unique(texts)
-        found = tokens.respelled(tokens.tidied(distinct), rules)
+        found = tokens.as_tokens(distinct, rules)
         markers = ["", *token_markers(self._schema.markers, rules)]
-        is_missing = tf.reduce_any(found[:, None] == markers, 1)
+        # Numbers compare far faster than strings. These hashes are as long as TensorFlow allows.
+        hashes, of_markers = (
+            tf.strings.to_hash_bucket_fast(x, 2**63 - 1) for x in (found, markers)
+        )
+        is_missing = tf.reduce_any(of_markers[:, None] == hashes, 0)
         ids = tf.strings.to_hash_bucket_fast(found, ID_COUNT) + 1
         return tf.gather(tf.where(is_missing, 0.0, tf.cast(ids, tf.float32)), places)
+
+
+def _laid_out(
+    slots: Sequence[tf.Tensor],
+    parts: Sequence[Part],
+    lengths: tf.Tensor,
+    rows: tf.Tensor,
+    schema: Schema,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The two matrices, from the parts' slots end to end. A part of the length 1 is repeated."""
+    widths: dict[Part, int] = {column: column.width for column in schema.features}
+    widths |= {given: column.width * given.slots for given, column, _ in schema.raw_inputs}
+    # A part that is absent reads one last zero.
+    flat = _end_to_end([*slots, tf.zeros(1)])
+    lengths = tf.concat([lengths, [1]], 0)
+    own_widths = [*map(widths.get, parts), 1]
+    starts = tf.cumsum(lengths * own_widths, exclusive=True)
+    strides = tf.cast(lengths > 1, tf.int32) * own_widths
+    numbers = {part: number for number, part in enumerate(parts)}
+
+    def matrix(columns: Sequence[Column]) -> tf.Tensor:
+        side: list[Part] = [*columns, *(r.input for r in schema.raw_inputs if r.column in columns)]
+        pairs = [
+            (numbers[part], place) if part in numbers else (len(parts), 0)
+            for part in side
+            for place in range(widths[part])
+        ]
+        sources, within = np.array(pairs, np.int32).reshape(-1, 2).T
+        places = tf.range(rows)[:, None] * tf.gather(strides, sources)
+        return tf.gather(flat, places + (tf.gather(starts, sources) + within))
+
+    return matrix(schema.public), matrix(schema.sensitive)
 
 
 def _value_slots(texts: tf.Tensor, given: ModelInput, rules: int) -> tf.Tensor:
     """As `dpads.data.raw.value_slots` gives them."""
     if given.form == "integer":
-        digits = tokens.respelled(tokens.tidied(texts), rules)
+        digits = tokens.as_tokens(texts, rules)
         integers = tf.strings.to_number(tf.where(digits == "", "0", digits), tf.int64)
         return _packed(tf.bitcast(integers, tf.uint8), given.slots)
     texts = tf.strings.strip(texts)
@@ -131,9 +183,23 @@ def _packed(octets: tf.Tensor, slots: int) -> tf.Tensor:
     return tf.reduce_sum(tf.reshape(padded, (-1, slots, SLOT_BYTES)) * factors, 2)
 
 
-def _number_slots(numbers: tf.Tensor, column: Column) -> tf.Tensor:
-    if column.kind == "vector":
-        return tf.where(tf.math.is_finite(numbers), numbers, 0.0)
-    size = 1 + tf.math.log1p(tf.abs(tf.cast(numbers, tf.float64)) / column.scale)
-    signed = tf.cast(tf.where(numbers < 0, -size, size), tf.float32)
-    return tf.where(tf.math.is_finite(numbers), signed, 0.0)[:, None]
+def _number_slots(by_column: Mapping[Column, tf.Tensor]) -> tf.Tensor:
+    numbers = _end_to_end(by_column.values())
+    sizes = tf.abs(tf.cast(numbers, tf.float64))
+    if any(column.scale != 1 for column in by_column):
+        scales = np.array([column.scale for column in by_column], float)
+        sizes /= tf.repeat(scales, _lengths(by_column.values()))
+    size = tf.cast(1 + tf.math.log1p(sizes), tf.float32)
+    return tf.where(tf.math.is_finite(numbers), tf.where(numbers < 0, -size, size), 0.0)
+
+
+def _finite(numbers: tf.Tensor) -> tf.Tensor:
+    return tf.where(tf.math.is_finite(numbers), numbers, 0.0)
+
+
+def _end_to_end(tensors: Iterable[tf.Tensor]) -> tf.Tensor:
+    return tf.concat(list(map(_flat, tensors)), 0)
+
+
+def _flat(tensor: tf.Tensor) -> tf.Tensor:
+    return tensor if tensor.shape.rank == 1 else tf.reshape(tensor, [-1])

@@ -28,6 +28,12 @@ _ESCAPE = (
 _NO_UTF8 = b"\xff"
 
 
+def as_tokens(text: tf.Tensor, version: int) -> tf.Tensor:
+    """Nearly every cell is its own token, which one match can tell."""
+    unusual = rf"{RULES[version].cells}|\C*[^[:ascii:]]\C*|[[:space:]]\C*|\C*[[:space:]]"
+    return _where_matching(text, unusual, lambda found: respelled(tidied(found), version))
+
+
 def tidied(text: tf.Tensor) -> tf.Tensor:
     """In Unicode NFC, with plain spaces and none at the ends."""
 

@@ -24,7 +24,7 @@ from dpads.linear.carry import blank_head
 from dpads.linear.crosses import COARSE
 from dpads.linear.design import Design
 from dpads.linear.features import Term
-from dpads.linear.model import Cross, Head
+from dpads.linear.model import Cross, Head, Support
 from dpads.linear.settings import LinearSettings
 from dpads.linear.terms import column_term, cross_term
 from dpads.privacy.randomness import Key
@@ -114,16 +114,26 @@ class BucketSums:
         compiled(_add_by_pair)(self._cells, p * (1 - p) * (self._rows / p.size), out)
         return out + out.T - np.diag(out.diagonal())
 
-    def head(self, by_cell: np.ndarray) -> Head:
-        (intercept,), *by_term = self._design.by_term(by_cell)
+    def head(self, by_cell: np.ndarray, errors: np.ndarray) -> Head:
+        by_term = map(self._design.by_term, (by_cell, self.counts / self._rows, errors))
         columns = list(self._tables)
         crosses = []
-        for term, weights in zip(self.terms[1:], by_term, strict=True):
+        for term, weights, *known in list(zip(self.terms, *by_term, strict=True))[1:]:
             if term.column is None:
-                crosses.append(Cross(term.parts, weights.reshape(term.shape)))
+                support = Support(*(each.reshape(term.shape) for each in known))
+                crosses.append(Cross(term.parts, weights.reshape(term.shape), support))
             else:
-                columns[term.column] = replace(columns[term.column], weights=weights)
-        return Head(columns, crosses, float(intercept))
+                table = columns[term.column]
+                columns[term.column] = replace(table, weights=weights, support=Support(*known))
+        return Head(columns, crosses, float(by_cell[0]))
+
+    def errors(self, features: sparse.csr_array, spread: np.ndarray) -> np.ndarray:
+        """Of each cell about its term's mean, for features whose covariance is spread spreadᵀ."""
+        shares = self._design.by_term(self.counts / self._rows)
+        cells = self._design.by_term(np.arange(self.counts.size))
+        by_term = (features[own] @ spread for own in cells)
+        centred = (own - share @ own for share, own in zip(shares, by_term, strict=True))
+        return np.concatenate([np.linalg.norm(own, axis=1) for own in centred])
 
 
 def _with_rest(term: Term) -> Term:
@@ -172,7 +182,7 @@ def fit_head_to_totals(sums: BucketSums, totals: Totals, bar: Bar) -> Head:
         bar(1)
         if np.sqrt(np.mean(change**2)) < _TOLERANCE:
             break
-    return sums.head(first + features @ weights)
+    return sums.head(first + features @ weights, sums.errors(features, covariance @ slopes.T))
 
 
 def _rate(values: np.ndarray, noise: np.ndarray, counts: np.ndarray) -> float:

@@ -86,7 +86,7 @@ def plan_totals(
     columns = _usable_columns(schema)
     rows = read_table(data, schema, Wanted(tuple(column.name for column in columns)))
     sample = sample_of(rows)
-    priors = Priors.of(init_from, init_data, schema, sample)
+    priors = Priors.of(init_from, init_data, schema, rows, sample)
     rate = rate or priors.rate
     curvature, variance = rate * (1 - rate), 8 * aggregators / epsilon**2
 

@@ -17,7 +17,7 @@ from dpads.linear.model import ColumnTable, Head, log_exposures
 from dpads.privacy.accounting.guarantee import Adjacency
 from dpads.privacy.statements.lineage import require_composable
 from dpads.privacy.statements.statement import ONCE_PUBLIC
-from dpads.runs.parent import Parent, ParentSource
+from dpads.runs.parent import Parent, ParentSource, column_digests
 from dpads.runs.released.ad_model import linear_model_of, load_heads
 from dpads.totals.buckets import Buckets
 from dpads.totals.plan import Origin
@@ -40,13 +40,19 @@ class Priors:
 
     @classmethod
     def of(
-        cls, source: ParentSource | None, relation: str | None, schema: Schema, sample: Table
+        cls,
+        source: ParentSource | None,
+        relation: str | None,
+        schema: Schema,
+        rows: Table,
+        sample: Table,
     ) -> Self:
         if source is None:
             if relation is not None:
                 raise InputError("--init-data is about an earlier run, which --init-from names.")
             return cls()
         parent = Parent.open(source, relation)
+        parent.require_relation([column_digests(rows, schema)])
         head = _head_of(parent, schema)
         names = [column.name for column in schema.public]
         tables = {n: own for n, own in zip(names, head.columns, strict=False) if not own.is_blank}

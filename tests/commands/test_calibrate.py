@@ -185,3 +185,18 @@ def test_a_stored_release_is_calibrated(cli, schema_file, tmp_path):
     np.testing.assert_allclose(unchanged.predict(data), parent.predict(data), rtol=0.02)
     calibrated(run, data, init_data=relation, budget="none", out=tmp_path / "new")
     assert cli("verify", tmp_path / "new", "--json")["verified"]
+
+
+def test_two_resumed_refreshes_under_one_seed_both_count(cli, folder, tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    for name, rows in (("a", FRAME[:100]), ("b", FRAME[1:101])):
+        options = {"budget": "none", "out": tmp_path / name, "seed": 5}
+        monkeypatch.setattr("dpads.methods.linear_stages.refresh", stop)
+        with pytest.raises(KeyboardInterrupt):
+            calibrated(folder / "run", rows, 1, **options)
+        monkeypatch.setattr("dpads.methods.linear_stages.refresh", lambda _, head: (head, 1.0))
+        calibrated(folder / "run", rows, 1, resume=True, **options)
+    total = cli("account", "runs", tmp_path / "a", tmp_path / "b", "--json")
+    assert total["epsilon_sum"] == pytest.approx(6, rel=1e-3)

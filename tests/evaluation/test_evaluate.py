@@ -155,3 +155,20 @@ def test_exact_figures_cannot_be_released(cli, folder, tmp_path):
     line = ["evaluate", folder / "run", folder / "log.csv"]
     assert "without --epsilon" in cli(*line, "--out", tmp_path / "a", code=2).stderr
     assert "nothing" in cli(*line, "--by=nothing", code=2).stderr
+
+
+def test_no_two_slices_share_their_noise_and_none_is_of_an_ignored_column(monkeypatch):
+    columns = (*SCHEMA.columns, dpads.Column("ill", "ignored", "public"))
+    frame = make_frame(3000).assign(ill="no")
+    run = dpads.HybridPlus(dpads.LinearModel(dpads.Schema(columns)), 1).fit(frame, verbose=False)
+    with pytest.raises(dpads.InputError, match="not ignored"):
+        dpads.evaluate(run, frame, by="ill", epsilon=1)
+    keys, release = [], GaussianBudget.release
+
+    def record(budget, *given):
+        keys.append(budget._key.derive(budget._count).secret)
+        return release(budget, *given)
+
+    monkeypatch.setattr(GaussianBudget, "release", record)
+    assert len(dpads.evaluate(run, frame, by="site", epsilon=50).slices) > 1
+    assert len(set(keys)) == len(keys)

@@ -68,4 +68,4 @@ def test_a_journal_ends_where_it_is_cut_or_damaged(path):
 def test_a_sum_of_another_cost_or_another_fit_is_never_used(path):
     assert recalled(path, stddevs=(3.0, 3.0, 2.9, 3.0)) == 2
     assert recalled(path) == 2
-    assert recalled(path, "other") == 0
+    assert recalled(path, "fat") == 0

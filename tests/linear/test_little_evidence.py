@@ -10,12 +10,16 @@ from scipy import special, stats
 from dpads import Column, Schema
 from dpads.data.ads.reader import read_table
 from dpads.data.shards import Shards
+from dpads.linear.by_row import Point, Residuals
+from dpads.linear.features import KeptTerm
 from dpads.linear.fit import fit_head
 from dpads.linear.labels import Labels
+from dpads.linear.layout import Features, Layout
 from dpads.linear.level import measure_level
-from dpads.linear.model import log_exposures
+from dpads.linear.model import ColumnTable, log_exposures
 from dpads.linear.settings import LinearSettings
 from dpads.linear.sums import Sums
+from dpads.linear.terms import column_term
 from dpads.linear.user_sums import UserSums
 from dpads.privacy.randomness import GaussianBudget, Key
 from tests.linear.test_privacy import FRAME, Transcript, contents, distances, fitted, neighbours
@@ -104,3 +108,22 @@ def test_a_neighbour_moves_no_sum_of_the_level_past_its_sensitivity(by_user, mon
     # The last two sums calibrate. Before them comes the sensitive features' mean.
     assert np.ndim(first.calls[-3][0]) == 0
     assert np.max(moved, 0)[-3] > 0.1
+
+
+def test_a_long_list_moves_the_sensitive_features_mean_by_its_sensitivity_at_most():
+    schema = Schema((Column("y", "label"), Column("tags", "tokens", max_tokens=9)))
+
+    def transcript(tags):
+        rows = read_table(pd.DataFrame({"y": [1], "tags": [" ".join(tags * 9)]}), schema)
+        table = ColumnTable.of(
+            2**24, np.sort(schema.encode(pd.DataFrame({"tags": ["a b"]}))["sensitive"][0, :2])
+        )
+        term = column_term(schema, 0, table, None, SETTINGS)
+        kept = (KeptTerm.of(term, [(np.full(2, 9.0), 0)], np.inf),)
+        features = Features(kept, Layout.of(schema, kept), np.ones(2), np.ones(2))
+        with (heard := Transcript()).budget() as budget:
+            point = Point(features, np.array([1.0, -1.0]), 0, Residuals.around(0))
+            Sums(Shards.of(rows), budget, schema, 0).sensitive_mean(point, 1)
+        return heard
+
+    assert distances(transcript("a"), transcript("b")) == [pytest.approx(1)]

@@ -12,7 +12,7 @@ from dpads import Column, Schema, mapped
 from dpads.data import shards as shards_module
 from dpads.data.ads import store
 from dpads.data.repeats import SeenRows
-from dpads.data.shards import Shards
+from dpads.data.shards import PublicShard, Shards
 from dpads.data.table import Table
 from dpads.linear import fit
 from dpads.linear.settings import LinearSettings
@@ -148,3 +148,24 @@ def test_a_sample_without_rows_gives_way_to_all_rows():
     table.public[:3] = 9999
     shards = Shards.of(table).weighted(lambda shard: 1.0 * (shard.inputs[:, 0] == 9999))
     assert Sums(shards, GaussianBudget(1, Key.new(0)), schema, 0).sample(0.01).rows == 3
+
+
+@pytest.mark.parametrize("by_user", [False, True])
+def test_every_unit_of_a_long_timed_log_pays_mu_at_most(by_user, long_logs, monkeypatch):
+    """By each row's weight in each sum, which no single neighbour need reach."""
+    monkeypatch.setattr(fit, "_AMPLE_EVIDENCE", 0)
+    every = PublicShard(Table(np.zeros((3000, 0)), None, times=FRAME.when.to_numpy(float)), None)
+    weights, released = [], Sums._released
+
+    def record(sums, *given):
+        own = sums._shards._weighings
+        weights.append(own[-1](every) if own and not by_user else np.ones(3000))
+        return released(sums, *given)
+
+    monkeypatch.setattr(Sums, "_released", record)
+    head = fitted(FRAME, first := Transcript(), by_user, None, timed=True)
+    assert 0.99 < np.max(first.costs @ np.square(weights)) <= 1 + 1e-9
+    for frame in neighbours(3, [0, 999, 900] * by_user):
+        other = fitted(frame, second := Transcript(first), by_user, None, timed=True)
+        np.testing.assert_allclose(contents(other), contents(head), atol=1e-6)
+        assert max(distances(first, second)) <= 1 + 1e-6

@@ -425,3 +425,34 @@ def test_a_runs_releases_add_up_to_the_mu_that_it_states(
     stated = tmp_path / "run/release/privacy.json"
     stated.write_text(stated.read_text().replace(repr(phase["mu"]), repr(1.2 * phase["mu"])))
     assert "states epsilon" in cli("verify", tmp_path / "run", code=1).stdout
+
+
+def test_under_one_seed_whatever_changes_a_sum_changes_the_noise(monkeypatch):
+    """Privacy rule 8."""
+
+    def fit(frame, epsilon=1, seed=0, unit="row", **options):
+        trainer = dpads.HybridPlus(dpads.LinearModel(SCHEMA), epsilon, 1e-6, seed=seed)
+        return trainer.fit(frame, verbose=False, unit=unit, **options)
+
+    def record(budget, *_):
+        keys.append(budget._key.secret)
+        raise KeyboardInterrupt
+
+    rows, keys = FRAME[:100], []
+    one, other = (fit(rows, seed=seed) for seed in (1, 2))
+    settings = one.settings | {"offsets": {"click": {"ridge": 1, "trust": 1}}}
+    with_rule = dpads.Run(one.model, one.schema, one.privacy, settings)
+    monkeypatch.setattr(GaussianBudget, "release", record)
+    for frame, options in [
+        (rows, {}),
+        (rows, {"epsilon": 2}),
+        (rows.assign(click=rows.click ^ (rows.index == 0)), {}),
+        (rows.assign(age=[99, *rows.age[1:]]), {}),
+        (rows, {"class_weight": {0: 0.5}}),
+        *((rows, {"init_from": parent}) for parent in (one, other, with_rule)),
+        (rows, {"unit": "user"}),
+        (rows.assign(user=["new", *rows.user[1:]]), {"unit": "user"}),
+    ]:
+        with pytest.raises(KeyboardInterrupt):
+            fit(frame, **options)
+    assert len(set(keys)) == len(keys) == 10

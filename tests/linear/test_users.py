@@ -89,7 +89,8 @@ def test_a_users_small_sums_have_their_sensitivity(base_logit):
             sums = sums.after(Fitted(fit.blank_head(schema.features).scaled(1, base_logit)))
             sums.probed_residuals(sums.of_start(0, 0), 0, 1, residuals, 0.1, 0.5)
             sums.foresight([0.5, 8], sums.timeline(), 0.25)
-            sums.likeness(10, 0.25)
+            sums.likeness(10, 0.125)
+            sums._mean(lambda shard: np.array([40.0 * shard.rows.labels.mean() - 20]), 0.125)
         return heard
 
     is_late = np.arange(1000) > 600
@@ -98,7 +99,7 @@ def test_a_users_small_sums_have_their_sensitivity(base_logit):
     every = [transcript(1 * own) for own in labels]
     farthest = np.max([distances(one, other) for one in every for other in every], 0)
     assert (farthest <= 1 + 1e-9).all()
-    assert (farthest > [0.5, 0.5, 0.45]).all()
+    assert (farthest > [0.5, 0.5, 0.45, 0.99]).all()
 
 
 def clipped(vector, own_radii):

@@ -123,15 +123,20 @@ def test_the_clipped_sum_is_brute_forces_and_a_unit_moves_it_by_the_clip_norm(ke
     engine.gains = {weight.ref(): tf.Variable(gains, dtype=tf.float32) for weight in weights}
     function = tf.function(
         lambda batch: list(map(tf.convert_to_tensor, engine.clipped_sum(batch)[0]))
-    ).get_concrete_function(batch_spec(table, units=True))
+    )
+    by_units = function.get_concrete_function(batch_spec(table, units=True))
 
     def total(units, rows=ROWS):
-        return flat(function(take_batch(table, np.arange(rows), np.int32(units[:rows]))))
+        return flat(by_units(take_batch(table, np.arange(rows), np.int32(units[:rows]))))
 
-    for units in (np.arange(ROWS), np.arange(ROWS) // 3):
-        by_unit = np.stack([by_row[units == unit].sum(0) for unit in set(units)])
+    def assert_clipped(found, by_unit):
         factors = clip_norm / np.maximum(np.linalg.norm(by_unit, axis=1), clip_norm)
-        np.testing.assert_allclose(total(units), factors @ by_unit, atol=2e-3 * clip_norm)
+        np.testing.assert_allclose(found, factors @ by_unit, atol=1e-4 * clip_norm)
+
+    if name in RULED:  # A rule has other code for rows that are no users'.
+        assert_clipped(flat(function(take_batch(table, np.arange(ROWS)))), by_row)
+    for units in (np.arange(ROWS), np.arange(ROWS) // 3):
+        assert_clipped(total(units), np.stack([by_row[units == u].sum(0) for u in set(units)]))
     others = total(units, ROWS - 3)
     assert np.linalg.norm(total(units) - others) <= clip_norm * (1 + 1e-4)
     if name != "convolution":  # TensorFlow's own op fails on an empty batch.

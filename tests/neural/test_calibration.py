@@ -253,3 +253,20 @@ def test_randomized_response_learns_a_rare_labels_rate_within_its_epsilon():
     assert run.predict(frame[:2000]).mean() == pytest.approx(0.01, rel=0.2)
     assert (run.privacy.epsilon, run.privacy.delta) == (1.0, 0)
     assert [p["mechanism"] for p in run.privacy.phases] == ["randomized-response", "laplace-sums"]
+
+
+@pytest.mark.parametrize(
+    ("options", "most_rows", "is_exact"),
+    [({"unit": "row"}, 1, True), ({}, 8, True), ({"unit": "row", "holdout": "user:0.3"}, 1, False)],
+)
+def test_the_label_phases_sums_are_told_its_unit_and_its_masks(
+    options, most_rows, is_exact, monkeypatch
+):
+    def record(graphs, event, key, rows, *told):
+        assert told == (most_rows, is_exact)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("dpads.neural.phases.label_dp.WithLaplaceNoise", record)
+    trainer = dpads.LabelDP(own_model(), 8, schema=SCHEMA, epochs=0.1, calibrate=True)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(FRAME.assign(user=FRAME.index // 20), verbose=False, **options)

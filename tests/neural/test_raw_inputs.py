@@ -265,7 +265,8 @@ def test_a_hidden_column_is_hidden_in_its_raw_form_too(keras):
     run = dpads.LabelDP(dict_model(keras), 8.0, schema=schema, seed=0).fit(log, unit="row")
     np.testing.assert_array_equal(run.predict(log), run.predict(other))
     run = fit(dict_model(keras), log, schema)
-    np.testing.assert_array_equal(run.predict(log), run.predict(log.assign(ad=ADS[1])))
+    with_ids = (read_table(each, run.schema) for each in (log, log.assign(ad=ADS[1])))
+    np.testing.assert_array_equal(*map(run._scorer(public_only=False), with_ids))
     assert not np.array_equal(run.predict(log), run.predict(other))
 
 

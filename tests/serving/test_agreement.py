@@ -116,6 +116,27 @@ def test_vectors_are_encoded_as_a_table_of_them_is(signatures, schema):
     np.testing.assert_array_equal(found, read(pd.DataFrame(columns), schema))
 
 
+@pytest.mark.parametrize("rows", [0, 1, 5])
+def test_a_column_of_one_value_stands_for_all_rows(signatures, schema, rows):
+    rng = random.Random(rows)
+    columns = {name: [text(rng) for _ in range(5)] for name in INPUTS}
+    frame = pd.DataFrame(columns | {"age": np.float32([3, -1, 7, 0, 9])})
+    for single in (["age"], ["class", "Город"], [name for name in INPUTS if name != "age"]):
+        vectors = {
+            INPUTS[name]: tf.constant(cells.to_numpy())[: 1 if name in single else rows]
+            for name, cells in frame.items()
+        }
+        expected = read(frame.assign(**frame.loc[0, single]), schema)[:rows]
+        found = signatures["serving_default"](**vectors)["probability"]
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_columns_of_two_lengths_fail_their_request(signatures):
+    vectors = {name: tf.constant(["a"] * 3) for name in INPUTS.values()}
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"age.*one for each of.*3"):
+        signatures["serving_default"](**vectors | {"age": tf.ones(2)})
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_examples_are_encoded_as_their_file_is_or_refused(signatures, schema, tmp_path, seed):
     """A file spells a key in one way, and holds one type or several under it."""

@@ -7,6 +7,7 @@ import pytest
 import dpads
 from dpads import Column, InputError, Schema
 from dpads.compat import replacing
+from dpads.methods.linear_stages import _SumsOfLabel
 from dpads.privacy.randomness import GaussianBudget, NoiselessBudget
 from dpads.privacy.statements.statement import BUDGET_CONSENT
 from tests.linear.test_privacy import Transcript, contents, distances
@@ -139,3 +140,16 @@ def test_towers_train_without_noise_on_the_consenting_rows_alone(monkeypatch):
     (table,) = seen
     np.testing.assert_array_equal(table.labels, log.click[log.agreed])
     assert run.evaluate(log)["auc"] > 0.7
+
+
+def test_no_sum_without_noise_reads_a_protected_row(monkeypatch):
+    exact, of = [], _SumsOfLabel.of
+
+    def record(sums, rows, budget, *more, **named):
+        if budget.mu == np.inf or isinstance(budget, NoiselessBudget):
+            exact.append(len(rows.train))
+        return of(sums, rows, budget, *more, **named)
+
+    monkeypatch.setattr(_SumsOfLabel, "of", record)
+    fit(SMALL)
+    assert exact == [SMALL.agreed.sum()] * 3  # The free fit, its control, and the users' weights.

@@ -141,3 +141,13 @@ def test_towers_do_not_randomize_them_again(trainer, epsilon, stated, monkeypatc
     run = trainer(dpads.TwoTowerMLP(SENSITIVE), epsilon, seed=0).fit(LOG, verbose=False)
     assert run.privacy.epsilon == pytest.approx(stated, abs=0.02)
     assert run.predict(LOG).mean() == pytest.approx(LOG.true.mean(), rel=0.08)
+
+
+def test_every_label_and_every_row_of_a_user_counts():
+    both = Schema((*PUBLIC.columns, Column("true", "label", randomized=3.0)))
+    assert mechanisms(fit(both)) == [("randomized-labels", 5)]
+    mixed = Schema((*PUBLIC.columns, Column("true", "label")))
+    assert mechanisms(fit(mixed, 4)) == [("gaussian-sums", 4)]
+    sizes = np.full(25, 20)
+    by_user = PublicFacts(PUBLIC, 500, 25, 20, towers=TowerFacts(1.0), user_sizes=sizes)
+    assert dpads.LabelDP(None, schema=PUBLIC).plan(by_user).outside.epsilon == 2 * 8

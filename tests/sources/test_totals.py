@@ -12,6 +12,7 @@ from scipy import special
 
 import dpads
 from dpads import Column, InputError, Schema
+from dpads.privacy.randomness import Key
 from dpads.privacy.statements.statement import SEEDED, TOLD
 from tests.helpers import assert_noise
 
@@ -214,13 +215,40 @@ def test_the_totals_of_another_plan_are_refused(totals):
         fit(dpads.plan_totals(IMPRESSIONS, SCHEMA, 1.9, rate=0.2), totals)
 
 
-def test_a_column_that_an_earlier_model_took_for_public_stays_so(plan, totals):
+def test_a_column_that_an_earlier_model_took_for_public_stays_so(plan, totals, tmp_path):
     hidden = (replace(c, role="sensitive") if c.name == "price" else c for c in SCHEMA.columns)
     schema = Schema(tuple(hidden))
     later = dpads.plan_totals(IMPRESSIONS, schema, 1, init_from=fit(plan, totals))
     trainer = dpads.HybridPlus(dpads.LinearModel(schema), 1)
     with pytest.raises(InputError, match="price is sensitive here, and was public"):
         trainer.fit(LOG[:100], init_from=fit(later, later.simulate(LOG)))
+    budget = dpads.Budget.create(tmp_path / "budget", 8, 1e-6)
+    fit(later, later.simulate(LOG), budget=budget)
+    with pytest.raises(InputError, match="price"):
+        dpads.HybridPlus(dpads.LinearModel(schema), 1).fit(LOG[:100], budget=budget)
+
+
+def test_the_rows_of_totals_are_not_disjoint_from_themselves(plan, totals):
+    def train(log, parent=None):
+        trainer = dpads.HybridPlus(dpads.LinearModel(SCHEMA, crosses=0), 1)
+        return trainer.fit(log, init_from=parent, init_data="disjoint" if parent else "same")
+
+    of_totals, of_rows = fit(plan, totals), train(LOG)
+    for again in (
+        lambda: train(LOG, of_totals),
+        lambda: train(LOG.assign(sale=LOG.sale ^ (LOG.index == 5)), of_rows),
+        lambda: dpads.plan_totals(IMPRESSIONS, SCHEMA, 1, init_from=of_rows, init_data="disjoint"),
+    ):
+        with pytest.raises(InputError, match="this very data"):
+            again()
+    assert train(LOG.assign(site=LOG.site.to_numpy()[::-1]), of_totals).privacy.epsilon <= 2
+
+
+def test_each_table_and_aggregator_has_noise_of_its_own(plan, monkeypatch):
+    keys = []
+    monkeypatch.setattr(Key, "whole_laplace", lambda key, *_: keys.append(key.secret) or 0)
+    replace(plan, aggregators=2).simulate(LOG[:50])
+    assert len(set(keys)) == 2 * len(plan.tables)
 
 
 def test_an_earlier_model_steers_the_plan_and_its_cost_is_carried(plan, totals):

@@ -81,6 +81,14 @@ def read_tables(
     return Scan(schema, wanted, user_column).results(Found.find(data))
 
 
+def encoded_inputs(data: Data, schema: Schema, sensitive: bool) -> dict[str, np.ndarray]:
+    """See `Schema.encode`."""
+    schema = replace(schema, inputs=())
+    tables = read_tables(data, schema, columns_to_score(schema, False, sensitive))
+    rows = Table.concatenate([table.as_read(schema).read() for table in tables])
+    return {"public": rows.public, "sensitive": rows.sensitive * sensitive}
+
+
 def read_evaluation(
     data: Data,
     schema: Schema,

@@ -176,6 +176,7 @@ class Cells:
             start = self._start[label] if self._start else blank_head(self.schema.features)
             tables = list(start.columns)
             for number, (first, own) in self._columns.items():
-                tables[number] = own.added(own_weights[first:], tables[number])
+                table = replace(tables[number], support=None)  # It was of other weights.
+                tables[number] = own.added(own_weights[first:], table)
             heads.append(Head(tables, start.crosses, start.intercept + own_weights[INTERCEPT]))
         return heads

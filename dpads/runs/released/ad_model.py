@@ -20,7 +20,7 @@ from dpads.data.randomized import schema_to_score
 from dpads.data.schema import Schema
 from dpads.data.storage.sources import Data, find_sources, has_store
 from dpads.data.table import Table
-from dpads.errors import InputError, naming_damage
+from dpads.errors import InputError, naming_damage, require_choice
 from dpads.files import write_json
 from dpads.linear.model import USUAL_CROSSES, LinearModel, read_heads, stored_heads
 from dpads.metrics import metrics_of
@@ -28,6 +28,7 @@ from dpads.models import linear_parts, model_name, model_title
 from dpads.models.stored import LINEAR_CLASS, WEIGHTS_FILE, StoredModel
 from dpads.privacy.statements.statement import Statement
 from dpads.runs import folder, migrations
+from dpads.runs.logit_parts import LogitParts
 from dpads.runs.offset_table import offset_table
 from dpads.runs.personal import Past, columns_with, offset_names, user_column_of
 from dpads.runs.predictions import require_other_names
@@ -87,6 +88,7 @@ class Run(ReleasedModel):
         history: Data | None = None,
         history_negative_rate: float | None = None,
         cluster: ClusterSource = None,
+        explain: bool = False,
     ) -> Any:
         """For each row, in order, the expected labels.
 
@@ -95,15 +97,17 @@ class Run(ReleasedModel):
             history: labelled earlier rows. Each user's own give that user a personal offset.
             history_negative_rate: the share of negatives that `history` kept; by default the run's.
             cluster: a `distributed.Client`, a scheduler's address, or a number of local workers.
+            explain: add a column for each term's part of the logit.
 
         Returns:
-            For one binary label, an array of probabilities. Otherwise a DataFrame with a column
-            for each label.
+            For one binary label and without `explain`, an array of probabilities. Otherwise a
+            DataFrame with a column for each label.
         """
         past = self._past(history, public_only, history_negative_rate)
-        blocks = self._score(data, public_only, past, cluster)
-        scores = np.concatenate([block.predictions for block in blocks])
-        return scores if self.schema.is_binary else self._named(scores)
+        blocks = self._predicted(data, (), public_only, past, cluster, explain)
+        frame = pd.concat([frame for _, frame in blocks], ignore_index=True)
+        is_array = self.schema.is_binary and not explain
+        return frame["probability"].to_numpy(copy=True) if is_array else frame
 
     def evaluate(
         self,
@@ -140,18 +144,38 @@ class Run(ReleasedModel):
         history: Data | None = None,
         history_negative_rate: float | None = None,
         cluster: ClusterSource = None,
+        explain: bool = False,
     ) -> Iterator[tuple[Block, pd.DataFrame]]:
         """Streams blocks of raw rows, with the columns in `keep`, beside their predictions."""
         require_other_names(keep, self.schema.output_names)
         past = self._past(history, public_only, history_negative_rate)
         if keep:
             find_sources(data, warn=False)  # Refuses a store, which has no raw columns.
+        yield from self._predicted(data, keep, public_only, past, cluster, explain)
 
-        def kept(_: Table, block: Block | None) -> dict[str, pa.Array]:
-            return {name: block.columns[name] for name in keep} if block else {}
+    def _predicted(
+        self,
+        data: Data,
+        keep: Sequence[str],
+        public_only: bool,
+        past: Past | None,
+        cluster: ClusterSource,
+        explain: bool,
+    ) -> Iterator[tuple[Block, pd.DataFrame]]:
+        offsets = past.offsets if past else None
+        parts = LogitParts(self._scorer(public_only), offsets) if explain else None
 
-        for block in self._score(data, public_only, past, cluster, more=kept, also=keep):
-            yield Block(block.more, len(block.rows), str), self._named(block.predictions)
+        def more(rows: Table, block: Block | None) -> tuple[dict[str, pa.Array], Any]:
+            kept = {name: block.columns[name] for name in keep} if block else {}
+            return kept, parts and parts.of(rows)
+
+        for block in self._score(data, public_only, past, cluster, more=more, also=keep):
+            kept, explained = block.more
+            frame = pd.DataFrame(block.predictions, columns=self.schema.output_names)
+            if explain:
+                require_other_names(keep, explained.columns)
+                frame = pd.concat([frame, explained], axis=1)
+            yield Block(kept, len(block.rows), str), frame
 
     def personalize(
         self,
@@ -187,9 +211,6 @@ class Run(ReleasedModel):
             return None
         history = read_dataset(history, self.schema)[0]
         return Past.read(history, self._scorer(public_only), self.settings, negative_rate)
-
-    def _named(self, scores: np.ndarray) -> pd.DataFrame:
-        return pd.DataFrame(scores, columns=self.schema.output_names)
 
     def _summary(self) -> list[tuple[str, str]]:
         how = self.settings.get("method", "federated training")
@@ -237,21 +258,27 @@ class Run(ReleasedModel):
     ) -> None:
         """Writes a model that runs without dpads.
 
-        A SavedModel takes raw columns or `tf.Example` records. TensorFlow Lite has no string
-        hashing, so that model takes the two encoded inputs.
+        A "saved-model" takes raw columns or `tf.Example` records. "onnx" and "tflite" take the two
+        inputs that `Schema.encode` gives.
 
         Args:
             with_offset: take personal offsets too. A SavedModel of a log with users always does,
-                in signatures of their own. TensorFlow Lite then needs them as a third input.
+                in signatures of their own. The others then need them as a third input.
         """
+        require_choice("format", format, ("saved-model", "onnx", "tflite"))
+        scorer = self._scorer(public_only)
+        privacy = self._statement()
+        if format == "onnx":
+            from dpads.onnx.ads import export_onnx
+
+            export_onnx(Path(path), self.model, self.schema, scorer.sensitive, privacy, with_offset)
+            return
         from dpads.serving.ads import export_ads
 
-        scorer = self._scorer(public_only)
         user = user_column_of(self.schema, self.settings)
         takes_offsets = with_offset or (user and format == "saved-model")
         offsets = offset_names(self.schema, user or "") if takes_offsets else []
-        score = scorer.for_export()
-        privacy = self._statement()
+        score = scorer.for_export(is_lite=format == "tflite")
         export_ads(Path(path), format, score, self.schema, scorer.sensitive, privacy, offsets)
 
     @classmethod
