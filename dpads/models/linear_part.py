@@ -1,6 +1,6 @@
 """A linear model's `Head` as a Keras layer, to stand beside the towers and to be exported."""
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +14,6 @@ from dpads.models.vectors import codes_and_values
 # A code's bucket is (code + column * _SPACING) modulo a number of buckets that is at least the
 # number of columns and no multiple of this prime. So a code and its bucket tell the column.
 _SPACING = 8209
-_CODE_BITS = 24
 
 # The shapes of `Head.arrays`, whose sizes depend on the data, and of the ids' hash table.
 _SHAPES = {
@@ -58,12 +57,6 @@ class LinearPart(keras.layers.Layer):
         ]
         self._support: np.ndarray | None = None  # No graph reads it.
         self.tower_factor = tf.Variable(1.0, trainable=False, name="tower_factor")
-
-    @classmethod
-    def of(cls, schema: Schema, head: Head) -> Self:
-        part = cls(schema)
-        part.assign(head)
-        return part
 
     @property
     def intercept(self) -> tf.Variable:
@@ -155,36 +148,6 @@ class LinearPart(keras.layers.Layer):
             index = index * sizes[:, part] + tf.minimum(groups[..., part], sizes[:, part] - 1)
         starts = tf.cumsum(tf.reduce_prod(sizes, 1), exclusive=True)
         return tf.gather(tables["cross_weights"], index + starts)
-
-
-class ServedPart(LinearPart):
-    """Finds its cells faster, by ops that TensorFlow Lite lacks. A graph keeps its first head."""
-
-    def assign(self, head: Head | None) -> None:
-        super().assign(head)
-        tables = (head or self._empty_head()).columns
-        firsts = np.cumsum([0, *(table.weights.size for table in tables)], dtype=np.int32)
-        self._first_cells = firsts[self._column_of_slot, None]
-        self._moduli = np.array([t.modulus for t in tables], np.int32)[self._column_of_slot, None]
-        edges = [table.keys for table in tables if not table.modulus]
-        self._edges = np.full((len(edges), max(map(np.size, edges), default=0) + 1), np.inf, "f4")
-        for padded, own in zip(self._edges, edges, strict=True):
-            padded[: own.size] = own
-        codes = [table.keys[: None if table.modulus else 0].astype(np.int64) for table in tables]
-        keys = np.concatenate([[-1], *(own + (n << _CODE_BITS) for n, own in enumerate(codes))])
-        cells = np.concatenate([[0], *(1 + np.arange(own.size) for own in codes)], dtype=np.int32)
-        self._ids = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, cells), 0)
-
-    def _cells(self, slots: tf.Tensor, tables: dict[str, tf.Tensor]) -> tf.Tensor:
-        by_slot = tf.transpose(slots)
-        numbers, ids = np.flatnonzero(self._is_number), np.flatnonzero(~self._is_number)
-        values = tf.gather(by_slot, numbers)
-        below = tf.searchsorted(self._edges, values, "right") if numbers.size else 0
-        of_numbers = (1 + below) * tf.cast(tf.not_equal(values, 0), tf.int32)
-        codes = tf.cast(tf.cast(tf.gather(by_slot, ids), tf.int32) % self._moduli[ids], tf.int64)
-        of_ids = self._ids.lookup(codes + (np.int64(self._column_of_slot[ids, None]) << _CODE_BITS))
-        cells = tf.gather(tf.concat([of_numbers, of_ids], 0), np.argsort(np.append(numbers, ids)))
-        return tf.transpose(cells + self._first_cells)
 
 
 def _number_cells(slots: tf.Tensor, columns: np.ndarray, tables: dict[str, tf.Tensor]) -> tf.Tensor:

@@ -22,9 +22,10 @@ from dpads.linear.model import LinearModel
 from dpads.models.ads import TwoTowerModel, is_built_in
 from dpads.models.beside import holds_linear_parts, parts_beside
 from dpads.models.inputs import as_read, input_specs, log_exposures, model_inputs, without_raw
-from dpads.models.linear_part import LinearPart, ServedPart
+from dpads.models.linear_part import LinearPart
 from dpads.models.objectives import objective_for
 from dpads.models.reading import SHAPE_ONLY
+from dpads.models.served_head import ServedHead
 
 _LEAST_PROBABILITY = 1e-7
 _WANTED = "The model must return one logit, or one sigmoid or other probability, for each label"
@@ -269,8 +270,13 @@ def _logit_function(
     by_range: bool,
     is_served: bool = False,
 ) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
-    heads = model.heads if isinstance(model, LinearModel) else ()
-    parts = [(ServedPart if is_served else LinearPart).of(schema, head) for head in heads]
+    parts: list[Callable] = []
+    for head in model.heads if isinstance(model, LinearModel) else ():
+        if is_served:
+            parts.append(ServedHead(schema, head))
+        else:
+            parts.append(part := LinearPart(schema))
+            part.assign(head)
 
     @as_written
     def of_inputs(public: tf.Tensor, hidden: tf.Tensor) -> tf.Tensor:

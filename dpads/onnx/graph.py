@@ -1,4 +1,8 @@
-"""Builds an ONNX graph from Python's operators, and looks values up in constant tables."""
+"""Builds an ONNX graph from Python's operators, and looks values up in constant tables.
+
+`search` and `pick` take [slots, rows], with a *line* for each slot. Runtimes broadcast a constant
+along a line several times as fast as across lines.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +15,7 @@ from onnx import helper, numpy_helper
 
 OPSET = 18
 _ROWS = "rows"
-_SQUARES_AN_EDGE = 2
+_SQUARES_AN_EDGE = 4
 
 
 class Graph:
@@ -98,11 +102,15 @@ class Tensor:
     def clip(self, low: Any, high: Any) -> "Tensor":
         return self.op("Max", low).op("Min", high)
 
+    @property
+    def T(self) -> "Tensor":
+        return self.op("Transpose")
+
+    def take(self, places: Any, axis: int) -> "Tensor":
+        return self.op("Gather", self._integers(places), axis=axis)
+
     def columns(self, places: Any) -> "Tensor":
-        places = np.asarray(places)
-        if (np.diff(places) == 1).all():
-            return self.op("Slice", *map(self._integers, (places[:1], places[-1:] + 1, [1])))
-        return self.op("Transpose").op("Gather", self._integers(places)).op("Transpose")
+        return self.T.take(places, 0).T
 
     def reshape(self, *shape: int) -> "Tensor":
         """Gives each row this shape."""
@@ -138,13 +146,13 @@ def concat(tensors: Sequence[Tensor], axis: int = 1) -> Tensor:
 
 
 def pick(indices: Tensor, tables: Sequence[np.ndarray]) -> Tensor:
-    """Each column of `indices` reads its own table. One that serves several is stored once."""
+    """Each line of `indices` reads its own table. One that serves several is stored once."""
     distinct, own = _distinct(tables)
-    return (indices + _starts(distinct)[own]).look_up(np.concatenate(distinct))
+    return (indices + _starts(distinct)[own, None]).look_up(np.concatenate(distinct))
 
 
 def search(values: Tensor, edges: Sequence[np.ndarray]) -> Tensor:
-    """For each value, how many of its column's rising float32 edges are at or below it.
+    """For each value, how many of its line's rising float32 edges are at or below it.
 
     Even squares over the edges' range tell where to start, so a binary search needs only as many
     steps as the fullest square does.
@@ -156,15 +164,15 @@ def search(values: Tensor, edges: Sequence[np.ndarray]) -> Tensor:
     starts = _starts(padded)
     before = [start + each.cumsum() - each for start, each in zip(starts, counts, strict=True)]
 
-    squares = ((values - np.take(lows, own)) * np.take(scales, own)).clip(0, np.take(lasts, own))
-    squares = squares.astype(np.int32) + _starts(before)[own]
+    low, scale, last, first = np.array([lows, scales, lasts, _starts(before)])[:, own, None]
+    squares = ((values - low) * scale).clip(0, last).astype(np.int32) + first
     places = squares.flat().look_up(np.concatenate(before, dtype=np.int32))
     all_edges = values.graph.constant(np.concatenate(padded), np.float32)
     flat = values.flat()
     for bit in reversed(range(depth)):
         is_past = all_edges.op("GatherElements", places + (1 << bit)) <= flat
         places += is_past.astype(np.int32) * (1 << bit)
-    return places.shaped_like(values) - starts[own]
+    return places.shaped_like(values) - starts[own, None]
 
 
 def _squares(edges: np.ndarray) -> tuple[np.float32, np.float32, int, np.ndarray]:

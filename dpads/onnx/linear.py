@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dpads.data.column import Column
-from dpads.linear.model import MOST_CROSSED, ColumnTable, Cross, Head
+from dpads.linear.model import ColumnTable, Cross, Head
 from dpads.linear.vectors import KNOTS, KNOTS_PER_UNIT, LENGTHS, code_count
 from dpads.onnx.graph import Tensor, concat, pick, search
 
@@ -35,12 +35,12 @@ class _Ranges(NamedTuple):
 
 def head_logits(head: Head, slots: Tensor, columns: Sequence[Column]) -> Tensor:
     """[rows, 1], from the slots of the head's first `columns`. Other terms are left out."""
-    terms = _terms(head, slots, columns)
-    return reduce(add, (term.sum() for term in terms)) + head.intercept
+    terms = _terms(head, slots.T, columns)
+    return (reduce(add, (term.sum(0) for term in terms)) + head.intercept).T
 
 
 def _terms(head: Head, slots: Tensor, columns: Sequence[Column]) -> Iterator[Tensor]:
-    """Matrices whose rows add up to the logits. Columns of one kind share their operators."""
+    """From [slots, rows], lines that add up to the logits. Like columns share their operators."""
     owners = np.repeat(np.arange(len(columns)), [column.width for column in columns])
     ranges = [_Ranges.of(table) for table in head.columns]
     found = []
@@ -50,22 +50,22 @@ def _terms(head: Head, slots: Tensor, columns: Sequence[Column]) -> Iterator[Ten
         if not places.size:
             continue
         own = owners[places]
-        values = given = slots.columns(places)
+        values = given = slots.take(places, 0)
         if kinds != ("numeric",):
-            moduli = [head.columns[number].modulus for number in own]
+            moduli = [[head.columns[number].modulus] for number in own]
             values = (given.astype(np.int32) % moduli).astype(np.float32)
         found.append(search(values, [ranges[number].edges for number in own]))
         found_owners.extend(own)
         weights = pick(found[-1], [ranges[number].weights for number in own])
-        yield _over_lists(weights, given, own) if kinds == ("tokens",) else weights
+        yield _over_lists(weights.T, given.T, own).T if kinds == ("tokens",) else weights
 
     for number, column in enumerate(columns):
         if column.kind == "vector":
-            vectors = slots.columns(np.flatnonzero(owners == number))
-            yield _of_vectors(vectors, column, head.columns[number])
+            vectors = slots.take(np.flatnonzero(owners == number), 0).T
+            yield _of_vectors(vectors, column, head.columns[number]).T
     crosses = [c for c in head.crosses if c.parts and max(c.parts)[0] < len(columns)]
     if crosses:
-        yield _of_crosses(crosses, concat(found), found_owners, ranges)
+        yield _of_crosses(crosses, concat(found, 0), found_owners, ranges)
 
 
 def _over_lists(weights: Tensor, tokens: Tensor, owners: np.ndarray) -> Tensor:
@@ -78,16 +78,18 @@ def _of_crosses(
     crosses: Sequence[Cross], found: Tensor, owners: list[int], ranges: Sequence[_Ranges]
 ) -> Tensor:
     """`found` has each slot's range, and `owners` its column."""
-    places = []
-    steps = []
-    for cross in crosses:
-        padding = MOST_CROSSED - len(cross.parts)
-        strides = [math.prod(cross.weights.shape[axis + 1 :]) for axis in range(len(cross.parts))]
-        parts = zip(cross.parts + cross.parts[:1] * padding, strides + [0] * padding, strict=True)
-        for (column, view), stride in parts:
-            places.append(owners.index(column))
-            steps.append((stride * ranges[column].groups[view]).astype(np.int32))
-    cells = pick(found.columns(places), steps).reshape(len(crosses), MOST_CROSSED).sum(2, False)
+
+    def steps(cross: Cross, axis: int) -> tuple[int, np.ndarray]:
+        """A part's slot, and how far each of its ranges moves in the weights, if at all."""
+        column, view = cross.parts[min(axis, len(cross.parts) - 1)]
+        stride = math.prod(cross.weights.shape[axis + 1 :]) * (axis < len(cross.parts))
+        return owners.index(column), (stride * ranges[column].groups[view]).astype(np.int32)
+
+    def along(axis: int) -> Tensor:
+        places, tables = zip(*(steps(cross, axis) for cross in crosses), strict=True)
+        return pick(found.take(places, 0), tables)
+
+    cells = reduce(add, map(along, range(max(len(cross.parts) for cross in crosses))))
     return pick(cells, [cross.weights.ravel() for cross in crosses])
 
 

@@ -141,16 +141,16 @@ def _id_rows(slots: Tensor, id_rows: IdRows, frequent: Sequence[np.ndarray]) -> 
         rows[1 + np.searchsorted(edges, ids)] = buckets + np.arange(ids.size)
         steps[id(ids)] = edges.astype(np.float32), rows
     all_edges, all_rows = zip(*(steps[id(ids)] for ids in frequent), strict=True)
-    return shared.op("Max", pick(search(slots, all_edges), all_rows))
+    return shared.op("Max", pick(search(slots.T, all_edges), all_rows).T)
 
 
 def _number_rows(numbers: Tensor, number_rows: NumberRows) -> Iterator[Tensor]:
     """For each grid."""
-    places = search(numbers, number_rows.edges)
+    places = search(numbers.T, number_rows.edges)
     has_edges = np.array([edges.size > 0 for edges in number_rows.edges])
     is_present = (numbers.op("Abs") > 0).astype(np.int32)
     for level, grid in enumerate(number_rows.grids):
         bins = (numbers * grid).op("Floor").astype(np.int32)
         on_grid = bins % FINE_BINS if level else bins.clip(LOWEST_BIN, HIGHEST_BIN) - LOWEST_BIN
-        between = pick(places, list(number_rows.rows[level])) * is_present
+        between = pick(places, list(number_rows.rows[level])).T * is_present
         yield between * has_edges + on_grid * ~has_edges

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -91,23 +92,27 @@ class Encoder:
         self._ids = tf.function(self._hashed, input_signature=[_TEXTS], autograph=False)
 
     def __call__(self, cells: Cells) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._matrix(cells, self._schema.public), self._matrix(cells, self._schema.sensitive)
+
+    def _matrix(self, cells: Cells, columns: Sequence[Column]) -> tf.Tensor:
         """Columns of one kind are encoded together, end to end."""
-        schema = self._schema
-        texts = {**cells.ids, **{c: self._tokens(lists, c) for c, lists in cells.lists.items()}}
-        numbers = {c: own for c, own in cells.numbers.items() if c.kind == "numeric"}
-        others: dict[Part, tf.Tensor] = {
-            column: _finite(own) for column, own in cells.numbers.items() if column not in numbers
-        }
-        for given, column, _ in schema.raw_inputs:
+        texts = {c: cells.ids[c] for c in columns if c in cells.ids}
+        texts |= {c: self._tokens(cells.lists[c], c) for c in columns if c in cells.lists}
+        given = {c: cells.numbers[c] for c in columns if c in cells.numbers}
+        numbers = {c: own for c, own in given.items() if c.kind == "numeric"}
+        others: dict[Part, Any] = {c: _finite(own) for c, own in given.items() if c not in numbers}
+        widths: dict[Part, int] = {column: column.width for column in columns}
+        for raw, column, span in self._schema.raw_inputs:
+            if column in columns:
+                widths[raw] = span.stop - span.start
             if column in numbers:
-                others[given] = _finite(numbers[column])
+                others[raw] = _finite(numbers[column])
             elif column in texts:
-                others[given] = self._raw_slots(texts[column], given, column)
+                others[raw] = self._raw_slots(texts[column], raw, column)
         slots = [self._ids(_end_to_end(texts.values()))] if texts else []
         slots += [_number_slots(numbers)] if numbers else []
-        lengths = _lengths([*texts.values(), *numbers.values(), *others.values()])
-        parts = [*texts, *numbers, *others]
-        return _laid_out([*slots, *others.values()], parts, lengths, cells.rows, schema)
+        parts: dict[Any, tf.Tensor] = {**texts, **numbers, **others}
+        return _laid_out([*slots, *others.values()], parts, widths, cells.rows)
 
     def _tokens(self, lists: tf.RaggedTensor, column: Column) -> tf.Tensor:
         items = tokens.split(lists, column.separator, self._schema.token_rules)
@@ -121,47 +126,36 @@ class Encoder:
     def _hashed(self, texts: tf.Tensor) -> tf.Tensor:
         rules = self._schema.token_rules
         distinct, places = tf.unique(texts)
-        found = tokens.as_tokens(distinct, rules)
-        markers = ["", *token_markers(self._schema.markers, rules)]
-        # Numbers compare far faster than strings. These hashes are as long as TensorFlow allows.
-        hashes, of_markers = (
-            tf.strings.to_hash_bucket_fast(x, 2**63 - 1) for x in (found, markers)
-        )
-        is_missing = tf.reduce_any(of_markers[:, None] == hashes, 0)
-        ids = tf.strings.to_hash_bucket_fast(found, ID_COUNT) + 1
-        return tf.gather(tf.where(is_missing, 0.0, tf.cast(ids, tf.float32)), places)
+        found = tokens.as_tokens(distinct, rules, token_markers(self._schema.markers, rules))
+        ids = tf.cast(tf.strings.to_hash_bucket_fast(found, ID_COUNT) + 1, tf.float32)
+        return tf.gather(tf.where(tf.strings.length(found) > 0, ids, 0.0), places)
 
 
 def _laid_out(
     slots: Sequence[tf.Tensor],
-    parts: Sequence[Part],
-    lengths: tf.Tensor,
+    parts: Mapping[Part, tf.Tensor],
+    widths: Mapping[Part, int],
     rows: tf.Tensor,
-    schema: Schema,
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """The two matrices, from the parts' slots end to end. A part of the length 1 is repeated."""
-    widths: dict[Part, int] = {column: column.width for column in schema.features}
-    widths |= {given: column.width * given.slots for given, column, _ in schema.raw_inputs}
-    # A part that is absent reads one last zero.
-    flat = _end_to_end([*slots, tf.zeros(1)])
-    lengths = tf.concat([lengths, [1]], 0)
+) -> tf.Tensor:
+    """A matrix with the parts of `widths`, from the slots of `parts` end to end.
+
+    A part of the length 1 is repeated, and one that is absent reads a last zero.
+    """
+    zero = tf.zeros(1)
+    lengths = _lengths([*parts.values(), zero])
     own_widths = [*map(widths.get, parts), 1]
     starts = tf.cumsum(lengths * own_widths, exclusive=True)
     strides = tf.cast(lengths > 1, tf.int32) * own_widths
     numbers = {part: number for number, part in enumerate(parts)}
-
-    def matrix(columns: Sequence[Column]) -> tf.Tensor:
-        side: list[Part] = [*columns, *(r.input for r in schema.raw_inputs if r.column in columns)]
-        pairs = [
-            (numbers[part], place) if part in numbers else (len(parts), 0)
-            for part in side
-            for place in range(widths[part])
-        ]
-        sources, within = np.array(pairs, np.int32).reshape(-1, 2).T
-        places = tf.range(rows)[:, None] * tf.gather(strides, sources)
-        return tf.gather(flat, places + (tf.gather(starts, sources) + within))
-
-    return matrix(schema.public), matrix(schema.sensitive)
+    pairs = [
+        (numbers[part], place) if part in parts else (len(parts), 0)
+        for part, width in widths.items()
+        for place in range(width)
+    ]
+    sources, within = np.array(pairs, np.int32).reshape(-1, 2).T[..., None]
+    places = tf.range(rows) * tf.gather(strides, sources) + (tf.gather(starts, sources) + within)
+    # A linear model transposes them again, and TensorFlow then leaves out both.
+    return tf.transpose(tf.gather(_end_to_end([*slots, zero]), places), (1, 0))
 
 
 def _value_slots(texts: tf.Tensor, given: ModelInput, rules: int) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """The rules of `dpads.data.formats.token_rules` in TensorFlow, on vectors of strings."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -25,13 +26,19 @@ _ESCAPE = (
     r"""\\(?:["'/\\nrt]|x[0-9a-f]{2}|u[dD][89abAB][[:xdigit:]]{2}\\u[dD][c-fC-F][[:xdigit:]]{2}"""
     r"|u[[:xdigit:]]{4}|U000[0-9a-f]{5})"
 )
+_UNTIDY = r"\C*[^[:ascii:]]\C*|[[:space:]]\C*|\C*[[:space:]]"
 _NO_UTF8 = b"\xff"
 
 
-def as_tokens(text: tf.Tensor, version: int) -> tf.Tensor:
-    """Nearly every cell is its own token, which one match can tell."""
-    unusual = rf"{RULES[version].cells}|\C*[^[:ascii:]]\C*|[[:space:]]\C*|\C*[[:space:]]"
-    return _where_matching(text, unusual, lambda found: respelled(tidied(found), version))
+def as_tokens(text: tf.Tensor, version: int, markers: Sequence[str] = ()) -> tf.Tensor:
+    """A marker becomes the empty token. Nearly every cell stays as it is, which one match tells."""
+
+    def changed(cells: tf.Tensor) -> tf.Tensor:
+        found = respelled(tidied(cells), version)
+        return tf.where(tf.reduce_any(found[:, None] == ["", *markers], 1), "", found)
+
+    unusual = [RULES[version].cells, _UNTIDY, *map(re.escape, markers)]
+    return _where_matching(text, "|".join(unusual), changed)
 
 
 def tidied(text: tf.Tensor) -> tf.Tensor:

@@ -62,6 +62,9 @@ def test_a_linear_model_of_every_kind_of_column_and_label_agrees(tmp_path):
     run = dpads.HybridPlus(dpads.LinearModel(EVERYTHING), 20, seed=0).fit(LOG, unit="row")
     assert run.model.heads[0].crosses
     assert_agrees(run, tmp_path, LATER)
+    for public_only in (False, True):  # So does the graph that a SavedModel has of it.
+        found = run._scorer(public_only).for_export()(*run.schema.encode(LATER).values(), 0.0)
+        np.testing.assert_allclose(found, run.predict(LATER, public_only), rtol=2e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +129,7 @@ def test_the_search_counts_the_edges_at_or_below_a_value(columns, more):
     values = np.concatenate([*edges, more], dtype=np.float32)
     values = np.concatenate([values, np.nextafter(values, -np.inf, dtype=np.float32)])
     graph = Graph()
-    found = search(graph.input("x", [len(edges)]), edges).astype(np.float32)
+    found = search(graph.input("x", [len(edges)]).T, edges).T.astype(np.float32)
     outputs = {str(place): found.columns([place]).flat() for place in range(len(edges))}
     session = onnxruntime.InferenceSession(graph.model(outputs).SerializeToString())
     counts = session.run(None, {"x": np.repeat(values[:, None], len(edges), 1)})
