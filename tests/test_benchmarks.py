@@ -453,6 +453,15 @@ def test_own_model_times_and_scores_each_model(run, data):
     assert number(row(printed, "GRU, ε 4")[1]) < 0.7
 
 
+def test_serving_times_each_export_and_compares_onnx(run, cli, data):
+    (data / "criteo").mkdir(exist_ok=True)
+    for name in ("train", "test"):
+        cli("synth", "display-ads", "--rows=600", "--out", data / f"criteo/{name}.tsv.gz")
+    printed = run("serving", data, "--turns=1", "--log=adkdd")
+    assert 0 < number(row(printed, "ONNX, encoded")[0]) < 1000
+    assert max(map(float, row(printed, "adkdd"))) < 1e-5
+
+
 def test_ads_study_scores_every_method_and_size(run, data, tmp_path):
     options = ("--log=adkdd", f"--plot={tmp_path / 'study.png'}")
     small = {"REPEATS": {"adkdd": 1}, "MODELS": ("mlp",), "EPSILONS": (4, 8)}

@@ -150,7 +150,9 @@ def test_the_tf_privacy_engine_gives_its_install_line(monkeypatch):
     method = dpads.DPSGD(dpads.FactorizationMachine(SCHEMA, 2, 8), 4.0, engine="tf-privacy")
     with pytest.raises(dpads.InputError, match="pip install --no-deps") as refusal:
         method.fit(FRAME, verbose=False)
-    assert str(refusal.value).splitlines()[-1].strip() in (ROOT / "README.md").read_text("utf-8")
+    assert str(refusal.value).splitlines()[-1].strip() in (ROOT / "docs/install.md").read_text(
+        "utf-8"
+    )
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,8 @@ from dpads.runs.folder import WORDS, Release
 
 _SECRETS = ("seed", "secret", "key", "digest")
 _WEIGHTS_NAME = re.compile(
-    r"arr_\d+|tower_factors|"
-    r"linear/\d+/(intercept|moduli|cell_counts|keys|weights|groups|crosses|cross_weights)"
+    r"arr_\d+|tower_factors|preprocessing/\d+|"
+    r"linear/\d+/(intercept|moduli|cell_counts|keys|weights|groups|crosses|cross_weights|support)"
 )
 _TOLERANCE = 1e-3  # For another release of the accountant's libraries.
 

@@ -10,6 +10,7 @@ from hypothesis import given, strategies as st
 
 import dpads
 from dpads import Column
+from dpads.audit.verify import verify
 from dpads.data.ads.reader import read_table
 from dpads.data.column import ModelInput
 from dpads.models.inputs import model_inputs
@@ -164,6 +165,7 @@ def test_what_is_adapted_to_public_columns_is_released_with_the_model(keras, tmp
     run = dpads.HybridPlus(make(LOG), 8.0, schema=SCHEMA).fit(LOG, out=tmp_path / "run")
     predicted = run.predict(LOG)
     np.testing.assert_allclose(dpads.load(tmp_path / "run").predict(LOG), predicted, atol=1e-6)
+    assert not any(verify(tmp_path / "run").values())
     others = dpads.load(tmp_path / "run", make(LOG[:40]))
     np.testing.assert_allclose(others.predict(LOG), predicted, atol=1e-6)
     later = dpads.HybridPlus(None, 1.0, schema=SCHEMA).fit(LOG, init_from=tmp_path / "run")
