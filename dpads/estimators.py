@@ -134,7 +134,7 @@ def column_of(name: str, dtype: Any) -> Column:
     arrow = getattr(dtype, "pyarrow_dtype", pa.null())
     if pa.types.is_fixed_size_list(arrow) and pa.types.is_floating(arrow.value_type):
         return Column(name, "vector", size=arrow.list_size)
-    if pa.types.is_nested(arrow):
+    if pa.types.is_nested(arrow):  # The reader refuses one that is no list.
         return Column(name, "tokens")
     if dtype.kind == "M":
         return Column(name, "time")

@@ -1119,6 +1119,44 @@ FAULTS = [
         {'state | {"random_state": None}': "state"},
         "tests/test_estimators.py -k pickle_holds",
     ),
+    Fault(
+        "an explanation's shares from an exact count",
+        "linear/fit.py",
+        {
+            "factors, self.labels.count,": "factors, self._sums._shards.sum(lambda s: s.rows.labels.sum()),"
+        },
+        "tests/linear/test_privacy.py -k rows-new",
+    ),
+    Fault(
+        "a posterior that is no label",
+        "linear/channel.py",
+        {"return labels * if_one +": "return 3 * labels * if_one +"},
+        "tests/sources/test_late.py -k posterior_is",
+    ),
+    Fault(
+        "the delays beside towers measured for free",
+        "methods/hybrid.py",
+        {"calibrate, mu)": "calibrate, 0.0)"},
+        "tests/sources/test_late.py -k towers_are_not",
+    ),
+    Fault(
+        "a plan's earlier run left out of the totals' statement",
+        "methods/from_totals.py",
+        {"if origin := plan.origin:": "if origin := None:"},
+        "tests/sources/test_totals.py -k cost_is_carried",
+    ),
+    Fault(
+        "a schema's users protected by row",
+        "methods/unit_choice.py",
+        {"declared.name if declared and private else None": "None"},
+        "tests/runs/test_units.py -k the_unit_is_the_user",
+    ),
+    Fault(
+        "a control fit that reads protected rows without noise",
+        "methods/linear_stages.py",
+        {"sums.of(consenting, alike,": "sums.of(rows, alike,"},
+        "tests/sources/test_consent.py -k without_noise_reads",
+    ),
 ]
 
 

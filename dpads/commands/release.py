@@ -93,7 +93,7 @@ def personalize(
 
 @click.command()
 @options.run
-@click.option("--out", type=options.PATH, required=True)
+@click.option("--out", type=options.PATH, required=True, help="A new folder, or a new file.")
 @click.option(
     "--format",
     type=click.Choice(["saved-model", "onnx", "tflite"]),

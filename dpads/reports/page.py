@@ -25,7 +25,7 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size
 th, td { padding: .3rem .7rem; border-bottom: 1px solid #dde2e8; text-align: right; }
 th { overflow-wrap: normal; } td { white-space: nowrap; }
 th:first-child, td:first-child { text-align: left; }
-td:first-child { white-space: normal; min-width: 12rem; }
+td:first-child { white-space: normal; min-width: min(12rem, 25vw); }
 dl { display: grid; grid-template-columns: fit-content(35%) 1fr; gap: .3rem 1.2rem; }
 dt { font-weight: 600; overflow-wrap: normal; } dd { margin: 0; }
 pre { background: #f3f5f8; padding: .6rem .8rem; white-space: pre-wrap; }
@@ -165,7 +165,7 @@ def reliability_chart(curves: Mapping[str, Sequence[Mapping[str, float]]]) -> Fi
 def curve_chart(x: np.ndarray, effects: np.ndarray, reach: np.ndarray) -> Figure:
     """`x` are at even steps of the rows. A long tail gets a logarithmic axis."""
     figure = Figure(figsize=(4.8, 2.6))
-    figure.subplots_adjust(0.14, 0.11, 0.97, 0.97)
+    figure.subplots_adjust(0.17, 0.11, 0.97, 0.97)
     plot = figure.subplots()
     plot.axhline(0, color="grey", linewidth=1)
     plot.fill_between(x, effects - reach, effects + reach, alpha=0.25, linewidth=0)

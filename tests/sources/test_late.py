@@ -271,7 +271,7 @@ def test_a_neighbour_moves_no_sum_past_its_sensitivity(by_user, monkeypatch):
 
 def test_under_one_seed_another_time_gets_other_noise(monkeypatch):
     keys, release = [set(), set()], GaussianBudget.release
-    for own, days in zip(keys, (23, 24), strict=True):  # No conversion comes between the two.
+    for own, days in zip(keys, (22, 23), strict=True):  # No conversion comes between the two.
         spy = lambda b, *a, own=own: own.add(b._key.secret) or release(b, *a)  # noqa: E731
         monkeypatch.setattr(GaussianBudget, "release", spy)
         fit(SMALL.assign(sale=0, sold=np.nan), as_of=START + days * DAY)
