@@ -20,18 +20,14 @@ from sklearn.utils.validation import (
 )
 
 from dpads.data.column import Column
+from dpads.data.formats.cells import plain
 from dpads.data.schema import Schema, name_key
 from dpads.errors import InputError, require_between, require_choice
 from dpads.linear.model import USUAL_CROSSES, LinearModel
 from dpads.methods.hybrid_plus import HybridPlus
-from dpads.privacy.statements.statement import Statement
+from dpads.privacy.statements.statement import CLASS_NAMES, EARLIER_STEPS, Statement
 from dpads.runs.budget import BudgetSource
 from dpads.runs.released.ad_model import Run
-
-EARLIER_STEPS = (
-    "Whatever was fitted on these rows before the estimator, such as a Pipeline's scaler."
-)
-CLASS_NAMES = "The names of the two classes, and that both occur: they were read from y."
 
 
 class _PrivateEstimator(BaseEstimator):
@@ -74,8 +70,17 @@ class _PrivateEstimator(BaseEstimator):
         return hasattr(self, "run_")
 
     def _fit(self, X: Any, y: np.ndarray, label: Column, uncovered: Sequence[str] = ()) -> None:
-        self.__dict__.pop("run_", None)
-        rows = self._frame(X, reset=True)
+        """If it fails, as when its budget refuses it, the model that was paid for before stays."""
+        before = dict(vars(self))
+        try:
+            self.run_ = self._trained(self._frame(X, reset=True), y, label, uncovered)
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    def _trained(
+        self, rows: pd.DataFrame, y: np.ndarray, label: Column, uncovered: Sequence[str]
+    ) -> Run:
         check_consistent_length(rows, y)
         while name_key(label.name) in map(name_key, rows):
             label = replace(label, name=f"{label.name}0")
@@ -86,8 +91,7 @@ class _PrivateEstimator(BaseEstimator):
         run = trainer.fit(rows, verbose=False, budget=self.budget)
         uncovered = (*run.privacy.not_covered, EARLIER_STEPS, *uncovered)
         # Estimators get pickled and passed on, so this one keeps only what a release holds.
-        privacy = replace(run.privacy, not_covered=uncovered)
-        self.run_ = Run(run.model, run.schema, privacy, run.settings)
+        return Run(run.model, run.schema, replace(run.privacy, not_covered=uncovered), run.settings)
 
     def _predict(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
@@ -99,13 +103,31 @@ class _PrivateEstimator(BaseEstimator):
             X = _from_arrow(pa.table(X))
         is_frame = isinstance(X, pd.DataFrame)
         checks = {"dtype": "numeric", "ensure_all_finite": "allow-nan"}
+        if (
+            isinstance(X, np.ndarray)
+            and X.dtype == object
+            and any(isinstance(x, str) for x in X.flat)
+        ):
+            raise InputError(
+                "An array must hold numbers. Pass text in a DataFrame; in a Pipeline, call "
+                'set_output(transform="pandas").'
+            )
         X = validate_data(self, X, reset=reset, skip_check_array=is_frame, **checks)
         unnamed = [f"x{place}" for place in range(self.n_features_in_)]
         frame = X.reset_index(drop=True) if is_frame else pd.DataFrame(X.astype(float))
-        return frame.set_axis(list(getattr(self, "feature_names_in_", unnamed)), axis=1)
+        frame = frame.set_axis(list(getattr(self, "feature_names_in_", unnamed)), axis=1)
+        if reset:
+            self._flags = [name for name, own in frame.dtypes.items() if types.is_bool_dtype(own)]
+        for name, dtype in frame.dtypes.items():
+            if name in self._flags and types.is_numeric_dtype(dtype):  # 1 is another id than true.
+                frame[name] = frame[name].astype("boolean")
+            elif isinstance(getattr(dtype, "categories", None), pd.IntervalIndex):
+                frame[name] = frame[name].cat.rename_categories(str)
+        return frame
 
     def _columns(self, rows: pd.DataFrame) -> list[Column]:
-        public = [self.public] if isinstance(self.public, str) else list(self.public or ())
+        given = () if self.public is None else self.public
+        public = [given] if isinstance(given, str) else list(given)
         for name in public:
             require_choice("A public column", name, list(rows))
         if self.user is not None:
@@ -123,10 +145,16 @@ class _PrivateEstimator(BaseEstimator):
 
 
 def _from_arrow(table: pa.Table) -> pd.DataFrame:
-    """Lists keep their Arrow types, which tell what they are."""
-    return table.to_pandas(
-        types_mapper=lambda own: pd.ArrowDtype(own) if pa.types.is_nested(own) else None
-    )
+    """Lists keep their Arrow types, which tell what they are. Categories become strings."""
+
+    def series(column: pa.Array) -> Any:
+        if pa.types.is_dictionary(column.type):
+            return plain(column).cast(pa.large_string()).to_pandas()
+        is_list = pa.types.is_nested(column.type)
+        return column.to_pandas(types_mapper=pd.ArrowDtype if is_list else None)
+
+    columns = (series(column.combine_chunks()) for column in table.columns)
+    return pd.concat(columns, axis=1, keys=table.column_names)
 
 
 def column_of(name: str, dtype: Any) -> Column:
@@ -236,12 +264,12 @@ class PrivateRegressor(RegressorMixin, _PrivateEstimator):
             raise InputError("y has negative values. Pass min, chosen without looking at the data.")
         label = Column("y", "label", type="value", max=float(self.max - low))
         self._fit(X, y.clip(low, self.max) - low, label)
-        self.min_ = low
+        self.run_.settings["min"] = float(low)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         """The expected y."""
-        return self._predict(X) + self.min_
+        return self._predict(X) + self.run_.settings["min"]
 
 
 def _targets(y: Any, dtype: type | None) -> np.ndarray:

@@ -15,6 +15,7 @@ from pathlib import Path
 import click
 
 ROOT = Path(__file__).parents[1]
+_FAILURES = "(AssertionError|assert |Failed: DID NOT RAISE|ExceptionGroup: Hypothesis)"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ def for_free(sums: str, share: str) -> str:
     return f"{sums}._over({sums}._shards, __import__('copy').copy({sums}.budget).take({share}))"
 
 
+EXACT_POSITIVES = "self._sums._shards.sum(lambda shard: shard.rows.labels.sum())"
 HALF_THE_NOISE = {"radius *= np.float32(stddev)": "radius *= np.float32(stddev / 2)"}
 FAULTS = [
     Fault("half the noise in DP-SGD", "privacy/randomness.py", HALF_THE_NOISE, "audit dp-sgd"),
@@ -1122,9 +1124,7 @@ FAULTS = [
     Fault(
         "an explanation's shares from an exact count",
         "linear/fit.py",
-        {
-            "factors, self.labels.count,": "factors, self._sums._shards.sum(lambda s: s.rows.labels.sum()),"
-        },
+        {"self.labels.count, self._start": f"{EXACT_POSITIVES}, self._start"},
         "tests/linear/test_privacy.py -k rows-new",
     ),
     Fault(
@@ -1181,7 +1181,7 @@ def caught_by(check: str, folder: Path) -> str | None:
             re.search(rf"epsilon {n} +(\S+)", said)[1] for n in ("claimed", "lower bound")
         )
         return f"`dpads {check}`: epsilon is at least {bound}, against a claim of {claim}"
-    failed = re.search(r"FAILED (\S+).* - (AssertionError|assert |Failed: DID NOT RAISE)", said)
+    failed = re.search(rf"FAILED (\S+).* - {_FAILURES}", said)
     if not failed and not re.search(r"is not refuted|\d+ passed", said):
         raise click.ClickException(f"{check} did not run:\n{said[-2000:]}")
     return failed and failed[1]

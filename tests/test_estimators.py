@@ -16,7 +16,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import dpads
 from dpads import PrivateClassifier, PrivateRegressor
-from dpads.estimators import CLASS_NAMES, EARLIER_STEPS
+from dpads.privacy.statements.statement import CLASS_NAMES, EARLIER_STEPS
 from tests.helpers import make_frame
 
 LOG = make_frame(4000)
@@ -43,7 +43,7 @@ def test_it_learns_in_a_pipeline_and_protects_what_it_is_told_to(tmp_path):
     np.testing.assert_array_equal(pipeline.predict(X), chances[:, 1] > 0.5)
     assert (model.privacy_.unit, model.privacy_.epsilon) == ("user", pytest.approx(4, abs=0.01))
     assert [column.name for column in model.run_.schema.public] == ["site"]
-    assert EARLIER_STEPS in model.privacy_.not_covered
+    assert EARLIER_STEPS in model.privacy_.not_covered and "scaler" in model.privacy_.summary()
     model.run_.save(tmp_path / "run")
     assert list(dpads.explain(tmp_path / "run").name[:2]) == ["age", "site"]
 
@@ -79,13 +79,23 @@ def test_the_classes_of_zeros_and_ones_are_not_read_from_the_rows():
 
 
 def test_every_fit_is_charged_until_the_budget_refuses(tmp_path):
-    budget = dpads.Budget.create(tmp_path / "b.db", 4, 1e-6, runs=3)
+    budget = dpads.Budget.create(tmp_path / "b.db", 4, 1e-6, runs=4)
     model = PrivateClassifier(budget=budget)
     assert cross_val_score(model, X, Y, cv=3, scoring="roc_auc").min() > 0.65
+    paid_for = model.fit(X, Y).predict_proba(X)
     assert budget.spent == pytest.approx(4, abs=0.05)
     with pytest.raises(dpads.InputError, match=r"budget|b\.db"):
-        model.fit(X, Y)
-    assert not hasattr(model, "privacy_")
+        model.fit(X[["age"]], Y)
+    np.testing.assert_array_equal(model.predict_proba(X), paid_for)
+
+
+def test_flags_and_bins_are_read_however_they_come():
+    flags = pd.DataFrame({"old": X.age > 30, "bin": pd.cut(X.price, [-50, 0, 50])})
+    model = PrivateClassifier(4, public=flags.columns[1:]).fit(flags, Y)
+    expected = model.predict_proba(flags)
+    assert roc_auc_score(Y, expected[:, 1]) > 0.65
+    np.testing.assert_array_equal(model.predict_proba(flags.astype({"old": float})), expected)
+    assert flags.old.dtype == bool
 
 
 def test_a_pickle_holds_no_more_than_a_release():
@@ -111,6 +121,7 @@ def test_the_regressor_predicts_within_the_range_that_it_was_given():
         (PrivateClassifier(1, user="uid"), X, Y, "user must be one of"),
         (PrivateClassifier(1), X, X.age, "Only binary"),
         (PrivateClassifier(1), X.assign(age=pd.Timestamp(0)), Y, "age holds times"),
+        (PrivateClassifier(1), X.to_numpy(), Y, "text in a DataFrame"),
         (PrivateRegressor(1), X, X.age, "needs the range"),
         (PrivateRegressor(1, max=5), X, -X.age, "negative values. Pass min"),
     ],

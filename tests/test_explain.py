@@ -122,7 +122,8 @@ def test_only_a_log_names_ids_and_then_the_page_is_not_for_sharing(cli, run, ter
     assert pages["plain"].count("<img") == len(CURVES)
     assert (tmp_path / "named.html").stat().st_mode & 0o077 == 0
     inside = run / "release" / "page.html"
-    assert "for sharing" in cli("explain", run, "--data", log, "--out", inside, code=2).stderr
+    for command in (["explain", run], ["report", run], ["predict", run, log, "--explain"]):
+        assert "inside a release" in cli(*command, "--out", inside, code=2).stderr
 
 
 def test_a_rows_parts_add_up_to_its_logit_and_follow_the_truth(cli, run):
@@ -131,7 +132,7 @@ def test_a_rows_parts_add_up_to_its_logit_and_follow_the_truth(cli, run):
     parts = frame.filter(like="logit:")
     assert list(frame) == ["age", "probability", *parts]
     np.testing.assert_allclose(special.expit(parts.sum(axis=1)), frame.probability, atol=1e-6)
-    for name in CURVES:
+    for name in (*CURVES, "tags", "look"):
         assert np.std(parts[f"logit:{name}"] - TRUTH[name][:2000]) < 0.1
         assert abs(parts[f"logit:{name}"].mean()) < 0.1
     public = dpads.load(run).predict(LOG[:9], public_only=True, explain=True)
@@ -187,3 +188,15 @@ def test_a_release_without_shares_says_so_and_towers_alone_are_refused(cli, run,
     for command in (["explain"], ["predict", "--explain"]):
         data = [run.parent / "log.parquet"] * (len(command) - 1)
         assert "this model has none" in cli(*command, tmp_path / "towers", *data, code=2).stderr
+
+
+def test_a_list_that_matters_by_its_length_is_important(tmp_path):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(0, 9, 20_000)
+    log = pd.DataFrame({"cart": [rng.choice(30, n, replace=False) for n in lengths]})
+    log["y"] = rng.logistic(size=len(log)) < np.sqrt(lengths) - 2
+    schema = Schema((Column("y", "label"), Column("cart", "tokens")))
+    run = dpads.HybridPlus(dpads.LinearModel(schema), 4, seed=0).fit(log, out=tmp_path / "run")
+    part = run.predict(log, explain=True)["logit:cart"]
+    assert dpads.explain(tmp_path / "run").importance[0] == pytest.approx(part.std(), rel=0.3)
+    assert abs(part.mean()) < 0.1

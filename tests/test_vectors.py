@@ -199,6 +199,7 @@ def test_a_neighbours_vector_moves_no_sum_past_its_sensitivity(by_user):
     ],
     ids=["linear", "mlp", "deepfm"],
 )
+@pytest.mark.slow
 def test_a_model_learns_from_vectors_and_its_exports_agree(make, tmp_path):
     run = make().fit(LOG, TEST, verbose=False, unit="row", out=tmp_path / "run")
     assert run.metrics["auc"] > 0.76

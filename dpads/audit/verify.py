@@ -68,7 +68,10 @@ def _contents(release: Release) -> list[str]:
     with np.load(release.path / "weights.npz", allow_pickle=False) as arrays:
         if not all(map(_WEIGHTS_NAME.fullmatch, arrays)):
             problems.append("weights.npz holds more than a model's weights.")
-        elif any(array.dtype.kind not in "biuf" for array in arrays.values()):
+        elif any(
+            array.dtype.kind not in "biuf" + "US" * name.startswith("preprocessing/")  # Its words.
+            for name, array in arrays.items()
+        ):
             problems.append("weights.npz holds something other than numbers.")
     return problems
 

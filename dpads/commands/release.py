@@ -52,8 +52,7 @@ def predict(
         return
     release = Release.open(run)
     names = release.schema().output_names if release.task == "ads" else APP_COLUMNS
-    if history:
-        require_outside_release(out)
+    require_outside_release(out, "predictions tell of their rows without noise")
     with new_prediction_file(out, [*keep, *names], [*data, *history]) as file:
         rows = write_predictions(file, predicted(), keep)
     emit(as_json, {"rows": rows, "out": str(out)}, f"Wrote {rows:,} predictions to {out}.")

@@ -25,6 +25,9 @@ _LEAST_STRENGTH = 0.01  # Beside the strongest, of a value that is shown and is 
 _COMMON = 0.05
 _LEVELS = np.linspace(0.01, 0.99, 99)  # The quantiles at which a curve is given.
 NEARLY_ALL = 0.9  # Of a group's rows, for one member to stand for it.
+# The variance of the root of a list's length, which no sum measures. Where the length is fixed, the
+# intercept takes up the tokens' mean weight, and this hardly counts.
+_OF_LENGTHS = 0.5
 _MEAN_SIZE = math.sqrt(2 / math.pi)  # Of a standard normal number.
 
 Names = Mapping[int, Mapping[int, str]]  # By a column's number and a cell, its value.
@@ -53,13 +56,13 @@ class Effects:
     @cached_property
     def shares(self) -> np.ndarray:
         if self.support:
-            return self.support.shares.ravel()
+            return self.support.shares.ravel() / max(self.support.shares.sum(), 1e-12)
         return (self.weights != 0) / max(np.count_nonzero(self.weights), 1)
 
     @cached_property
     def mean(self) -> float:
         """What the term adds to an average row."""
-        return float(self.shares @ self.weights)
+        return float((self.support.shares.ravel() if self.support else self.shares) @ self.weights)
 
     @property
     def effects(self) -> np.ndarray:
@@ -144,14 +147,15 @@ class OfColumn(Effects):
 class OfList(OfColumn):
     """Its shares are of the tokens, and a token's effect is that in a list of one."""
 
-    @cached_property
-    def mean(self) -> float:
-        """A list's length is not known, so its effects stay as they are."""
-        return 0.0
+    @property
+    def effects(self) -> np.ndarray:
+        return self.weights
 
     @property
     def importance(self) -> float:
-        return math.sqrt(self.shares @ (self.weights - self.shares @ self.weights) ** 2)
+        """A row gets about the tokens' mean weight times the root of its list's length."""
+        usual = self.shares @ self.weights
+        return math.sqrt(self.shares @ (self.weights - usual) ** 2 + _OF_LENGTHS * usual**2)
 
 
 class OfNumber(OfColumn):
@@ -213,6 +217,8 @@ class OfVector(OfColumn):
 
     @cached_property
     def mean(self) -> float:
+        if self.support:
+            return super().mean
         return float(self.shares @ (self.weights * np.where(self._is_knot, 1, _MEAN_SIZE)))
 
     @property

@@ -339,7 +339,7 @@ class _Fit:
         """With each feature's weight times its factor."""
         point = self._state.point
         scaled = replace(point, weights=factors * point.weights)
-        known = supports(self._state, factors, self.labels.count, self._start)
+        known = supports(self._state, factors, self.labels.count, self._start, self._sums.schema)
         head = terms.folded(scaled, self._tables, self._start, known)
         head = terms.for_new_ids(head, point, self._sums, self.labels)
         return Fitted(head, self._sums.start.factor if self._sums.start else 1.0)

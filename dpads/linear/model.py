@@ -30,7 +30,7 @@ class Support:
     """What a fit knew of a term's cells. It explains a model, and changes no logit.
 
     Attributes:
-        shares: of the rows in each cell.
+        shares: of the rows in each cell. Of a list or a vector, the mean that a row gives it.
         errors: each weight's standard error, by noise and by chance.
     """
 

@@ -5,6 +5,7 @@ Both follow from the fit's public counts and noisy sums, so they cost no epsilon
 
 import numpy as np
 
+from dpads.data.schema import Schema
 from dpads.linear.descent import State
 from dpads.linear.features import KeptTerm, Term
 from dpads.linear.model import Head, Support
@@ -14,7 +15,7 @@ _CLEARLY_THERE = 0.8  # The chance that any row has the feature.
 
 
 def supports(
-    state: State, factors: np.ndarray | float, rows: float, start: Head | None
+    state: State, factors: np.ndarray | float, rows: float, start: Head | None, schema: Schema
 ) -> list[Support]:
     """For each term, that of the start plus the weights times their `factors`.
 
@@ -28,7 +29,9 @@ def supports(
     for kept, variance, log in zip(features.terms, variances, held, strict=True):
         left = np.exp(kept.matrix @ log) * _earlier_errors(kept.term, start)
         errors = np.sqrt(kept.matrix.power(2) @ variance + left**2)
-        found.append(Support(_shares(kept, rows), errors))
+        counts, column = _counts(kept, rows), kept.term.column
+        has_many = column is not None and schema.features[column].kind in ("tokens", "vector")
+        found.append(Support(counts / (rows if has_many else counts.sum()), errors))
     return found
 
 
@@ -42,8 +45,8 @@ def _earlier_errors(term: Term, start: Head | None) -> np.ndarray | float:
     return 0.0
 
 
-def _shares(kept: KeptTerm, rows: float) -> np.ndarray:
-    """Shares of the cells that give each feature its mass, by iterative scaling.
+def _counts(kept: KeptTerm, rows: float) -> np.ndarray:
+    """Counts of the cells that give each feature its mass, by iterative scaling.
 
     Only a feature that is clearly there counts. The rows that those leave are one more feature.
     """
@@ -56,4 +59,4 @@ def _shares(kept: KeptTerm, rows: float) -> np.ndarray:
     for matrix, mass, rest in by_basis * (_SWEEPS if by_basis[1:] else 1):
         of_rest = max(rows - mass.sum(), 1e-6 * rows) / (rest @ counts + 1e-30)
         counts *= matrix @ (mass / (matrix.T @ counts + 1e-30)) + rest * of_rest
-    return counts / counts.sum()
+    return counts

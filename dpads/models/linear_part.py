@@ -135,8 +135,8 @@ class LinearPart(keras.layers.Layer):
         if not self._is_list.any():
             return 1.0
         counted = tf.maximum(tf.cast(slots > 0, tf.float32), (~self._is_list).astype(np.float32))
-        same_column = self._column_of_slot[:, None] == self._column_of_slot
-        lengths = tf.matmul(counted, same_column.astype(np.float32))
+        same_list = (self._column_of_slot[:, None] == self._column_of_slot) & self._is_list
+        lengths = tf.matmul(counted, same_list.astype(np.float32))
         return counted * tf.math.rsqrt(tf.maximum(lengths, 1))
 
     def _cross_terms(self, cells: tf.Tensor, tables: dict[str, tf.Tensor]) -> tf.Tensor:

@@ -45,7 +45,9 @@ class Graph:
         named = [helper.make_node("Identity", [own.name], [name]) for name, own in outputs.items()]
         declared = [_declared(name, ()) for name in outputs]
         nodes = [*self._nodes, *named]
-        graph = helper.make_graph(nodes, "dpads", self._inputs, declared, self._constants)
+        used = {name for node in nodes for name in node.input}
+        constants = [each for each in self._constants if each.name in used]
+        graph = helper.make_graph(nodes, "dpads", self._inputs, declared, constants)
         return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", OPSET)])
 
 

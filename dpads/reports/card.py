@@ -22,7 +22,7 @@ from dpads.reports import page
 from dpads.reports.explanation import Explanation, importance_table
 from dpads.reports.page import attack_chart, reliability_chart
 from dpads.reports.parts import part_tables
-from dpads.runs.folder import Release
+from dpads.runs.folder import Release, require_outside_release
 from dpads.runs.tables import flattened
 
 _TASKS = {
@@ -43,6 +43,7 @@ def write_card(run: str | PathLike[str], out: str | PathLike[str]) -> None:
     """Writes a model card as one HTML file. It reads `release/` alone, and is as safe to share."""
     release = Release.open(Path(run))
     release.require_unchanged()
+    require_outside_release(Path(out), "holds only its own files")
     title = f"Model card for {_TASKS.get(release.task, 'a model')}, release {release.id}"
     with naming_damage(f"The release in {release.path}"):
         parts = list(_card(release))

@@ -14,7 +14,7 @@ from dpads.data.ads.reader import columns_for
 from dpads.data.ads.scan import Found, Scan
 from dpads.data.formats import cells, lists
 from dpads.data.formats.block import Block
-from dpads.data.formats.header import Wanted
+from dpads.data.formats.header import Wanted, listing
 from dpads.data.schema import Schema
 from dpads.data.storage.sources import Data, find_sources
 from dpads.data.table import Table
@@ -40,8 +40,8 @@ _OF_NOISE = (
     "its noise."
 )
 _WITHOUT_SUPPORT = (
-    "This release does not say how common each value is, or how sure each weight. So all values "
-    "count alike in an importance, which makes it a rough guide."
+    "For {}, this release does not say how common each value is, or how sure each weight. So all "
+    "values count alike in the importance, which makes it a rough guide."
 )
 _WITH_TOWERS = "This covers the linear part alone. The towers add to its logit."
 
@@ -72,8 +72,16 @@ class Explanation:
         """Each label's terms, with the most important first."""
         for number, (label, head) in enumerate(zip(self.schema.labels, self.heads, strict=True)):
             terms = sorted(effects_of(head, self.schema), key=lambda term: -term.importance)
-            read = [term for term in terms if term.name not in self.schema.unread]
+            read = [term for term in terms if set(term.numbers) <= self._read]
             yield label.name, read, self.names[number] if self.names else {}
+
+    @property
+    def _read(self) -> set[int]:
+        schema = self.schema
+        columns = (
+            schema.features if self.release.settings.get("reads_sensitive", True) else schema.public
+        )
+        return {number for number, column in enumerate(columns) if column.name not in schema.unread}
 
     @property
     def title(self) -> str:
@@ -81,10 +89,11 @@ class Explanation:
 
     @property
     def notes(self) -> list[str]:
-        tables = (table for head in self.heads for table in head.columns)
-        is_rough = any(table.weights.any() and not table.support for table in tables)
+        terms = [term for _, own, _ in self.by_label() for term in own if term.importance]
+        rough = list(dict.fromkeys(term.name for term in terms if not term.support))
+        whose = listing(rough) if any(term.support for term in terms) else "any term"
         has_towers = self.release.model.class_name != LINEAR_CLASS
-        return [*[_WITH_TOWERS] * has_towers, *[_WITHOUT_SUPPORT] * is_rough]
+        return [*[_WITH_TOWERS] * has_towers, *[_WITHOUT_SUPPORT.format(whose)] * bool(rough)]
 
     def to_dict(self) -> dict[str, Any]:
         """What `dpads explain --json` prints."""
@@ -112,8 +121,7 @@ class Explanation:
         return replace(self, names=names)
 
     def write(self, out: Path) -> None:
-        if self.names:
-            require_outside_release(out, "the ids' names come from a log without noise")
+        require_outside_release(out, "holds only its own files")
         with new_output(out) as draft:
             draft.touch(mode=0o600 if self.names else 0o666)
             page.write(draft, f"What release {self.release.id} leans on", self._page())

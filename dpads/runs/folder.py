@@ -147,13 +147,12 @@ class Release:
 def require_outside_release(
     path: Path, why: str = "personal offsets hold users' labels without noise"
 ) -> None:
-    """For a file that is as secret as the log."""
+    """For an output that is no part of a release."""
     for folder in path.resolve().parents:
         is_awaited = folder.name == "release" and (folder.parent / "private").is_dir()
         if is_awaited or all((folder / name).is_file() for name in _EVERY_RELEASE):
             raise InputError(
-                f"{path} is inside a release, which is for sharing, and {why}. Choose a place as "
-                "secret as the log."
+                f"{path} is inside a release, which is for sharing, and {why}. Write it elsewhere."
             )
 
 

@@ -64,6 +64,8 @@ WRITERS = [
     ("totals plan", "IN/log.tsv --epsilon 1 --out OUT"),
     ("totals assign", "IN/log.tsv --plan IN/plan.json --out OUT"),
     ("totals simulate", "IN/log.tsv --plan IN/plan.json --out OUT"),
+    ("explain", "IN/linear --out OUT"),
+    ("export", "IN/linear --format onnx --out OUT"),
 ]  # fmt: skip
 # These write only in SQLite's transactions, which tests/deploy and tests/runs cover.
 DATABASES = {"aggregate", "device", "budget init"}
@@ -73,7 +75,7 @@ READERS = {
 }  # fmt: skip
 # These take seconds to reach their first write, so each meets only one of the faults.
 COSTLY = {"export", "demo", "sweep", "audit", "serve", "fleet", "tune", "evaluate", "report"} | {
-    name for name, _ in WRITERS if name.startswith(("federated", "calibrate"))
+    name for name, _ in WRITERS if name.startswith(("federated", "calibrate", "explain"))
 }
 
 
@@ -144,6 +146,7 @@ def inputs(cli, tmp_path_factory):
     cli("synth", "sponsored-search", "--rows", 200, "--out", folder / "log.tsv")
     cli("synth", "apps", "--rows", 60, "--out", folder / "apps.jsonl")
     cli("train", folder / "log.tsv", *SMALL.split(), "--epsilon", 4, "--out", folder / "ads")
+    cli("train", folder / "log.tsv", "--epsilon", 4, "--out", folder / "linear")
     cli("totals", "plan", folder / "log.tsv", "--epsilon", 1, "--out", folder / "plan.json")
     cli("enroll", folder / "fleet", "--devices", 4)
     with new_run_folder(folder / "apps") as run:

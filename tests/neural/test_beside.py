@@ -1,5 +1,7 @@
 """A linear part beside a user's own model."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,9 @@ from dpads.models import linear_parts
 from tests.helpers import SCHEMA, labelled_schema, make_labelled_frame
 
 FRAME, TEST = make_labelled_frame(4000), make_labelled_frame(2000, seed=1)
+
+# Later Pythons, which have both versions of Keras, count these among their quick tests.
+pytestmark = [pytest.mark.slow] * (sys.version_info < (3, 12))
 
 
 def blind(keras, schema=SCHEMA):

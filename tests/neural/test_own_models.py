@@ -61,6 +61,7 @@ class Cross(layers.Layer):
         return {**super().get_config(), "l2": self.l2}
 
 
+@pytest.mark.slow
 def test_the_default_method_trains_own_layers_and_their_classes_load_the_run(cli, tmp_path):
     inputs = [keras.Input((width,)) for width in SCHEMA.widths]
     sides = zip((SCHEMA.public, SCHEMA.sensitive), inputs, strict=True)

@@ -1,5 +1,6 @@
 """A user's model gets the raw columns that it asks for, in training, in `predict` and exported."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +19,9 @@ from dpads.neural.phases.dp_sgd import DpSgdPhase
 from dpads.privacy.plans import SgdPlan
 from dpads.serving.encoding import Encoder, cells_of_vectors
 from tests.own_layers import own
+
+# Later Pythons, which have both versions of Keras, count these among their quick tests.
+pytestmark = [pytest.mark.slow] * (sys.version_info < (3, 12))
 
 SCHEMA = dpads.Schema(
     (

@@ -149,6 +149,7 @@ def test_a_run_that_loses_a_race_leaves_nothing(budget, tmp_path, monkeypatch):
     assert (len(entries(budget)), (tmp_path / "run").exists()) == (1, False)
 
 
+@pytest.mark.slow
 def test_a_refused_model_can_still_be_trained(budget):
     model = dpads.TwoTowerMLP(SCHEMA, buckets=16)
     with pytest.raises(InputError, match="Nothing was spent"):

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import farmhash
@@ -62,8 +63,9 @@ def test_a_linear_model_of_every_kind_of_column_and_label_agrees(tmp_path):
     run = dpads.HybridPlus(dpads.LinearModel(EVERYTHING), 20, seed=0).fit(LOG, unit="row")
     assert run.model.heads[0].crosses
     assert_agrees(run, tmp_path, LATER)
-    for public_only in (False, True):  # So does the graph that a SavedModel has of it.
-        found = run._scorer(public_only).for_export()(*run.schema.encode(LATER).values(), 0.0)
+    for public_only, is_lite in product([False, True], repeat=2):  # So do TensorFlow's graphs.
+        graph = run._scorer(public_only).for_export(is_lite)
+        found = graph(*run.schema.encode(LATER).values(), 0.0)
         np.testing.assert_allclose(found, run.predict(LATER, public_only), rtol=2e-5, atol=1e-7)
 
 

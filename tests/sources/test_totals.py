@@ -257,5 +257,5 @@ def test_an_earlier_model_steers_the_plan_and_its_cost_is_carried(plan, totals):
     pairs = {table.columns: table.epsilon for table in later.tables if table.columns[1:]}
     assert set(max(pairs, key=pairs.get)) == {"site", "device"}
     assert fit(later, later.simulate(LOG)).privacy.epsilon == 3
-    apart = dpads.plan_totals(IMPRESSIONS, SCHEMA, 1, init_from=earlier, init_data="disjoint")
+    apart = dpads.plan_totals(make_log(9000, 1), SCHEMA, 1, init_from=earlier, init_data="disjoint")
     assert fit(apart, apart.simulate(LOG)).privacy.epsilon == 2

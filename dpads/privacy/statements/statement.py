@@ -38,6 +38,10 @@ NOT_ADAPTIVE = (
 SAME_TIMES = (
     "A row has the same public time in every run's data, so runs on separate periods share no row."
 )
+EARLIER_STEPS = (
+    "Whatever was fitted on these rows before the estimator, such as a Pipeline's scaler."
+)
+CLASS_NAMES = "The names of the two classes, and that both occur: they were read from y."
 # How some sentences begin.
 FIRST_WEIGHTS = "The first weights"
 PLANNED_TABLES = "The plan's tables"
@@ -273,6 +277,8 @@ def summary_sentences(statement: Statement) -> list[str]:
         )
     if any(line.startswith(CONSENT) for line in statement.not_covered):
         cautions.append("Rows that consented, in this run or an earlier one, are NOT protected.")
+    of_estimators = (line for line in (EARLIER_STEPS, CLASS_NAMES) if line in statement.not_covered)
+    cautions += [f"Not covered either: {line[0].lower()}{line[1:]}" for line in of_estimators]
     if any(line.startswith(TOLD) for line in statement.assumptions):
         cautions.append(TOLD)
     if SEEDED in statement.assumptions:
