@@ -282,7 +282,7 @@ class _Fit:
         """Only what this fit has added is doubted. The start may have seen the later rows."""
         blank = [replace(table, weights=0 * table.weights) for table in self._tables]
         added = Fitted(terms.folded(self._state.point, blank, None), 0.0)
-        return check(later, self.model(), added, self.labels)
+        return check(later, self.model(has_support=False), added, self.labels)
 
     def corrected(self, found: Correction) -> Fitted:
         point = self._state.point
@@ -335,11 +335,12 @@ class _Fit:
             ceilings.append(own if own.size == bases else np.full(bases, own.min()))
         return np.concatenate(ceilings)
 
-    def model(self, factors: np.ndarray | float = 1.0) -> Fitted:
+    def model(self, factors: np.ndarray | float = 1.0, has_support: bool = True) -> Fitted:
         """With each feature's weight times its factor."""
         point = self._state.point
         scaled = replace(point, weights=factors * point.weights)
-        known = supports(self._state, factors, self.labels.count, self._start, self._sums.schema)
+        facts = self.labels.count, self._start, self._sums.schema
+        known = supports(self._state, factors, *facts) if has_support else None
         head = terms.folded(scaled, self._tables, self._start, known)
         head = terms.for_new_ids(head, point, self._sums, self.labels)
         return Fitted(head, self._sums.start.factor if self._sums.start else 1.0)

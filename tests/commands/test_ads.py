@@ -33,6 +33,7 @@ def run(cli, log):
         ("non-private", "fm", []),
     ],
 )
+@pytest.mark.slow
 def test_every_method_learns(cli, log, tmp_path, model, method, mechanisms):
     budget = ["--epsilon", 8] if mechanisms else []
     budget += ["--split", 0.5] * (method == "hybrid")

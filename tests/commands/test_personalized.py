@@ -77,6 +77,7 @@ def test_an_owners_images_turn_by_its_id_alone():
 @pytest.mark.parametrize(
     ("algorithm", "is_personal"), [("ppsgd", True), ("feddpa", True), ("dp-fedavg", False)]
 )
+@pytest.mark.slow
 def test_ad_models_learn_their_own_users(algorithm, is_personal):
     """Each user always gives the same answer, which no other column tells."""
     frame = make_frame(1200).assign(user=np.arange(1200) % 40, click=np.arange(1200) % 2)

@@ -69,6 +69,7 @@ def test_a_child_starts_from_its_parent_and_adds_its_cost(cli, folder, tmp_path)
 
 
 @pytest.mark.parametrize(("relation", "runs"), [("disjoint", (3, 1)), ("public", (3, 2))])
+@pytest.mark.slow
 def test_declared_data_costs_less(cli, folder, tmp_path, relation, runs):
     more = ["--epsilon=2", "--init-data", relation]
     result = retrain(cli, folder, "second", tmp_path / "run", *more, log="other.tsv")

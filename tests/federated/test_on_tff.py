@@ -123,6 +123,7 @@ def test_two_workers_give_the_weights_and_device_states_of_one_process():
 
 
 @pytest.mark.parametrize("mechanism", ["tree", "blt"])
+@pytest.mark.slow
 def test_the_mechanisms_work_inside_stock_fed_avg(mechanism):
     plan = fed.RoundPlan.create(
         11, 7, 2, mechanism=mechanism, noise_multiplier=50, clip_norm=0.001, restarts=[3]

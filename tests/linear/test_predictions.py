@@ -62,6 +62,7 @@ def run():
     return fit(TRAIN)
 
 
+@pytest.mark.slow
 def test_the_default_gives_true_probabilities_and_beats_the_towers_alone(run):
     metrics = run.evaluate(TEST)
     assert metrics["calibration_slope"] == pytest.approx(1, abs=0.1)
@@ -136,6 +137,7 @@ def test_retraining_keeps_what_was_learned_follows_a_drift_and_keeps_its_crosses
     ],
     ids=["hybrid-plus", "dp-sgd", "non-private"],
 )
+@pytest.mark.slow
 def test_a_child_trains_the_towers_that_its_parent_left_out(run, make):
     trainer = make(dpads.TwoTowerMLP(SCHEMA), seed=0)
     child = trainer.fit(make_log(8000, 2), init_from=run, init_data="disjoint", verbose=False)
@@ -175,6 +177,7 @@ def test_a_budget_too_small_to_learn_from_gives_nearly_a_constant():
         assert special.logit(trainer.fit(TRAIN[:3000], verbose=False).predict(TEST)).std() < 0.5
 
 
+@pytest.mark.slow
 def test_towers_that_were_asked_for_are_trained_and_do_no_harm(run):
     both = fit(TRAIN, epochs=2)
     assert list(both.settings["phases"]) == ["linear", "dp-sgd", "blend"]

@@ -65,6 +65,7 @@ def test_a_linear_model_lives_its_whole_life_without_tensorflow(log):
         ("--method dp-sgd --model fm --epochs 1", "fm", "dp-sgd"),
     ],
 )
+@pytest.mark.slow
 def test_the_run_the_release_and_the_card_say_what_was_trained(
     cli, log, tmp_path, options, model, stages
 ):

@@ -93,6 +93,7 @@ def test_the_labels_reach_an_rr_model_through_its_two_mechanisms_alone(monkeypat
 
 
 @pytest.mark.parametrize("holdout", [0.3, "user:0.3"])
+@pytest.mark.slow
 def test_rr_is_debiased(holdout):
     frame = make_frame(30_000)
     frame["click"] *= np.arange(30_000) % 2  # A rate of 0.2, whose noisy labels have 0.36.
@@ -141,6 +142,7 @@ def test_runs_differ_unless_seeded_and_a_seed_gives_other_inputs_other_noise():
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "adagrad"])
+@pytest.mark.slow
 def test_hybrid_learns_from_the_sensitive_columns(optimizer):
     frame, test = make_frame(6000), make_frame(2000, seed=1)
     run = dpads.Hybrid(dpads.TwoTowerMLP(SCHEMA), 4, split=0.5, optimizer=optimizer, seed=0).fit(

@@ -144,6 +144,7 @@ def test_one_count_is_in_proportion_to_its_exposure_also_by_user_and_retrained()
     ("form", "wide_share"),
     [("column", 1), ("column", 0), ("sample_weight", 1), ("class_weight", 1), ("dataset", 1)],
 )
+@pytest.mark.slow
 def test_weights_give_the_weighted_rate(form, wide_share):
     frame = FRAME.assign(w=np.where(FRAME.click, 4, 1))
     schema, data, given = labelled_schema("click"), frame, {}

@@ -113,6 +113,7 @@ def test_without_the_last_catch_up_the_same_check_fails(monkeypatch):
         (dpads.DeepFM, {"weight_decay": 0.3, "preconditioner": PreconditionerSettings(20, False)}),
     ],
 )
+@pytest.mark.slow
 def test_without_noise_both_paths_learn_the_same_weights(make, options, monkeypatch):
     monkeypatch.setattr("dpads.neural.noise._GRID_BITS", 24)
     monkeypatch.setattr(Key, "normal", lambda _, size, stddev: np.zeros(size, np.float32))

@@ -70,6 +70,7 @@ def test_52_planned_runs_fit_and_the_53rd_does_not(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "least", "spent"), [(dpads.DPSGD, 0.85, 7.9), (dpads.LabelDP, 0.16, 7.5)]
 )
+@pytest.mark.slow
 def test_each_method_gets_a_share_of_which_52_fit(tmp_path, kind, least, spent):
     budget = Budget.create(tmp_path / "b", 8, 1e-6, runs=52)
     run = fit(budget, kind=kind, more={"epochs": 1, "batch_size": 150})

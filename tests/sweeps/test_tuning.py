@@ -17,6 +17,7 @@ FRAME = make_frame(3000)
 SMALL = {"model": ["fm"], "buckets": [16]}
 
 
+@pytest.mark.slow
 def test_it_chooses_the_good_setting_and_all_that_ran_is_within_epsilon(cli, tmp_path, monkeypatch):
     squares, plans, keys = [], [], []
     release, steps, last_run = GaussianBudget.release, DpSgdPhase.steps, tuning._Trials.last_run
