@@ -950,7 +950,7 @@ FAULTS = [
     Fault(
         "one seed's noise after other parents",
         "methods/learner.py",
-        {"return [digest_of(stored_heads(self.heads).values())]": "return []"},
+        {"stored = stored_heads(self.heads)": "stored = {}"},
         "tests/linear/test_privacy.py -k whatever_changes",
     ),
     Fault(
@@ -1124,7 +1124,7 @@ FAULTS = [
     Fault(
         "an explanation's shares from an exact count",
         "linear/fit.py",
-        {"self.labels.count, self._start": f"{EXACT_POSITIVES}, self._start"},
+        {"facts = self.labels.count": f"facts = {EXACT_POSITIVES}"},
         "tests/linear/test_privacy.py -k rows-new",
     ),
     Fault(

@@ -54,7 +54,7 @@ def audit_central(method: str, audit: Audit) -> Finding:
         settings |= {f"label_{name}": value for name, value in steps.items()}
         settings |= {"split": 0.5, "freeze": True}
     else:
-        settings |= {"split": 0.0}
+        settings |= {"split": 0.0, "wide_share": 0.0}  # The towers are to have all of epsilon.
     seen = [np.zeros(count)]
 
     def look(*_: object) -> None:

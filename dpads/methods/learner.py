@@ -108,7 +108,8 @@ class Learner:
 
     def first_state(self) -> list[str]:
         """What decides a seeded run's sums, beside its identity."""
-        return [digest_of(stored_heads(self.heads).values())]
+        stored = stored_heads(self.heads)
+        return [digest_of(own for name, own in stored.items() if not name.endswith("support"))]
 
     def state(self) -> Checkpoint:
         """Its part of a checkpoint."""

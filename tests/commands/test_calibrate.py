@@ -162,8 +162,7 @@ def test_a_users_own_model_is_shifted_or_refused():
     with pytest.raises(InputError, match="model=model"):
         calibrated(with_code, init_data="public")
     assert_corrects(with_code, init_data="public", unit="row", model=own(doubled))
-    with pytest.raises(InputError, match="ends in a bias"):
-        calibrated(trained(own(use_bias=False)), init_data="public")
+    assert_corrects(trained(own(use_bias=False)), init_data="public", unit="row")
     centred = keras.layers.Lambda(lambda hidden: hidden - keras.backend.mean(hidden, 0))
     with pytest.raises(InputError, match="row"):
         calibrated(trained(own(centred)), init_data="public", model=own(centred))
