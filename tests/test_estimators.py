@@ -36,7 +36,7 @@ def test_scikit_learns_checks(estimator, check):
 
 
 def test_it_learns_in_a_pipeline_and_protects_what_it_is_told_to(tmp_path):
-    model = clone(PrivateClassifier(4, public=["site"], user="user"))
+    model = clone(PrivateClassifier(4, public=["site"], user="user", random_state=0))
     pipeline = make_pipeline(FunctionTransformer(lambda x: x.drop(columns="price")), model)
     chances = pipeline.fit(X[::-1], Y[::-1]).predict_proba(X)
     assert roc_auc_score(Y, chances[:, 1]) > 0.72
@@ -80,7 +80,7 @@ def test_the_classes_of_zeros_and_ones_are_not_read_from_the_rows():
 
 def test_every_fit_is_charged_until_the_budget_refuses(tmp_path):
     budget = dpads.Budget.create(tmp_path / "b.db", 4, 1e-6, runs=4)
-    model = PrivateClassifier(budget=budget)
+    model = PrivateClassifier(budget=budget, random_state=0)
     assert cross_val_score(model, X, Y, cv=3, scoring="roc_auc").min() > 0.65
     paid_for = model.fit(X, Y).predict_proba(X)
     assert budget.spent == pytest.approx(4, abs=0.05)
@@ -91,7 +91,7 @@ def test_every_fit_is_charged_until_the_budget_refuses(tmp_path):
 
 def test_flags_and_bins_are_read_however_they_come():
     flags = pd.DataFrame({"old": X.age > 30, "bin": pd.cut(X.price, [-50, 0, 50])})
-    model = PrivateClassifier(4, public=flags.columns[1:]).fit(flags, Y)
+    model = PrivateClassifier(4, public=flags.columns[1:], random_state=0).fit(flags, Y)
     expected = model.predict_proba(flags)
     assert roc_auc_score(Y, expected[:, 1]) > 0.65
     np.testing.assert_array_equal(model.predict_proba(flags.astype({"old": float})), expected)
@@ -108,7 +108,7 @@ def test_a_pickle_holds_no_more_than_a_release():
 
 def test_the_regressor_predicts_within_the_range_that_it_was_given():
     y = X.age / 10 - 4 + np.random.default_rng(0).normal(size=len(X))
-    model = PrivateRegressor(4, min=-6, max=6).fit(X, y.where(y.index > 0, 1e9))
+    model = PrivateRegressor(4, min=-6, max=6, random_state=0).fit(X, y.where(y.index > 0, 1e9))
     assert model.score(X, y) > 0.75
     assert model.predict(X).mean() == pytest.approx(y.mean(), abs=0.1)
 

@@ -15,7 +15,7 @@ from dpads import Column, Schema
 from dpads.data.table import Table
 from dpads.linear.effects import effects_of
 from dpads.linear.model import Head, slots_of
-from tests.helpers import EVERY_LABEL, HABITS, make_habits, make_labelled_frame
+from tests.helpers import EVERY_LABEL, HABITS, fit_by_user, make_habits, make_labelled_frame
 
 SITE = "<script>alert(1)</script> $x$"
 CITIES = ["<img src=x onerror=alert(1)>", "=1+1", "東京", "Oslo"]
@@ -144,14 +144,14 @@ def test_a_rows_parts_add_up_to_its_logit_and_follow_the_truth(cli, run):
 
 def test_exposures_towers_and_a_history_have_parts_of_their_own(tmp_path):
     log = make_labelled_frame(1000)
-    run = dpads.HybridPlus(dpads.LinearModel(EVERY_LABEL), 4).fit(log)
+    run = dpads.HybridPlus(dpads.LinearModel(EVERY_LABEL), 4, seed=0).fit(log)
     frame = run.predict(log, explain=True)
     assert "visits:(exposure)" in frame and "click:user" not in frame
     shares = special.expit(frame.filter(like="visits:").sum(axis=1))
     np.testing.assert_allclose(8 * shares, frame.visits, rtol=1e-5)
 
     past, later = make_habits(2000), make_habits(50, 1, 2000)
-    dpads.HybridPlus(dpads.LinearModel(HABITS), 4).fit(past, out=tmp_path / "linear")
+    fit_by_user(HABITS, past).save(tmp_path / "linear")
     run = dpads.load(tmp_path / "linear", model=dpads.TwoTowerMLP(HABITS))
     run.model.wide.tower_factor.assign(3)
     frame = run.predict(later, history=past, explain=True)
@@ -165,9 +165,11 @@ def test_exposures_towers_and_a_history_have_parts_of_their_own(tmp_path):
 
 def test_a_calibration_and_a_warm_start_keep_what_explains_a_model(run, terms, tmp_path):
     fresh = make_log(20_000, 1)[0]
-    dpads.calibrate(run, fresh, epsilon=0.5).save(tmp_path / "calibrated")
+    dpads.calibrate(run, fresh, epsilon=0.5, seed=0).save(tmp_path / "calibrated")
     turned = replace(SCHEMA, columns=SCHEMA.columns[::-1])
-    dpads.HybridPlus(None, 1, schema=turned).fit(fresh, init_from=run, out=tmp_path / "warm")
+    dpads.HybridPlus(None, 1, schema=turned, seed=0).fit(
+        fresh, init_from=run, out=tmp_path / "warm"
+    )
     for later in tmp_path.iterdir():
         found = dpads.explain(later).set_index("name")
         for name in (*CURVES, f"{SITE} * city"):

@@ -21,7 +21,7 @@ from dpads import Column, Schema, Statement
 from dpads.compat.keras import keras
 from dpads.data.ads.reader import read_table
 from dpads.onnx.graph import Graph, search
-from tests.helpers import EVERY_LABEL, HABITS, SCHEMA, make_habits, make_labelled_frame
+from tests.helpers import EVERY_LABEL, HABITS, SCHEMA, fit_by_user, make_habits, make_labelled_frame
 
 EVERYTHING = replace(
     EVERY_LABEL,
@@ -89,7 +89,7 @@ def test_towers_agree(make, schema, tmp_path):
 
 
 def test_towers_beside_a_linear_part_agree(tmp_path):
-    linear = dpads.HybridPlus(dpads.LinearModel(SCHEMA), 4).fit(LOG)
+    linear = dpads.HybridPlus(dpads.LinearModel(SCHEMA), 4, seed=0).fit(LOG)
     linear.save(tmp_path / "run")
     run = dpads.load(tmp_path / "run", model=dpads.TwoTowerMLP(SCHEMA))
     run.model.wide.tower_factor.assign(3)
@@ -99,7 +99,7 @@ def test_towers_beside_a_linear_part_agree(tmp_path):
 
 def test_it_takes_offsets_and_holds_its_statement(cli, tmp_path):
     past, later = make_habits(2000), make_habits(50, 1, 2000)
-    run = dpads.HybridPlus(dpads.LinearModel(HABITS), 4).fit(past[past.user != later.user[0]])
+    run = fit_by_user(HABITS, past)
     offsets = later.merge(run.personalize(past[past.user != later.user[0]]), "left").offset
     assert offsets.isna().any() and offsets.any()
     found = served(run, tmp_path, later.drop(columns="user"), offset=offsets.to_numpy(np.float32))
