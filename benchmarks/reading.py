@@ -17,8 +17,7 @@ import pyarrow.parquet as pq
 import tensorflow as tf
 from deltalake import write_deltalake
 
-from benchmarks.scale import measure
-from benchmarks.timing import machine, print_table
+from benchmarks.timing import command_cost, machine, print_table
 from dpads.data.synth.ads import generate
 
 PARTS = 10_000
@@ -84,8 +83,8 @@ def prepared(folder: Path, write: Callable[[Path], None], schema: str) -> tuple[
         log = Path(work, "log")
         store = Path(work, "store")
         write(log)
-        _, seconds, peak = measure("prepare", log, "--schema", schema, "--out", store)
-    return seconds, peak
+        cost = command_cost("prepare", log, "--schema", schema, "--out", store)
+    return cost.seconds, cost.peak_gb
 
 
 @click.command(help=__doc__)

@@ -4,13 +4,8 @@ FOLDER gets the stores, unless it has them. With its scratch files, a run of 45M
 Memory is the peak of the process's resident set, mapped files included.
 """
 
-import json
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -18,7 +13,7 @@ import numpy as np
 from scipy import special
 
 import dpads
-from benchmarks.timing import machine, print_table
+from benchmarks.timing import command_cost, machine, print_table
 from dpads import Column, Schema
 from dpads.data.ads.reader import columns_for, read_tables
 from dpads.data.ads.store import write_store
@@ -67,28 +62,10 @@ def stored(path: Path, schema: Schema, tables: Iterator[Table]) -> Path:
 
 def measured(store: Path, test: Path | None, *options: str) -> list[str]:
     with tempfile.TemporaryDirectory(dir=store.parent) as work:
-        line = ["train", str(store), "--epsilon=4", *options, f"--out={work}/run", "--json"]
-        start = time.perf_counter()
-        peak = written = 0
-        with subprocess.Popen(
-            [sys.executable, "-m", "dpads", *line], stdout=subprocess.PIPE
-        ) as process:
-            while process.poll() is None:
-                with suppress(IndexError, OSError):  # The process has just ended.
-                    peak, written = (
-                        1024 * status(process, "status", "VmHWM:"),
-                        status(process, "io", "wchar:"),
-                    )
-                time.sleep(0.05)
-            seconds = time.perf_counter() - start
-            result = json.load(process.stdout)
+        cost = command_cost("train", store, "--epsilon=4", *options, f"--out={work}/run")
         loss = f"{dpads.load(f'{work}/run').evaluate(test)['log_loss']:.4f}" if test else ""
-    figures = f"{seconds:.0f} s", f"{peak / 1e9:.2f} GB", f"{written / 1e9:.1f} GB"
-    return [f"{result['rows_used']:,}", *figures, loss]
-
-
-def status(process: subprocess.Popen, file: str, name: str) -> int:
-    return int(Path(f"/proc/{process.pid}/{file}").read_text().split(name)[1].split()[0])
+    figures = f"{cost.seconds:.0f} s", f"{cost.peak_gb:.2f} GB", f"{cost.written_gb:.1f} GB"
+    return [f"{cost.result['rows_used']:,}", *figures, loss]
 
 
 @click.command(help=__doc__)

@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import shutil
+import subprocess
 import sys
 from dataclasses import replace
 from importlib import import_module
@@ -16,6 +17,7 @@ import pytest
 from click.testing import CliRunner
 
 import dpads
+from benchmarks.timing import Cost
 
 pytestmark = pytest.mark.long
 
@@ -151,6 +153,15 @@ def test_every_benchmark_has_a_case_here_and_a_command_in_the_manual():
     page = (ROOT / "docs" / "benchmarks.md").read_text("utf-8")
     assert not [name for name in names if not any(c.startswith(f"test_{name}_") for c in cases)]
     assert set(re.findall(r"-m benchmarks\.(\w+)", page)) == names - {"opacus_step"}
+
+
+@pytest.mark.slow  # So that CI, which leaves out the long tests, sees a name that has gone.
+@pytest.mark.needs_tff
+def test_every_benchmark_imports():
+    names = {path.stem for path in ROOT.glob("benchmarks/*.py")} - {"__init__", "opacus_step"}
+    program = "; ".join(f"import benchmarks.{name}" for name in sorted(names))
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_real_logs_scores_against_the_best_reference_and_resumes(run, data, tmp_path):
@@ -347,9 +358,9 @@ def test_reading_prepares_all_rows_of_every_format(run, cli, tmp_path):
     def in_this_process(*arguments):
         result = cli(*arguments, "--json")
         counts.append(result["rows"])
-        return result, 1.0, 0.0
+        return Cost(result, 1.0, 0.0, 0.0)
 
-    printed = run("reading", tmp_path, "--rows=60", PARTS=3, measure=in_this_process)
+    printed = run("reading", tmp_path, "--rows=60", PARTS=3, command_cost=in_this_process)
     assert counts[:8] == [60, 600] * 4
     assert set(counts[8:]) == {60, 600}
     assert row(printed, "CSV", "600 rows of 40 columns")

@@ -132,7 +132,7 @@ def test_a_resume_on_tff_through_a_pipe_ends_as_the_unbroken_local_run(
     whole = cli(*command(files, tmp_path / "whole", *more))
     monkeypatch.setattr(
         "rich.progress.Progress.advance",
-        lambda bar, task: 1 / (bar.tasks[0].description != "rounds"),
+        lambda bar, task, steps: 1 / (bar.tasks[0].description != "rounds"),
     )
     with pytest.raises(ZeroDivisionError):
         cli(*command(files, tmp_path / "run", *more))
