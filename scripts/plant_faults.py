@@ -815,7 +815,13 @@ FAULTS = [
         "the offsets' rule checked on rows that their place chooses",
         "linear/offsets.py",
         {"row_hashes([rows.public[:], rows.sensitive[:]])": "np.arange(len(rows))"},
-        "tests/linear/test_users.py -k ten_thousand",
+        "tests/linear/test_users.py -k depend_on_other_users",
+    ),
+    Fault(
+        "a user's rows parted by their place, not their state",
+        "linear/offsets.py",
+        {"row_hashes([rows.sensitive[:]])": "np.arange(len(rows))"},
+        "tests/linear/test_users.py -k depend_on_other_users",
     ),
     Fault(
         "the sensitive features' mean with too low a sensitivity",

@@ -11,6 +11,7 @@ from sklearn.metrics import log_loss
 import dpads
 from dpads import InputError
 from tests.helpers import HABITS, fit_by_user, make_habits
+from tests.linear.test_privacy import Transcript
 
 PAST = make_habits(seed=1)
 NEXT = make_habits(600, seed=2, start=200_000)
@@ -80,15 +81,15 @@ def test_a_private_evaluation_of_a_smaller_unit_takes_no_history(run, settings):
 
 
 def test_another_history_gets_other_noise(run):
-    def rate(history):  # The true one does not depend on the predictions.
-        found = dpads.evaluate(run, NEXT, history=history, epsilon=8, seed=1)
-        return found.metrics["positive_rate"]
+    def noise(history):
+        with (heard := Transcript()).budget():
+            dpads.evaluate(run, NEXT, history=history, epsilon=8, seed=1)
+        sums, _, stddev, answer = heard.calls[0]
+        return (answer - sums) / stddev
 
-    assert rate(PAST) == rate(PAST)
-    assert (
-        abs(rate(PAST) - rate(PAST.assign(click=np.append(1 - PAST.click[0], PAST.click[1:]))))
-        > 1e-3
-    )
+    flipped = PAST.assign(click=np.append(1 - PAST.click[0], PAST.click[1:]))
+    np.testing.assert_array_equal(noise(PAST), noise(PAST))
+    assert np.std(noise(PAST) - noise(flipped)) > 0.5
 
 
 def test_a_release_says_that_history_was_used_and_holds_nothing_of_it(cli, run, tmp_path):

@@ -15,6 +15,7 @@ import dpads
 from dpads import Column, Schema
 from dpads.data.ads.reader import read_table
 from dpads.data.shards import Shards
+from dpads.data.table import Table
 from dpads.data.tally import Tally
 from dpads.linear import fit, user_sums
 from dpads.linear.by_row import Residuals
@@ -22,7 +23,7 @@ from dpads.linear.design import Encoded
 from dpads.linear.layout import Layout
 from dpads.linear.model import Fitted
 from dpads.linear.offset_rule import learn_offset_rule, offsets_share
-from dpads.linear.offsets import History, OffsetRule, personal_offsets
+from dpads.linear.offsets import History, OffsetRule, drawn_by_state, personal_offsets
 from dpads.linear.user_cap import UserCap
 from dpads.linear.user_clip import clipped_by_user
 from dpads.linear.user_sums import UserSums, radii
@@ -74,6 +75,20 @@ def test_a_user_with_ten_thousand_rows_moves_no_sum_past_its_sensitivity(timed, 
         moved.append(distances(first, second))
     assert np.max(moved) <= 1 + 1e-5
     assert np.median(moved[0]) > 0.6
+
+
+def test_the_rows_that_check_a_users_offset_do_not_depend_on_other_users():
+    rng = np.random.default_rng(0)
+    owners = np.arange(400) // 10
+    public, sensitive = rng.integers(1000, size=(2, 400, 1)).astype("f4")
+    sensitive[200:] = 7  # These users' rows are drawn by all their inputs.
+    drawn, is_parted = drawn_by_state(Table(public, sensitive), owners)
+    assert is_parted[:20].any()
+    assert not is_parted[20:].any()
+    for user in range(40):
+        own = owners == user
+        alone, _ = drawn_by_state(Table(public[own], sensitive[own]), np.zeros(10, int))
+        np.testing.assert_array_equal(alone, drawn[own])
 
 
 @pytest.mark.parametrize("base_logit", [-5.0, 0.0])
