@@ -245,8 +245,15 @@ class PrivateRegressor(RegressorMixin, _PrivateEstimator):
         crosses: int = USUAL_CROSSES,
         random_state: int | None = None,
     ) -> None:
-        shared: Any = {"delta": delta, "public": public, "user": user, "budget": budget}
-        super().__init__(epsilon, crosses=crosses, random_state=random_state, **shared)
+        super().__init__(
+            epsilon,
+            delta=delta,
+            public=public,
+            user=user,
+            budget=budget,
+            crosses=crosses,
+            random_state=random_state,
+        )
         self.max = max
         self.min = min
 

@@ -14,8 +14,7 @@ from dpads.data.schema import Schema
 from dpads.data.storage.sources import Data
 from dpads.data.table import Table
 from dpads.errors import InputError
-from dpads.linear.model import Head, LinearModel
-from dpads.models import linear_parts
+from dpads.models.stored import heads_of
 from dpads.runs.released.ad_model import Run
 from dpads.runs.seen_ids import id_columns, ids_of
 from dpads.workers import Workers
@@ -73,7 +72,7 @@ class KnownIds:
         In any other table, all ids have a weight, which they share with others.
         """
         schema = run.schema
-        heads = _heads(run.model)
+        heads = heads_of(run.model)
         bits = {}
         for column in id_columns(schema):
             tables = [head.columns[schema.features.index(column)] for head in heads]
@@ -108,12 +107,6 @@ def _bits(distinct: np.ndarray) -> np.ndarray:
     bits = np.zeros((ID_COUNT + 1) // 8, np.uint8)
     np.add.at(bits, distinct >> 3, (1 << (distinct & 7)).astype(np.uint8))
     return bits
-
-
-def _heads(model: Any) -> Sequence[Head]:
-    if isinstance(model, LinearModel):
-        return model.heads
-    return list(filter(None, (part.read() for part in linear_parts(model))))
 
 
 def times_of(

@@ -177,13 +177,16 @@ class Head:
                 yield totals / np.sqrt(np.maximum(lengths, 1))
             else:
                 yield table.weights.take(first_cells[-1])
-        for cross in self.crosses:
-            if all(number < len(known) for number, _ in cross.parts):
-                cells = np.zeros(len(rows), np.int32)
-                for (number, view), size in zip(cross.parts, cross.weights.shape, strict=True):
-                    cells *= size
-                    cells += self.columns[number].groups[view].take(first_cells[number])
-                yield cross.weights.take(cells)
+        for cross in self.crosses_within(len(known)):
+            cells = np.zeros(len(rows), np.int32)
+            for (number, view), size in zip(cross.parts, cross.weights.shape, strict=True):
+                cells *= size
+                cells += self.columns[number].groups[view].take(first_cells[number])
+            yield cross.weights.take(cells)
+
+    def crosses_within(self, columns: int) -> list[Cross]:
+        """Those that read only so many of the first columns."""
+        return [c for c in self.crosses if all(number < columns for number, _ in c.parts)]
 
     def scaled(self, factors: np.ndarray | float, shift: float = 0.0) -> "Head":
         """With each of `terms` times its factor, and `shift` added to the intercept."""

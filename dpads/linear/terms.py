@@ -277,8 +277,10 @@ def folded(
     columns = []
     for number, (table, change) in enumerate(zip(tables, changes, strict=False)):
         groups = table.groups * (number in used)
-        changed = replace(table, weights=table.weights + change, groups=groups)
-        columns.append(replace(changed, support=known[number]).pruned())
+        changed = replace(
+            table, weights=table.weights + change, groups=groups, support=known[number]
+        )
+        columns.append(changed.pruned())
     intercept = point.constant + (start.intercept if start else 0) + changes[count][0]
     return Head(columns, crossed, float(intercept))
 

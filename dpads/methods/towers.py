@@ -52,7 +52,7 @@ from dpads.models.beside import (
 from dpads.models.logits import build, tower_logits, training_graph
 from dpads.models.own_inputs import with_inputs_of
 from dpads.models.reading import Reading
-from dpads.models.stored import LINEAR_CLASS
+from dpads.models.stored import LINEAR_CLASS, heads_of
 from dpads.neural import input_checks, own_model
 from dpads.neural.clipping.checks import require_separate_rows
 from dpads.neural.clipping.rules import rule_of
@@ -182,7 +182,7 @@ class Towers(Learner):
 
     @property
     def heads(self) -> Sequence[Head]:
-        return [head for part in linear_parts(self.model) if (head := part.read())]
+        return heads_of(self.model)
 
     def assign(self, heads: Sequence[Head], scales: Sequence[float]) -> None:
         factors = tower_factors(self.model)

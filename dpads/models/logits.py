@@ -246,10 +246,14 @@ def compiled_predictions(
 
 
 def compiled_logits(
-    model: keras.Model | LinearModel, schema: Schema, sensitive: bool, by_range: bool
+    model: keras.Model | LinearModel,
+    schema: Schema,
+    sensitive: bool,
+    by_range: bool,
+    is_served: bool = False,
 ) -> Callable[[np.ndarray, np.ndarray], tf.Tensor]:
     """The logits behind `compiled_predictions`, with exposures."""
-    logits = _logit_function(model, schema, sensitive, by_range)
+    logits = _logit_function(model, schema, sensitive, by_range, is_served)
     return tf.function(logits, input_signature=input_specs(schema.row_widths))
 
 
@@ -258,8 +262,7 @@ def predictions_with_offsets(
 ) -> Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]:
     """`compiled_predictions` with a third input, which is added to the logits."""
     objective = objective_for(schema)
-    of_inputs = _logit_function(model, schema, sensitive, by_range, is_served=not is_lite)
-    logits = tf.function(of_inputs, input_signature=input_specs(schema.row_widths))
+    logits = compiled_logits(model, schema, sensitive, by_range, is_served=not is_lite)
     return lambda public, hidden, offsets: objective.predict(logits(public, hidden) + offsets)
 
 

@@ -66,8 +66,7 @@ class ServedHead:
             found_owners.append(number)
             yield tf.gather(weights, cells) * values
 
-        crosses = [c for c in self._head.crosses if c.parts and max(c.parts)[0] < len(columns)]
-        if crosses:
+        if crosses := self._head.crosses_within(len(columns)):
             yield self._of_crosses(crosses, tf.concat(found, 0), found_owners)
 
     def _cells(self, values: tf.Tensor, owners: list[int]) -> tf.Tensor:

@@ -62,7 +62,6 @@ class Tensor:
     graph: Graph
     name: str
     dtype: DTypeLike
-    __array_ufunc__ = None  # So that NumPy leaves `array + tensor` to this class.
 
     def op(self, op: str, *others: Any, dtype: DTypeLike = None, **attributes: Any) -> "Tensor":
         inputs = [self, *map(self._like, others)]

@@ -63,8 +63,7 @@ def _terms(head: Head, slots: Tensor, columns: Sequence[Column]) -> Iterator[Ten
         if column.kind == "vector":
             vectors = slots.take(np.flatnonzero(owners == number), 0).T
             yield _of_vectors(vectors, column, head.columns[number]).T
-    crosses = [c for c in head.crosses if c.parts and max(c.parts)[0] < len(columns)]
-    if crosses:
+    if crosses := head.crosses_within(len(columns)):
         yield _of_crosses(crosses, concat(found, 0), found_owners, ranges)
 
 

@@ -2,7 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -57,7 +58,7 @@ class Explanation:
     release: Release
     schema: Schema
     heads: Sequence[Head]
-    names: Sequence[Names] = field(default=())
+    names: Sequence[Names] = ()
 
     @classmethod
     def of(cls, release: Release) -> Self:
@@ -70,18 +71,24 @@ class Explanation:
 
     def by_label(self) -> Iterator[tuple[str, list[Effects], Names]]:
         """Each label's terms, with the most important first."""
-        for number, (label, head) in enumerate(zip(self.schema.labels, self.heads, strict=True)):
-            terms = sorted(effects_of(head, self.schema), key=lambda term: -term.importance)
-            read = [term for term in terms if set(term.numbers) <= self._read]
-            yield label.name, read, self.names[number] if self.names else {}
+        for number, (label, terms) in enumerate(zip(self.schema.labels, self._terms, strict=True)):
+            yield label.name, terms, self.names[number] if self.names else {}
 
-    @property
-    def _read(self) -> set[int]:
+    @cached_property
+    def _terms(self) -> list[list[Effects]]:
+        """For each head, those of the columns that the model reads."""
         schema = self.schema
         columns = (
             schema.features if self.release.settings.get("reads_sensitive", True) else schema.public
         )
-        return {number for number, column in enumerate(columns) if column.name not in schema.unread}
+        read = {number for number, column in enumerate(columns) if column.name not in schema.unread}
+        return [
+            sorted(
+                (term for term in effects_of(head, schema) if read.issuperset(term.numbers)),
+                key=lambda term: -term.importance,
+            )
+            for head in self.heads
+        ]
 
     @property
     def title(self) -> str:
@@ -157,10 +164,10 @@ def explain(
     Returns:
         The `terms` of `dpads explain --json`.
     """
-    return pd.DataFrame(explained(Path(run), out and Path(out), data).to_dict()["terms"])
+    return pd.DataFrame(explained(Path(run), Path(out) if out else None, data).to_dict()["terms"])
 
 
-def explained(run: Path, out: Any, data: Data | None) -> Explanation:
+def explained(run: Path, out: Path | None, data: Data | None) -> Explanation:
     release = Release.open(run)
     release.require_unchanged()
     explanation = Explanation.of(release)
