@@ -1,20 +1,26 @@
 """The linear parts of any Keras model: logit = linear part + tower factor * the model's own.
 
-A built-in model holds them as layers, and adds them when it is called. A user's model is left as
-it is: the parts hang on it where Keras does not look, and `dpads.models.logits` adds them.
+A built-in model holds them as layers, and adds them when it is called. A user's model keeps its
+layers: the parts hang on it where Keras does not look, and `dpads.models.logits` adds them. Keras's
+own ways to predict and to save would leave them out, so those are refused.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NoReturn
 
 import tensorflow as tf
 
 from dpads.compat.keras import weights_of
 from dpads.data.schema import Schema
+from dpads.errors import InputError
 from dpads.linear.model import Head, LinearModel
 from dpads.models import linear_parts
 from dpads.models.ads import TwoTowerModel
 from dpads.models.linear_part import LinearPart
+
+_OF_THE_MODEL_ALONE = ("predict", "predict_on_batch", "evaluate", "test_on_batch", "save", "export")
 
 
 class _Untracked:
@@ -46,6 +52,26 @@ def add_linear_parts(model: Any, schema: Schema) -> None:
     elif not linear_parts(model):
         parts = [LinearPart(schema, f"linear_{head}") for head in range(len(schema.labels))]
         vars(model)["_linear_parts_beside"] = _Untracked(parts)
+        vars(model).update({name: partial(_refuse, name) for name in _OF_THE_MODEL_ALONE})
+
+
+def _refuse(method: str, *_: Any, **__: Any) -> NoReturn:
+    raise InputError(
+        f"model.{method} would leave out the linear part beside this model, and its predictions "
+        "would be wrong. Use run.predict, run.evaluate, run.save or run.export. For a model that "
+        "stands alone, train with wide_share=0."
+    )
+
+
+@contextmanager
+def usable_alone(model: Any) -> Iterator[None]:
+    """For callbacks, which watch the model's own layers, and may save them."""
+    names = _OF_THE_MODEL_ALONE if parts_beside(model) else ()
+    refusals = {name: vars(model).pop(name) for name in names}
+    try:
+        yield
+    finally:
+        vars(model).update(refusals)
 
 
 def assign_heads(

@@ -11,6 +11,7 @@ from dpads.compat.keras import classes, declared_inputs, has_batch_hooks, keras
 from dpads.data.table import Table
 from dpads.errors import InputError
 from dpads.metrics import mean_explained
+from dpads.models.beside import usable_alone
 from dpads.models.storage import arrays_of
 from dpads.models.stored import StoredModel
 from dpads.neural.phases.base import Phase
@@ -103,8 +104,9 @@ class Monitor:
             return
         before = self._fingerprint()
         logs = logs or {}
-        for callback in called:
-            getattr(callback, f"on_{hook}")(*number, logs)
+        with usable_alone(self.model):
+            for callback in called:
+                getattr(callback, f"on_{hook}")(*number, logs)
         if self.guarded and (self.model.stop_training or self._fingerprint() != before):
             raise InputError(
                 f"A callback stopped training or changed the weights. That {_STEERING}"

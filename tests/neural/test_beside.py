@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from scipy import special
 
 import dpads
 from dpads import federated as fed
@@ -47,6 +48,27 @@ def test_any_model_does_as_well_as_the_linear_one_and_stays_as_keras_made_it(
     linear_parts(model)[0].intercept.assign_add(1.0)
     run.save(tmp_path / "changed")
     assert dpads.load(tmp_path / "changed").privacy.epsilon is None
+
+
+def test_it_refuses_to_predict_or_be_saved_without_its_linear_part(keras, tmp_path):
+    inputs = list(SCHEMA.encode(TEST[:5]).values())
+    model = blind(keras)
+    whole = tmp_path / "watched.keras"
+    watching = keras.callbacks.LambdaCallback(on_train_end=lambda _: model.save(whole))
+    fit(model, out=tmp_path / "run", callbacks=[watching])
+    assert whole.exists()
+    fit(holder := blind(keras), wide_share=1)
+    for own in (model, dpads.load(tmp_path / "run").model, holder):
+        for name in ("predict", "predict_on_batch", "evaluate", "test_on_batch"):
+            with pytest.raises(dpads.InputError, match=f"model.{name} would leave out"):
+                getattr(own, name)(inputs)
+        for name in ("save", "export"):
+            with pytest.raises(dpads.InputError, match=r"run\.export"):
+                getattr(own, name)(tmp_path / "alone.keras")
+
+    run = fit(alone := blind(keras), wide_share=0)
+    logits = alone.predict(inputs, verbose=0)[:, 0]
+    np.testing.assert_allclose(special.expit(logits), run.predict(TEST[:5]), rtol=1e-5)
 
 
 def test_each_label_has_its_part_and_an_exposure_counts_once(keras):
